@@ -1,0 +1,1 @@
+"""A replay buffer for PyTorch: one pinned byte arena, one transfer, typed views."""
