@@ -1,1 +1,20 @@
 """A replay buffer for PyTorch: one pinned byte arena, one transfer, typed views."""
+
+from rlbuffers.memory.arena import Arena
+from rlbuffers.memory.field import Field
+from rlbuffers.memory.transfer import transfer
+from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.hindsight import Hindsight
+from rlbuffers.replay.samplers import LossAdjusted, Prioritized
+
+__all__ = [
+    "Arena",
+    "Batch",
+    "Field",
+    "Hindsight",
+    "LossAdjusted",
+    "Prioritized",
+    "ReplayBuffer",
+    "transfer",
+]

@@ -1,0 +1,174 @@
+"""Storage that Triton kernels read: an arena in pinned host memory, or on the GPU.
+
+Only kernels touch the arena and the mirrored index. An `add` puts its rows in a pinned journal and
+queues a kernel that carries it out, so the stream orders it against samples, graph replays
+included, and it need not wait for them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlbuffers.memory.layout import pack, round_up
+from rlbuffers.memory.pinning import capturing, held_for_graphs, host_bytes, pinned_bytes
+from rlbuffers.ops import faults, view_bytes
+from rlbuffers.replay import index as ix
+from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.block import BlockLayout
+from rlbuffers.replay.draw import Draw
+from rlbuffers.replay.kernels.gather_gpu import Gather
+from rlbuffers.replay.kernels.plan_gpu import Plan
+from rlbuffers.replay.kernels.priorities_gpu import Priorities
+from rlbuffers.replay.kernels.write_gpu import Rewrite, WriteJournal
+from rlbuffers.replay.samplers import not_finite
+from rlbuffers.replay.schema import Leaf
+from rlbuffers.replay.storage import KernelError, Spec, Storage
+
+_JOURNAL_BYTES = 8 << 20
+_MOST_JOURNALS = 64
+
+
+class _Slot(NamedTuple):
+    journal: ix.Journal
+    changes: tuple[Tensor, ...]  # the journal's rows, targets and patches, for the kernel
+    touched: Tensor
+
+
+class GpuStorage(Storage):
+    """With the CPU as its device, it runs under Triton's interpreter, which is how CI tests it."""
+
+    def __init__(self, spec: Spec, name: str) -> None:
+        super().__init__(spec)
+        self.name, device = name, spec.device
+        self._cuda = device.type == "cuda"
+        if name == "device":
+            arena = torch.zeros(spec.arena_bytes, dtype=torch.uint8, device=device)
+        else:
+            arena = self._host_memory(spec.arena_bytes)
+        self.arena = arena.view(spec.rows, -1)
+        self.state = torch.zeros(3, dtype=torch.int64, device=device)
+        self.tree = torch.zeros(spec.tree_words, dtype=torch.float64, device=device)
+        self._mirror = torch.zeros(spec.index_words, dtype=torch.int64, device=device)
+        self._mirror[: ix.HEADER] = torch.from_numpy(self.index[: ix.HEADER])
+        self._tables = (self._mirror, self.state, self.tree)
+
+        self._slots, self._slot = self._journal_slots(), 0
+        self._halves = [torch.cuda.Event(), torch.cuda.Event()] if self._cuda else None
+        self._write = WriteJournal(spec.schema.row_bytes, device)
+        self._priorities = Priorities(self._tables, spec.rows, device) if spec.prioritized else None
+        self._kernels: dict[Draw, tuple[BlockLayout, Plan, Gather]] = {}
+        self._rewrites: dict[int, Rewrite] = {}
+        try:
+            # Building the kernels now finds a Triton that cannot work while there is a fallback.
+            self.set(ix.N_STEP, 1)
+            self.batch(spec.draw, (1,))
+        except Exception as error:
+            raise KernelError(f"Triton could not build a kernel: {error}") from error
+        self.wait()
+
+    def journal(self) -> ix.Journal:
+        if capturing():
+            raise RuntimeError(
+                "Adding to a buffer and changing its settings work on the host, which a CUDA "
+                "graph cannot record. Do so between replays: the graph will see the change."
+            )
+        if self._slots[self._slot].journal.counts[ix.PATCHES]:
+            self.commit()  # the last call was interrupted before it got that far
+        return self._slots[self._slot].journal
+
+    def commit(self) -> None:
+        slot = self._slots[self._slot]
+        rows, patches, touched = slot.journal.counts.tolist()
+        if not patches:
+            return
+        self._write(self.arena, self._mirror, slot.changes, rows, patches)
+        if touched and self._priorities:
+            self._priorities.reset(slot.touched, touched)
+        following = (self._slot + 1) % len(self._slots)
+        half, place = divmod(following, len(self._slots) // 2)
+        if place == 0 and self._halves:
+            # The journals are used in a circle. One event for each half says when it is free.
+            self._halves[1 - half].record(torch.cuda.current_stream(self.spec.device))
+            self._halves[half].synchronize()
+        self._slot = following
+        slot.journal.counts.fill(0)
+
+    def batch(self, draw: Draw, lead: tuple[int, ...], keys: Tensor | None = None) -> Batch:
+        self._note_capture()
+        layout, plan, gather = self._kernels.get(draw) or self._build(draw)
+        shaped = layout.shaped(lead)
+        block = torch.empty(shaped.nbytes, dtype=torch.uint8, device=self.spec.device)
+        if shaped.slots:
+            plan(self._tables, self.state if keys is None else self._moved(keys), block, lead)
+            gather(self.arena, self._mirror, self.state, block, shaped.slots, lead[0] * draw.numbers)
+        return layout.batch(block, shaped)
+
+    def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
+        assert self._priorities
+        if not self._note_capture():
+            faults.poll(self.spec.device)
+        if self._cuda and not errors.is_cuda:  # on the host, a bad error can be refused at once
+            bad = (~errors.isfinite() & (keys.cpu() >= 0)).nonzero()
+            if len(bad):
+                raise not_finite(int(bad[0]), float(errors[bad[0]]), skipped=False)
+        self._priorities.set(self._moved(keys), self._moved(errors))
+
+    def rewrite(self, keys: Tensor, values: list[tuple[Leaf, Tensor]]) -> None:
+        self._note_capture()
+        # Two threads that wrote one row at once could leave a mix of both values.
+        keys = self._moved(keys)
+        ordered, order = keys.sort(stable=True)
+        ordered[:-1].masked_fill_(ordered[:-1] == ordered[1:], -1)
+        keys = torch.empty_like(keys).scatter_(0, order, ordered)
+        for leaf, value in values:
+            if leaf.frame_bytes not in self._rewrites:
+                self._rewrites[leaf.frame_bytes] = Rewrite(leaf.frame_bytes, self.spec.device)
+            rewrite = self._rewrites[leaf.frame_bytes]
+            rewrite(self.arena, self._mirror, keys, self._moved(value), leaf.offset)
+
+    def wait(self) -> None:
+        self.commit()
+        if self._cuda:
+            torch.cuda.synchronize(self.spec.device)
+
+    def index_changed(self) -> None:
+        self._mirror.copy_(torch.from_numpy(self.index))
+
+    def _note_capture(self) -> bool:
+        if captured := capturing():
+            held_for_graphs.add(self)
+        return captured
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.spec.device)
+
+    def _build(self, draw: Draw) -> tuple[BlockLayout, Plan, Gather]:
+        schema, device = self.spec.schema, self.spec.device
+        goal = self.spec.goal if draw.relabel else None
+        layout = BlockLayout(schema, device, widen_later=False, sequences=draw.sequences, goal=goal)
+        plan = Plan(layout, schema.rewards, draw, device)
+        gather = Gather(layout, schema.row_bytes, draw.sequences, device)
+        return self._kernels.setdefault(draw, (layout, plan, gather))
+
+    def _host_memory(self, nbytes: int) -> Tensor:
+        return pinned_bytes(nbytes, self.spec.device) if self._cuda else host_bytes(nbytes)
+
+    def _journal_slots(self) -> list[_Slot]:
+        schema = self.spec.schema
+        targets, patches, touched = ix.journal_sizes(self.spec.envs, schema.stack, schema.rewards)
+        parts: list[tuple[torch.dtype, tuple[int, ...]]] = [
+            (torch.uint8, (targets, schema.row_bytes)),
+            *((torch.int64, shape) for shape in ((targets,), (patches, 2), (touched,))),
+        ]
+        offsets, size = pack((int(np.prod(shape)) * dtype.itemsize, 128) for dtype, shape in parts)
+        size = round_up(size, 128)
+        count = 2 * min(max(_JOURNAL_BYTES // (2 * size), 1), _MOST_JOURNALS // 2)
+        memory = self._host_memory(count * size)
+        slots = []
+        for start in range(0, count * size, size):
+            views = [view_bytes(memory, *p, start + at) for p, at in zip(parts, offsets, strict=True)]
+            journal = ix.Journal._make([*(view.numpy() for view in views), np.zeros(3, np.int64)])
+            slots.append(_Slot(journal, tuple(views[:3]), views[3]))
+        return slots

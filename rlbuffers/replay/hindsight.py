@@ -1,0 +1,85 @@
+"""Hindsight experience replay (Andrychowicz et al. 2017): relabels goals at sample time."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlbuffers.memory.field import Field, real_number
+from rlbuffers.replay import draw
+from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.schema import Leaf, Schema
+
+STRATEGIES = {"future": draw.FUTURE, "final": draw.FINAL, "episode": draw.EPISODE}
+
+GoalFunction = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """Gives a share `ratio` of the drawn transitions a goal that their episode achieved.
+
+    reward_fn, terminated_fn: take `next_obs["achieved_goal"]` and the new goal, each [B, ...] on
+        the batch's device, and return [B] (the reward's shape, for a vector). Without
+        `terminated_fn`, a relabelled step does not terminate.
+    strategy: the goal is what was achieved after this step or a later one ("future"), after the
+        last ("final"), or after any that the buffer still holds ("episode").
+    """
+
+    reward_fn: GoalFunction
+    terminated_fn: GoalFunction | None = None
+    strategy: str = "future"
+    ratio: float = 0.8
+
+    def __post_init__(self) -> None:
+        if not callable(self.reward_fn):
+            raise ValueError(f"reward_fn must be a function, but is {self.reward_fn!r}.")
+        if self.terminated_fn is not None and not callable(self.terminated_fn):
+            raise ValueError(f"terminated_fn must be a function, but is {self.terminated_fn!r}.")
+        if self.strategy not in STRATEGIES:
+            raise ValueError(f"strategy must be one of {list(STRATEGIES)}, not {self.strategy!r}.")
+        object.__setattr__(self, "ratio", real_number(self.ratio, "ratio", 0, 1))
+
+
+def goal_leaf(schema: Schema) -> Leaf:
+    """The leaf that goals are read from, once the two goal fields are seen to match."""
+    obs = schema.nests["obs"]
+    parts = obs if isinstance(obs, Mapping) else {}
+    achieved, desired = parts.get("achieved_goal"), parts.get("desired_goal")
+    if not isinstance(achieved, Field) or not isinstance(desired, Field):
+        raise ValueError(
+            f'Hindsight needs obs to be a dict with the fields "achieved_goal" and '
+            f'"desired_goal", but it is {obs}.'
+        )
+    shared = ("shape", "dtype", "stack", "stack_axis")
+    if any(getattr(achieved, name) != getattr(desired, name) for name in shared):
+        raise ValueError(
+            f"Hindsight puts an achieved_goal in the place of a desired_goal, so they must be "
+            f"alike, but they are {achieved} and {desired}."
+        )
+    return next(leaf for leaf in schema.leaves["obs"] if leaf.name == "obs.achieved_goal")
+
+
+def relabel(batch: Batch, hindsight: Hindsight) -> Batch:
+    """Finishes, in place, a batch whose plan chose goals. It never waits for the GPU."""
+    goal, chosen = batch.__dict__.pop("_goal"), batch.__dict__.pop("_relabelled")
+
+    def replace(old: Tensor, new: Tensor) -> None:
+        torch.where(chosen.view(-1, *[1] * (old.dim() - 1)), new, old, out=old)
+
+    def call(function: GoalFunction, name: str, like: Tensor) -> Tensor:
+        result = function(batch.next_obs["achieved_goal"], batch.next_obs["desired_goal"])
+        if not isinstance(result, Tensor) or result.shape != like.shape:
+            got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+            raise ValueError(f"{name} must return a tensor of shape {tuple(like.shape)}, not {got}.")
+        return result.detach().to(like.device, like.dtype)
+
+    for obs in (batch.obs, batch.next_obs):
+        # `goal` is one frame, [B, outer, 1, inner]. A stacked goal repeats it.
+        replace(obs["desired_goal"].view(*goal.shape[:2], -1, goal.shape[3]), goal)
+    replace(batch.reward, call(hindsight.reward_fn, "reward_fn", batch.reward))
+    if hindsight.terminated_fn is not None:
+        replace(batch.terminated, call(hindsight.terminated_fn, "terminated_fn", batch.terminated))
+        batch.discount.masked_fill_(batch.terminated, 0)
+    return batch

@@ -1,0 +1,10 @@
+"""The buffer's kernels. Each job has a `_cpu` form in Numba and a `_gpu` form in Triton.
+
+    write       puts new rows and changes of the index in place
+    pick        chooses transitions: random numbers, uniform draws, priority draws
+    plan        turns a choice into rows to read, and works out rewards and flags
+    gather      copies those rows into the batch's block
+    priorities  changes the priority tree
+
+Importing any of them loads its compiler, so nothing does until a buffer is built.
+"""

@@ -1,0 +1,67 @@
+"""Sets priorities, and works out the nodes above them afresh."""
+
+import numpy as np
+
+from rlbuffers.replay import index as ix
+from rlbuffers.replay.kernels.common_cpu import holds, inlined, kernel, record
+from rlbuffers.replay.tree import CEILING, FAN
+
+
+@kernel
+def set_priorities(
+    index: np.ndarray, state: np.ndarray, tree: np.ndarray, keys: np.ndarray, errors: np.ndarray
+) -> int:
+    """Returns -1, or the position of an error that is not finite, having changed nothing."""
+    for entry, key in enumerate(keys):
+        if key >= 0 and not np.isfinite(errors[entry]):
+            return entry
+    settings, highest = index.view(np.float64), state.view(np.float64)
+    first_leaf = index[ix.FIRST_LEAF]
+    nodes = np.empty(len(keys), np.int64)
+    for entry, key in enumerate(keys):
+        nodes[entry] = first_leaf + key % index[ix.ROWS] if holds(index, key) else -1
+    for node in nodes:
+        if node >= 0:
+            tree[first_leaf + node] = 0.0
+    for entry, node in enumerate(nodes):
+        if node >= 0:
+            power = (abs(errors[entry]) + settings[ix.EPS]) ** settings[ix.ALPHA]
+            priority = min(max(power, settings[ix.FLOOR]), CEILING)
+            tree[first_leaf + node] = max(tree[first_leaf + node], priority)
+            highest[ix.HIGHEST] = max(highest[ix.HIGHEST], priority)
+    _refresh_ancestors(tree, first_leaf, nodes)
+    return -1
+
+
+@kernel
+def reset_priorities(
+    index: np.ndarray, state: np.ndarray, tree: np.ndarray, rows: np.ndarray
+) -> None:
+    """Gives new transitions the highest priority so far, and rows that lost theirs none."""
+    first_leaf, highest = index[ix.FIRST_LEAF], state.view(np.float64)[ix.HIGHEST]
+    for row in rows:
+        tree[2 * first_leaf + row] = highest if index[record(index, row)] & ix.LIVE else 0.0
+    _refresh_ancestors(tree, first_leaf, rows + first_leaf)
+
+
+@inlined
+def _refresh_ancestors(tree: np.ndarray, first_leaf: int, nodes: np.ndarray) -> None:
+    """Level by level, from the leaves `nodes`, which it uses up. Entries of -1 are skipped."""
+    # Near the top most nodes are shared. This remembers the recent ones, to do each about once.
+    done = np.full(256, -1, np.int64)
+    level = first_leaf
+    while level > 0:
+        lows = first_leaf if level == first_leaf else 0  # a leaf's lowest is its own priority
+        for entry, child in enumerate(nodes):
+            node = nodes[entry] = child // FAN - 1 if child >= 0 else -1
+            if node < 0 or done[node & 255] == node:
+                continue
+            done[node & 255] = node
+            total, lowest = 0.0, np.inf
+            for sibling in range(FAN * (node + 1), FAN * (node + 2)):
+                total += tree[np.uint64(first_leaf + sibling)]
+                low = tree[np.uint64(lows + sibling)]
+                low = low if low > 0 else np.inf
+                lowest = low if low < lowest else lowest
+            tree[first_leaf + node], tree[node] = total, lowest if total > 0 else 0.0
+        level = level // FAN - 1

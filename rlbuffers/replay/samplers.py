@@ -1,0 +1,82 @@
+"""The prioritised samplers. Both are one formula: max((|error| + eps) ** alpha, floor)."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from rlbuffers.memory.field import real_number
+
+
+class Sampler:
+    """Draws a transition in proportion to its priority. Not for subclassing."""
+
+    def __init__(self, alpha: float, beta: float, eps: float, floor: float) -> None:
+        self._alpha = real_number(alpha, "alpha", 0)
+        self._beta = real_number(beta, "beta", 0)
+        self._eps = real_number(eps, "eps", 0)
+        self._floor = floor
+        self._watchers: list[weakref.WeakMethod[Callable[[float], None]]] = []
+
+    @property
+    def alpha(self) -> float:
+        """Fixed, since the stored priorities were worked out with it."""
+        return self._alpha
+
+    def _arguments(self) -> dict[str, float]:
+        return {"alpha": self._alpha}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_watchers": []}
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value}" for name, value in self._arguments().items())
+        return f"{type(self).__name__}({arguments})"
+
+
+class Prioritized(Sampler):
+    """Prioritised experience replay (Schaul et al. 2016).
+
+    The priority is `(|error| + eps) ** alpha`, at least 1e-12. A batch's `weight` is
+    `(lowest priority held / this priority) ** beta`.
+    """
+
+    def __init__(self, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6) -> None:
+        super().__init__(alpha, beta, eps, floor=1e-12)
+
+    @property
+    def eps(self) -> float:
+        return self._eps
+
+    @property
+    def beta(self) -> float:
+        """Can be set at any time, and reaches captured graphs."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        value = real_number(value, "beta", 0)
+        for watcher in self._watchers:
+            if tell := watcher():
+                tell(value)
+        self._beta = value
+
+    def _arguments(self) -> dict[str, float]:
+        return {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
+
+
+class LossAdjusted(Sampler):
+    """Loss-adjusted prioritised replay, LAP (Fujimoto et al. 2020), meant for a Huber loss.
+
+    The priority is `max(|error| ** alpha, 1)`, and every weight is 1.
+    """
+
+    def __init__(self, alpha: float = 0.4) -> None:
+        super().__init__(alpha, beta=0.0, eps=0.0, floor=1.0)
+
+
+def not_finite(position: int, error: float, skipped: bool) -> ValueError:
+    outcome = "That entry was skipped" if skipped else "No priority was changed"
+    return ValueError(
+        f"update_priorities got the error {error} at position {position}, but errors must be "
+        f"finite. {outcome}."
+    )

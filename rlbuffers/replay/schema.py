@@ -1,0 +1,114 @@
+"""What a buffer's fields are, and where each lies in a row.
+
+A row holds one step's action and extras, and the newest frame of the observation that the step led
+to. So the `obs` of the transition in row q is the frames of rows q - stack to q - 1, and its
+`next_obs` is those of rows q - stack + 1 to q. An episode begins with `stack` rows of frames alone.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from rlbuffers.memory.field import Field
+from rlbuffers.memory.layout import pack, round_up
+from rlbuffers.memory.nest import Nest, checked_nest, named_fields
+from rlbuffers.replay.batch import Batch
+
+_RESERVED = {
+    *("self", "terminated", "truncated", "info", "env_ids", "final_obs", "env", "priority"),
+    *("steps", "discount", "weight", "key", "mask", "is_first", "is_last"),
+    *dir(Batch),
+}
+
+
+class Leaf(NamedTuple):
+    """One field of a nest. A frame of it is `outer` runs of `inner` elements, at `offset`.
+
+    In a batch, the runs of the stack's frames alternate; `outer` is 1 for a stack on axis 0.
+    """
+
+    name: str
+    field: Field
+    offset: int
+    outer: int
+    inner: int
+
+    @property
+    def frame_bytes(self) -> int:
+        return self.outer * self.inner * self.field.store.itemsize
+
+
+class Schema:
+    """The checked `fields` of a buffer. The reward is kept in the index, not in the row."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        if not isinstance(fields, Mapping) or not {"obs", "action"} <= fields.keys():
+            given = list(fields) if isinstance(fields, Mapping) else fields
+            raise ValueError(f'fields must be a dict with "obs" and "action", but is {given!r}.')
+        self.reward = _checked_reward(fields.get("reward", Field((), "float32")))
+        extras = [_checked_extra(name) for name in fields if name not in ("obs", "action", "reward")]
+        self.nests: dict[str, Nest] = {
+            name: checked_nest(fields[name], name) for name in ("obs", "action", *extras)
+        }
+        self.extras = tuple(extras)
+
+        flat = [
+            (group, _leaf(name, field, group))
+            for group, nest in self.nests.items()
+            for name, field in named_fields(nest, group)
+        ]
+        # The widest alignment first leaves no gaps, and lets the GPU move 16 bytes at a time.
+        order = sorted(range(len(flat)), key=lambda i: -_alignment(flat[i][1]))
+        offsets, end = pack((flat[i][1].frame_bytes, _alignment(flat[i][1])) for i in order)
+        self.row_bytes = round_up(max(end, 1), max(8, _alignment(flat[order[0]][1])))
+        self.leaves: dict[str, list[Leaf]] = {group: [] for group in self.nests}
+        for i, (group, leaf) in enumerate(flat):
+            self.leaves[group].append(leaf._replace(offset=offsets[order.index(i)]))
+        self.stack = max(leaf.field.stack for leaf in self.leaves["obs"])
+        self.rewards = math.prod(self.reward.shape)
+
+    @property
+    def fields(self) -> dict[str, Nest]:
+        nests = {name: checked_nest(nest, name) for name, nest in self.nests.items()}
+        return {**nests, "reward": self.reward}
+
+
+def _leaf(name: str, field: Field, group: str) -> Leaf:
+    if field.stack > 1 and group != "obs":
+        raise ValueError(f"{name} has stack={field.stack}, but only observations can be stacked.")
+    outer = math.prod(field.shape[: field.stack_axis])
+    inner = math.prod(field.shape[field.stack_axis :]) // field.stack
+    return Leaf(name, field, 0, outer, inner)
+
+
+def _alignment(leaf: Leaf) -> int:
+    return math.gcd(leaf.frame_bytes, 16)
+
+
+def _checked_reward(reward: Any) -> Field:
+    if not isinstance(reward, Field) or reward.stack > 1 or 0 in reward.shape:
+        raise ValueError(f"reward must be one Field, not nested, stacked or empty: {reward!r}.")
+    if reward.dtype != torch.float32:
+        raise ValueError(
+            f'reward is {reward}, but a batch has float32 rewards. Give it the dtype "float32"; '
+            f"add() takes rewards of any type."
+        )
+    return reward
+
+
+def _checked_extra(name: Any) -> str:
+    if not isinstance(name, str) or not name.isidentifier():
+        raise ValueError(f"An extra is a keyword of add(), so {name!r} cannot be its name.")
+    if name.startswith("next_"):
+        raise ValueError(
+            f"An extra may not be named {name!r}. What the next step needs, such as an action "
+            f"mask, belongs in obs: make obs a dict, and it arrives in next_obs too."
+        )
+    if name.startswith("_") or name in _RESERVED:
+        raise ValueError(
+            f"An extra may not be named {name!r}: names that begin with an underscore, the "
+            f"arguments of add() and the members of a batch are taken. Choose another."
+        )
+    return name

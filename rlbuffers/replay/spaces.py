@@ -1,0 +1,110 @@
+"""Reads a buffer's fields and autoreset mode from a Gymnasium environment."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from rlbuffers.memory.field import Field, as_dtype, holds_exactly
+from rlbuffers.memory.nest import Nest, filled, named_fields
+
+# Types that a field cannot have, or that networks do not want, and what holds them instead.
+_KEPT_AS = {"float64": "float32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": None}
+
+
+def read_env(
+    env: Any, store: Any, frame_stack: Any, stack_axis: Any, extras: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """The `fields`, `num_envs` and `autoreset` of a buffer for `env`."""
+    if isinstance(env, gym.vector.VectorEnv):
+        obs, action, num_envs = env.single_observation_space, env.single_action_space, env.num_envs
+    elif isinstance(env, gym.Env):
+        obs, action, num_envs = env.observation_space, env.action_space, None
+    else:
+        raise ValueError(f"for_env needs a Gymnasium Env or VectorEnv, but got {env!r}.")
+    fields = {"obs": fields_of(obs, "obs"), "action": fields_of(action, "action")}
+    if taken := sorted(fields.keys() & (extras or {}).keys()):
+        raise ValueError(f"extras may not have {taken}, which the environment's spaces give.")
+    if store is not None and not isinstance(store, Mapping):
+        raise ValueError(f'store must be a mapping such as {{"obs": "float16"}}, not {store!r}.')
+
+    leaves = dict(leaf for name, nest in fields.items() for leaf in named_fields(nest, name))
+    stacks = _by_leaf({"obs": frame_stack}, leaves, "frame_stack")
+    axes = _by_leaf({"obs": stack_axis}, leaves, "stack_axis")
+    stores = _stores(store or {}, leaves)
+    changed = []
+    for name, field in leaves.items():
+        stack, axis = stacks.get(name) or 1, axes.get(name, 0)
+        try:
+            changed.append(
+                Field(field.shape, field.dtype, stores.get(name), stack=stack, stack_axis=axis)
+            )
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    fields = {**filled(fields, iter(changed)), **(extras or {})}
+    return {"fields": fields, "num_envs": num_envs, "autoreset": autoreset_of(env)}
+
+
+def fields_of(space: gym.Space, name: str) -> Nest:
+    if isinstance(space, spaces.Dict):
+        return {key: fields_of(part, f"{name}.{key}") for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(fields_of(part, f"{name}.{i}") for i, part in enumerate(space))
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        dtype = np.dtype(space.dtype).name
+        return Field(space.shape or (), _KEPT_AS.get(dtype, dtype))
+    raise ValueError(
+        f"{name} is a {type(space).__name__} space, which has no fixed layout in bytes. Drop or "
+        f"encode it with a wrapper, such as gymnasium.wrappers.FilterObservation."
+    )
+
+
+def autoreset_of(env: Any) -> str | None:
+    if not isinstance(env, gym.vector.VectorEnv):
+        while isinstance(env, gym.Wrapper):
+            if isinstance(env, gym.wrappers.Autoreset):
+                return "next_step"
+            env = env.env
+        return None
+    # Instances can share one `metadata`, so it is the last resort.
+    mode = getattr(env, "autoreset_mode", None) or getattr(env.unwrapped, "autoreset_mode", None)
+    mode = mode or env.metadata.get("autoreset_mode", "NextStep")
+    return _MODES[gym.vector.AutoresetMode(mode).value]
+
+
+def _stores(store: Mapping[str, Any], leaves: Mapping[str, Field]) -> dict[str, Any]:
+    """A type given for a whole nest goes to those of its leaves that it narrows, within their kind."""
+    stores = {}
+    for path, dtype in _paths(store):
+        named = _under(path, leaves, "store")
+        narrow = as_dtype(dtype)
+        fitting = [
+            name
+            for name in named
+            if holds_exactly(leaves[name].dtype, narrow)
+            and leaves[name].dtype.is_floating_point == narrow.is_floating_point
+        ]
+        stores.update(dict.fromkeys(fitting or named, dtype))
+    return stores
+
+
+def _by_leaf(option: Mapping[str, Any], leaves: Mapping[str, Field], what: str) -> dict[str, Any]:
+    return {name: value for path, value in _paths(option) for name in _under(path, leaves, what)}
+
+
+def _paths(option: Mapping[Any, Any], prefix: str = "") -> list[tuple[str, Any]]:
+    paths = []
+    for key, value in option.items():
+        nested = isinstance(value, Mapping)
+        paths += _paths(value, f"{prefix}{key}.") if nested else [(f"{prefix}{key}", value)]
+    return paths
+
+
+def _under(path: str, leaves: Mapping[str, Field], what: str) -> list[str]:
+    names = [name for name in leaves if name == path or name.startswith(f"{path}.")]
+    if not names:
+        raise ValueError(f"{what} names {path}, but the fields are {list(leaves)}.")
+    return names

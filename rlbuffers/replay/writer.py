@@ -1,0 +1,99 @@
+"""Turns calls of `add` into episodes in the rings."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.memory.values import as_array
+from rlbuffers.replay import index as ix
+from rlbuffers.replay.inbox import Inbox
+from rlbuffers.replay.kernels import write_cpu
+from rlbuffers.replay.schema import Schema
+from rlbuffers.replay.storage import Storage
+
+_BREAKS_BEFORE_WARNING = 16
+
+
+class Writer:
+    def __init__(
+        self, schema: Schema, storage: Storage, num_envs: int | None, autoreset: str | None
+    ) -> None:
+        envs = num_envs or 1
+        self.rings = ix.Rings(
+            envs=np.zeros((envs, 3), np.int64),
+            totals=np.zeros(3, np.int64),
+            places=np.zeros(storage.index[ix.ROWS], np.int32),
+            last_obs=np.zeros((envs, schema.stack, schema.row_bytes), np.uint8),
+        )
+        self._storage, self._autoreset, self._single = storage, autoreset, num_envs is None
+        self._inbox = Inbox(schema, envs, self._single)
+        self._all_envs = np.arange(envs, dtype=np.int64)
+        self._obs_leaves = schema.leaves["obs"]
+        self._frames = np.array(
+            [(leaf.offset, leaf.frame_bytes, leaf.field.stack) for leaf in self._obs_leaves],
+            np.int64,
+        )
+        self._warned = False
+
+    def add(self, step: tuple[Any, ...], info: Any, env_ids: Any) -> None:
+        """`step` is the arguments of `Inbox.fill`."""
+        envs, inbox, storage = self._envs(env_ids), self._inbox, self._storage
+        inbox.fill(envs, *step)
+        if self._autoreset == "same_step":
+            inbox.take_final_observations(envs, info)
+        outcome, i, which = write_cpu.write_steps(
+            storage.index, self.rings, storage.journal(), storage.name == "host", inbox.steps, envs,
+            self._frames, self._autoreset == "next_step",
+        )  # fmt: skip
+        if outcome != write_cpu.WRITTEN:
+            raise self._refusal(outcome, i, which, envs[i])
+        storage.commit()
+        if self.rings.totals[ix.BREAKS] >= _BREAKS_BEFORE_WARNING and not self._warned:
+            self._warn_of_breaks()
+
+    def end_episodes(self, env_ids: Any) -> None:
+        envs, storage = self._envs(env_ids), self._storage
+        write_cpu.end_episodes(storage.index, self.rings, storage.journal(), envs)
+        storage.commit()
+
+    def _envs(self, env_ids: Any) -> np.ndarray:
+        if env_ids is None:
+            return self._all_envs
+        ids = as_array(list(env_ids) if isinstance(env_ids, range) else env_ids, "env_ids")
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise ValueError(
+                f"env_ids must be a list of environment numbers, but is {env_ids!r}. "
+                f"For a mask, pass np.flatnonzero(mask)."
+            )
+        numbers, count = ids.tolist(), len(self._all_envs)
+        if numbers and not 0 <= min(numbers) <= max(numbers) < count:
+            raise ValueError(f"env_ids is {numbers}, but the environments are 0 to {count - 1}.")
+        if len(set(numbers)) < len(numbers):
+            raise ValueError(f"env_ids is {numbers}, but an environment can step only once a call.")
+        return ids.astype(np.int64) if numbers else self._all_envs[:0]
+
+    def _refusal(self, outcome: int, i: int, which: int, env: int) -> ValueError:
+        where = "" if self._single else f" (environment {env})"
+        if outcome == write_cpu.BAD_REWARD:
+            value = self._inbox.steps.reward[i, which]
+            return ValueError(f"reward{where} is {value}, but it must be finite.")
+        leaf = self._obs_leaves[which]
+        return ValueError(
+            f"The frames of {leaf.name}{where} do not slide: with stack={leaf.field.stack} on axis "
+            f"{leaf.field.stack_axis}, next_obs must be obs without its oldest frame, and one new "
+            f"frame. Check stack and stack_axis. If the environment has just been reset, next_obs "
+            f"must be the final observation: set autoreset (now {self._autoreset!r}) to its mode."
+        )
+
+    def _warn_of_breaks(self) -> None:
+        added, breaks = self.rings.totals[ix.ADDED], self.rings.totals[ix.BREAKS]
+        if 2 * breaks > added:
+            self._warned = True
+            warnings.warn(
+                f"In {breaks} of {added} steps, obs was not the previous next_obs. Each such break "
+                f"ends an episode as truncated, which cuts n-step returns short and takes extra "
+                f"rows. Is obs = next_obs missing, or do environments share a ring?",
+                RuntimeWarning,
+                stacklevel=4,
+            )

@@ -1,0 +1,135 @@
+"""Seeded property tests: the real buffer against the reference, on every storage."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from rlbuffers import Hindsight, LossAdjusted, Prioritized
+from rlbuffers.replay.index import FIRST_LEAF
+from tests.replay.helpers import assert_same_batch
+from tests.replay.reference import same, zeros_like
+from tests.replay.world import GOALS, LAYOUTS, World, assert_matches, on_host, row, stacked
+
+pytestmark = pytest.mark.filterwarnings("ignore:In .* steps, obs was not")
+
+
+def seeds(storage, many=24):
+    """The interpreter is a thousand times slower than a kernel. Three cover the autoreset modes."""
+    return range(3 if storage == "interpreted" else many)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_transition_is_what_was_added(storage, layout):
+    for seed in seeds(storage)[: 1 if (storage, layout) == ("interpreted", "wide") else None]:
+        world = World(storage, LAYOUTS[layout], seed)
+        for _ in range(3):
+            world.run(int(world.random.integers(1, 25))).check_contents()
+            world.check_sample(int(world.random.integers(1, 12 if layout == "wide" else 70)))
+            world.buffer.n_step = world.reference.n_step = int(world.random.integers(1, 7))
+            world.buffer.gamma = world.reference.gamma = float(world.random.random())
+
+
+@pytest.mark.parametrize("layout", ["vector", "nested"])
+def test_uniform_draws_are_those_of_the_cpu(storage, layout):
+    ours, cpu = (World(name, LAYOUTS[layout], 4, ring=20) for name in (storage, "host"))
+    for size in (1, 33, 7):
+        batches = [world.run(12).buffer.sample(size) for world in (ours, cpu)]
+        assert_same_batch(*batches, rounded=("reward", "discount"))
+        for full in (False, True):
+            options = {"full": full, "across_episodes": True}
+            assert_same_batch(*(w.buffer.sample_sequences(2, 3, **options) for w in (ours, cpu)))
+
+
+@pytest.mark.parametrize("layout", ["stacked", "nested"])
+@pytest.mark.parametrize(("across", "final_step"), list(itertools.product([False, True], repeat=2)))
+def test_sequences_are_consecutive_steps_of_one_environment(storage, layout, across, final_step):
+    for seed in seeds(storage, 12)[: 1 if storage == "interpreted" else None]:
+        world = World(storage, LAYOUTS[layout], seed + across + 2 * final_step, ring=19).run(45)
+        live, options = world.live_by_id(), {"across_episodes": across, "final_step": final_step}
+        for full, length in ((False, 7), (True, int(world.random.integers(1, 8)))):
+            windows = {i: world.reference.sequence(s, length, **options) for i, s in live.items()}
+            if full and all(len(window) < length for window in windows.values()):
+                with pytest.raises(ValueError, match="holds none"):
+                    world.buffer.sample_sequences(1, length, full=True, **options)
+                continue
+            size = 3 if full and storage == "interpreted" else 12
+            drawn = world.buffer.sample_sequences(size, length, full=full, **options)
+            batch = on_host(drawn)
+            assert batch.pop("weight").tolist() == [1] * size
+            for i in range(size):
+                slots = windows[int(batch["id"][i, 0])]
+                assert len(slots) == length or not full
+                slots = slots + [zeros_like(slots[0])] * (length - len(slots))
+                assert_matches(row(batch, i), stacked(slots))
+            real = drawn.id > 0
+            assert (drawn.key[~real] == -1).all()
+            assert torch.equal(world.buffer.get(drawn.key[real]).id, drawn.id[real])
+
+
+@pytest.mark.parametrize(
+    ("make_sampler", "formula", "beta"),
+    [
+        (lambda: Prioritized(0.7, 0.6, 0.01), lambda error: (error + 0.01) ** 0.7, 0.6),
+        (lambda: LossAdjusted(0.4), lambda error: max(error**0.4, 1), 0),
+    ],
+    ids=["prioritized", "loss_adjusted"],
+)
+def test_priorities_follow_their_transitions(storage, make_sampler, formula, beta):
+    for seed in seeds(storage, 12)[: 2 if storage == "interpreted" else None]:
+        world = World(storage, LAYOUTS["stacked"], seed, sampler=make_sampler())
+        for _ in range(4):
+            batch, steps = world.run(5).check_sample(20)
+            lowest = min(step.priority for step in world.reference.live())
+            expected = [(lowest / step.priority) ** beta for step in steps]
+            np.testing.assert_allclose(batch.weight.cpu(), expected, rtol=1e-5)
+
+            world.run(2)  # some of the keys go stale
+            errors = world.random.normal(size=20) * 10.0 ** world.random.integers(-3, 4, 20)
+            world.buffer.update_priorities(batch.key, torch.tensor(errors, device=batch.key.device))
+            world.reference.update_priorities(steps, errors, formula)
+            tree = world.buffer._storage.tree.cpu()
+            top = int(world.buffer._storage.index[FIRST_LEAF])
+            total = sum(step.priority for step in world.reference.live())
+            assert tree[top : top + 16].sum() == pytest.approx(total, rel=1e-12)
+
+
+@pytest.mark.parametrize("strategy", ["future", "final", "episode"])
+@pytest.mark.parametrize("sampler", [None, Prioritized()], ids=["uniform", "prioritized"])
+def test_hindsight_goals_come_from_the_same_episode(storage, strategy, sampler):
+    def reward_fn(achieved, desired):
+        return -(achieved - desired).abs().sum(-1)
+
+    relabel = Hindsight(reward_fn, lambda a, d: (a == d).all(-1), strategy, ratio=0.7)
+    changed = 0
+    for seed in seeds(storage, 12)[: 1 if storage == "interpreted" else None]:
+        world = World(storage, GOALS, seed, ring=17, n_step=1, relabel=relabel, sampler=sampler)
+        world.run(40).check_contents()
+        batch, live = on_host(world.buffer.sample(60)), world.live_by_id()
+        for i in range(60):
+            got = row(batch, i)
+            step = live[int(got["id"])]
+            expected, goal = world.reference.transition(step), got["obs"]["desired_goal"]
+            if not same(goal, step.obs["desired_goal"]):
+                changed += 1
+                allowed = world.reference.goals(step, strategy)
+                assert any(same(goal, other.next_obs["achieved_goal"]) for other in allowed)
+                distance = np.abs(step.next_obs["achieved_goal"] - goal).sum()
+                expected |= {n: {**expected[n], "desired_goal": goal} for n in ("obs", "next_obs")}
+                expected |= {"reward": -distance, "terminated": distance == 0}
+                expected["discount"] = 0.75 * (distance > 0)
+            assert_matches(got, expected)
+    assert changed > 20
+
+
+def test_updates_reach_only_transitions_that_are_still_there(storage):
+    for seed in seeds(storage, 6):
+        world = World(storage, LAYOUTS["nested"], seed, ring=12).run(15)
+        batch, steps = world.check_sample(16)
+        world.run(4)
+        states = [world.fresh("state") for _ in steps]
+        world.buffer.update(batch.key, state=stacked(states))
+        for step, state in zip(steps, states, strict=True):
+            step.fields["state"] = state
+        world.check_contents()
