@@ -62,7 +62,7 @@ def _wait(blame: str) -> None:
             return
         for index in range(torch.cuda.device_count()):
             # Synchronising a device that the process has not used would open a context on it.
-            if torch._C._cuda_hasPrimaryContext(index):
+            if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
                 torch.cuda.synchronize(index)
     except RuntimeError as error:
         raise _LocatedError(f"{blame}: {error}") from error

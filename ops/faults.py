@@ -1,0 +1,114 @@
+"""Errors that kernels find and the host raises later, so that the good path never waits.
+
+A record is four int64 words in pinned host memory: site, position, value and a detail of the
+site's choosing. A kernel writes it over the bus (see `fault_kernels`), and the host can look at it
+without touching the GPU. Only `check` is public.
+"""
+
+import ctypes
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Describe = Callable[[int, int, int], Exception]
+
+
+class Site(NamedTuple):
+    """A place that can record a fault. Kernels know it by `number`, which is never 0."""
+
+    number: int
+    describe: Describe
+    warn: bool
+
+
+class _Record:
+    def __init__(self, device: torch.device) -> None:
+        self.tensor = torch.zeros(
+            4, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
+        )
+        self.words = (ctypes.c_int64 * 4).from_address(self.tensor.data_ptr())
+
+
+# Neither is ever dropped: a captured graph holds site numbers and record addresses.
+_sites: list[Site] = []
+# A device has one record for warnings and one for errors, so a warning cannot hide an error.
+_records: dict[torch.device, tuple[_Record, _Record]] = {}
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_records.clear)  # a child cannot read pinned memory
+
+
+def register(describe: Describe, *, warn: bool = False) -> Site:
+    """A new site. `describe(position, value, detail)` makes the exception for what it records."""
+    with _lock:
+        _sites.append(Site(len(_sites) + 1, describe, warn))
+        return _sites[-1]
+
+
+def record(site: Site, device: torch.device) -> Tensor:
+    """The record to hand to a kernel of this site. `device` is that of the kernel's tensors."""
+    return _record(site, device).tensor
+
+
+def note(site: Site, position: int, value: int, detail: int) -> None:
+    """Records a fault from the host, unless an earlier one is still held."""
+    with _lock:
+        words = _record(site, torch.device("cpu")).words
+        if not words[0]:
+            words[:] = [site.number, position, value, detail]
+
+
+def deliver(site: Site, position: int, value: int, detail: int) -> None:
+    """Raises a fault now, or warns of it."""
+    error = site.describe(position, value, detail)
+    if not site.warn:
+        raise error
+    warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+
+
+def poll(device: torch.device) -> None:
+    """Raises a fault that has already arrived from `device`. Waits only if there is one."""
+    held = _records.get(device)
+    if held and (held[0].words[0] or held[1].words[0]) and not _capturing(device):
+        _drain(device)
+
+
+def check() -> None:
+    """Waits for the GPU, then raises the first fault recorded since the last one was raised.
+
+    A fault is a bad index, or any other bad value that a kernel of this package has skipped.
+    Raising it clears the record, and the CUDA context stays usable.
+    """
+    for device in list(_records):
+        if _capturing(device):
+            raise RuntimeError(
+                "check() waits for the GPU, so it cannot be captured. Call it after the replay."
+            )
+        _drain(device)
+
+
+def _record(site: Site, device: torch.device) -> _Record:
+    held = _records.get(device) or _records.setdefault(device, (_Record(device), _Record(device)))
+    return held[0] if site.warn else held[1]
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _drain(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # the site is written first; the rest may be on its way
+    for held in _records[device]:
+        with _lock:
+            number, position, value, detail = held.words
+            if number:
+                held.words[0] = 0
+        if number:
+            deliver(_sites[number - 1], position, value, detail)

@@ -1,0 +1,48 @@
+"""The interpreter accepts code that the compiler refuses, so compile each kernel for a GPU too."""
+
+import pytest
+
+from tests.ops.conftest import run_python
+
+SCRIPT = """
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from rlbuffers.ops import faults
+from rlbuffers.ops.conv import kernels as conv
+from rlbuffers.ops.conv.geometry import Fold
+from rlbuffers.ops.indexing import kernels as indexing
+
+triton.runtime.driver.set_active(SimpleNamespace(
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    get_current_target=lambda: GPUTarget("cuda", 90, 32),
+))
+
+def compile_only(kernel, grid):
+    return lambda *arguments: print(len(kernel.warmup(*arguments, grid=grid).asm["cubin"]) > 0)
+
+triton.JITFunction.__getitem__ = compile_only
+
+half, bias = torch.empty(2, 64, 6, 6, dtype=torch.bfloat16), torch.empty(64)
+fold = Fold((2, 4, 20, 20), (2, 64, 6, 6), (4, 4), (2, 2))
+conv.move(torch.empty(fold.plain, dtype=torch.uint8), half, fold, 0.5)
+conv.move(torch.empty(fold.plain), half, fold, 1.0, unfold=True, parts=bias, total=bias)
+conv.gate(half, half, sums=True)
+conv.gate(half[:1, :1, :1, :1], None, sums=True)
+
+site, index = faults.register(ValueError), torch.zeros(4, dtype=torch.int64)
+indexing.screen(index.int(), index, 1, site)
+indexing.screen(index, index, 3, site, source=torch.empty(4, 3, 1), out=torch.empty(4))
+indexing.screen(
+    index, index, 3, None, source=half.view(1, -1, 32), out=half.view(-1)[:128], whole_slices=True
+)
+"""
+
+
+def test_every_kernel_compiles_for_sm_90():
+    pytest.importorskip("triton")
+    assert run_python(SCRIPT, TRITON_INTERPRET="0").split() == ["True"] * 7
