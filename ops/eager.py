@@ -18,6 +18,7 @@ def is_plain(*tensors: Tensor | None) -> bool:
     if (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
         or forward_ad._current_level >= 0
         or torch._C._get_tracing_state() is not None
     ):

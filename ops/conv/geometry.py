@@ -153,7 +153,7 @@ def lower(call: Call) -> tuple[Problem, Fold, Fold]:
         padding=padding,
         dilation=options.dilation,
         groups=options.groups,
-        bias=call.bias is not None,
+        bias=call.bias is not None or options.relu,  # cuDNN fuses a ReLU only behind a bias
         relu=options.relu,
         dtype=options.dtype,
         switches=call.switches,

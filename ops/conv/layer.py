@@ -86,7 +86,8 @@ class CudnnConv2d(nn.Conv2d):
         )
         obstacle = _obstacle(weight.device, dtype)
         if torch.compiler.is_compiling():
-            if obstacle is None and not torch.compiler.is_exporting():
+            # Not is_exporting(), which torch 2.11 takes for true in any compiled code.
+            if obstacle is None and not torch.compiler._is_exporting_flag:
                 output = autograd.compiled_conv(input, weight, bias, options)
             else:
                 output = torch_conv(*torch_operands(input, weight, options), bias, options)

@@ -158,14 +158,9 @@ def _graph(problem: Problem, which: Pass) -> Any:
     if problem.dtype == torch.float32 and not problem.switches.tf32:
         barred.append(notes.TENSOR_CORE)
     graph.deselect_numeric_notes(barred)
-    graph.deselect_behavior_notes(
-        [getattr(cudnn.behavior_note, name) for name in _BARRED_BEHAVIOUR]
-    )
+    # Compiling one plan at run time takes longer than trying all the others.
+    graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
     return graph
-
-
-# Compiling one such plan takes longer than trying all the others.
-_BARRED_BEHAVIOUR = ["RUNTIME_COMPILATION"]
 
 
 def _strides(shape: Shape) -> list[int]:

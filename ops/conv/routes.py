@@ -129,6 +129,8 @@ class CudnnRoute:
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Kept]:
         options, device = self.call.options, self.call.device
         input = self._fold(input, self._input_fold, self._input_scale)
+        if bias is None and options.relu:
+            bias = input.new_zeros(self._output_shape[1])
         loose_bias, biases = None, []
         if bias is not None:
             shape = (1, self._output_shape[1], 1, 1)

@@ -13,9 +13,10 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 from rlbuffers.ops.conv import plans, store
 from rlbuffers.ops.conv.geometry import Call, Pass, Problem, Shape, allocate
 
-_MOST_CANDIDATES = 16
-# The largest error allowed, as a share of the largest value: a little over two roundings.
-_TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
+_MOST_CANDIDATES = 20
+# The largest error allowed, as a share of the largest value: a little over one rounding. Some
+# plans add up partial sums in 16 bits, and do not declare it.
+_TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 7e-4, torch.float32: 1e-4}
 _TF32_TOLERANCE = 2e-3
 _CYCLES_A_SECOND = 3e9  # above any GPU's clock, so that a delay is never too short
 

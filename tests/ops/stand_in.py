@@ -73,6 +73,8 @@ class Node:
 
 
 class Graph:
+    biased = False
+
     def __init__(self, frontend):
         self.frontend, self.barred, self.built = frontend, set(), set()
 
@@ -102,9 +104,12 @@ class Graph:
         return self._node(compute, image, loss)
 
     def bias(self, input, bias):
+        self.biased = True
         return self._node(torch.add, input, bias)
 
     def relu(self, input):
+        if not self.biased:  # the real one has only plans that it compiles at run time
+            self.frontend.engines = []
         return self._node(torch.relu, input)
 
     def validate(self):

@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlbuffers.ops import CudnnConv2d
 
@@ -216,6 +217,18 @@ def test_function_transforms_work(path):
     conv = CudnnConv2d(4, 8, 3, device=path.device)
     inputs = torch.randn(3, 2, 4, 5, 5, device=path.device)
     torch.testing.assert_close(torch.vmap(conv)(inputs)[1], conv(inputs[1]))
+
+
+@pytest.mark.parametrize("tracer", ["export", "make_fx"])
+def test_tracers_see_the_convolution_of_torch(stand_in, tracer):
+    conv, input = CudnnConv2d(4, 8, 3, activation="relu"), torch.randn(2, 4, 5, 5)
+    if tracer == "export":
+        traced = torch.export.export(conv, (input,)).module()
+    else:
+        traced = make_fx(conv)(input)
+    output = traced(-input)
+    assert stand_in.launched == []
+    torch.testing.assert_close(output, conv(-input))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
