@@ -46,6 +46,13 @@ def as_dtype(given: Any) -> torch.dtype:
     raise ValueError(f"{name} is not a type that a field can have. Use one of: {known}.")
 
 
+def kept_as(given: Any) -> torch.dtype:
+    """The field type for data of this type. Networks want no float64, and torch has no uint32."""
+    name = type_name(given) if isinstance(given, torch.dtype) else np.dtype(given).name
+    wider = {"float64": "float32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+    return as_dtype(wider.get(name, name))
+
+
 def whole_number(value: Any, name: str, least: int | None = None) -> int:
     """`value` as an int. Users write 1e6 for a million, so whole floats pass."""
     try:

@@ -47,7 +47,8 @@ def to_stored(
 ) -> np.ndarray:
     """`value`, checked, in the field's stored type. The result may share the caller's memory.
 
-    `shape` is what it must have. `envs` names the entries of its first axis, for the errors.
+    `shape` is what it must have. For the errors, `envs` numbers the entries of its first axis:
+    an array for environments, or a range for steps.
     """
     store = field.store
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
@@ -55,7 +56,7 @@ def to_stored(
     else:
         array = as_array(value, name, exact=not store.is_floating_point)
     if array.shape != shape:
-        why = "" if envs is None else f": {field.shape} for each of {len(envs)} environments"
+        why = "" if envs is None else f": {field.shape} for each {_entry(envs)}"
         raise ValueError(f"{name} has shape {array.shape}, but {shape} was expected{why}.")
     if array.dtype == NUMPY_TYPES[store] and store != torch.bfloat16:
         return array
@@ -131,8 +132,17 @@ def _to_integer(array: np.ndarray, field: Field, name: str, envs: Any) -> np.nda
 
 
 def _refuse(array: np.ndarray, position: int, name: str, envs: Any, problem: str) -> NoReturn:
-    where = "" if envs is None else f" (environment {envs[position * len(array) // array.size]})"
-    raise ValueError(f"{name}{where} holds {array.flat[position]}, but {problem}")
+    i = position * len(array) // array.size if array.ndim else 0
+    raise ValueError(f"{name}{where(envs, i)} holds {array.flat[position]}, but {problem}")
+
+
+def where(envs: Any, i: int) -> str:
+    """Names entry `i` of the first axis, to follow a field's name."""
+    return "" if envs is None else f" ({_entry(envs)} {envs[i]})"
+
+
+def _entry(envs: Any) -> str:
+    return "step" if isinstance(envs, range) else "environment"
 
 
 def _is_number(item: Any) -> bool:

@@ -1,57 +1,23 @@
 """`ReplayBuffer`."""
 
-import functools
+import copy
 import os
-import threading
-import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from rlbuffers.memory.field import real_number, whole_number
+from rlbuffers.memory.files import MemoryFile, replacing
 from rlbuffers.memory.nest import Nest
-from rlbuffers.memory.pinning import held_for_graphs, resolve_device
-from rlbuffers.ops.debug import checked
-from rlbuffers.replay import by_key, hindsight
-from rlbuffers.replay import index as ix
-from rlbuffers.replay.batch import Batch
-from rlbuffers.replay.draw import GIVEN, NO_RELABEL, PRIORITY, UNIFORM, Draw
+from rlbuffers.replay import snapshot
+from rlbuffers.replay.core import Core, guarded
 from rlbuffers.replay.hindsight import Hindsight
-from rlbuffers.replay.samplers import Sampler
-from rlbuffers.replay.schema import Schema
-from rlbuffers.replay.storage import Spec, open_storage
 
-P = ParamSpec("P")
-R = TypeVar("R")
+PathLike = str | os.PathLike[str]
 
 
-def _guarded(
-    method: Callable[Concatenate["ReplayBuffer", P], R],
-) -> Callable[Concatenate["ReplayBuffer", P], R]:
-    """One thread at a time, in the process that made the buffer, and never traced."""
-    inner = checked(f"ReplayBuffer.{method.__name__}")(method)
-
-    @functools.wraps(method)
-    def call(self: "ReplayBuffer", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(call)(self, *args, **kwargs)
-        if self._pid != os.getpid():
-            raise RuntimeError(
-                "This buffer was made in another process, and a fork holds only a stale copy of "
-                "it. Use it in the process that adds to it; for a DataLoader, set num_workers=0."
-            )
-        with self._lock:
-            if self._closed:
-                raise ValueError("This buffer is closed.")
-            return inner(self, *args, **kwargs)
-
-    return call
-
-
-class ReplayBuffer:
+class ReplayBuffer(Core):
     """Transitions in one byte arena, each frame stored once, drawn as views of one block.
 
     capacity: rows, over all environments. An episode of T steps takes T + stack rows.
@@ -65,71 +31,6 @@ class ReplayBuffer:
     storage: "pinned", "device" or "host"; "auto" is pinned for CUDA, else host.
     seed: by default drawn from torch's generator.
     """
-
-    def __init__(
-        self,
-        capacity: int,
-        fields: Mapping[str, Nest],
-        *,
-        num_envs: int | None = None,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        autoreset: str | None = None,
-        sampler: Sampler | None = None,
-        relabel: Hindsight | None = None,
-        device: Any = None,
-        storage: str = "auto",
-        seed: int | None = None,
-    ) -> None:
-        from rlbuffers.replay.writer import Writer  # loads Numba
-
-        self._schema = schema = Schema(fields)
-        self._capacity = whole_number(capacity, "capacity", 1)
-        self._num_envs = None if num_envs is None else whole_number(num_envs, "num_envs", 1)
-        envs = self._num_envs or 1
-        if self._capacity // envs <= schema.stack:
-            raise ValueError(
-                f"capacity is {capacity}, but one transition takes {schema.stack + 1} rows, so "
-                f"{envs} environments need at least {envs * (schema.stack + 1)}."
-            )
-        if autoreset not in (None, "next_step", "same_step"):
-            raise ValueError(f'autoreset must be None, "next_step" or "same_step": {autoreset!r}.')
-        if not isinstance(sampler, Sampler | None):
-            raise ValueError(f"sampler must be None, Prioritized() or LossAdjusted(): {sampler!r}.")
-        if not isinstance(relabel, Hindsight | None):
-            raise ValueError(f"relabel must be None or a Hindsight, but is {relabel!r}.")
-        self._autoreset, self._sampler, self._relabel = autoreset, sampler, relabel
-        n_step, gamma = self._checked_n_step(n_step), real_number(gamma, "gamma", 0, 1)
-        if seed is None:
-            seed = int(torch.randint(2**62, (), device="cpu"))
-        stream = np.random.SeedSequence(whole_number(seed, "seed") % 2**64).generate_state(1, "u8")
-
-        self._draw = Draw(
-            PRIORITY if sampler else UNIFORM,
-            hindsight.STRATEGIES[relabel.strategy] if relabel else NO_RELABEL,
-        )
-        goal = hindsight.goal_leaf(schema) if relabel else None
-        ring, device = self._capacity // envs, resolve_device(device)
-        self._spec = Spec(schema, envs, ring, device, self._draw, sampler is not None, goal)
-        with torch.inference_mode(False):
-            self._storage = open_storage(storage, self._spec)
-        self._writer = Writer(schema, self._storage, self._num_envs, autoreset)
-        self._storage_name = self._storage.name
-        self._pid, self._lock, self._closed = os.getpid(), threading.RLock(), False
-
-        state = np.zeros(3, np.int64)
-        state[ix.SEED], state.view(np.float64)[ix.HIGHEST] = stream.view(np.int64)[0], 1.0
-        self._storage.state.copy_(torch.from_numpy(state))
-        self.n_step, self.gamma = n_step, gamma
-        if sampler:
-            self._set(ix.ALPHA, sampler._alpha)
-            self._set(ix.BETA, sampler._beta)
-            self._set(ix.EPS, sampler._eps)
-            self._set(ix.FLOOR, sampler._floor)
-            sampler._watchers.append(weakref.WeakMethod(self._set_beta))
-        if relabel:
-            self._set(ix.RATIO, relabel.ratio)
-        self._storage.wait()
 
     @classmethod
     def for_env(
@@ -153,8 +54,39 @@ class ReplayBuffer:
 
         return cls(capacity, **read_env(env, store, frame_stack, stack_axis, extras) | options)
 
-    @_guarded
-    def add(
+    @classmethod
+    def from_transitions(
+        cls,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        extras: Mapping[str, Any] | None = None,
+        fields: Mapping[str, Nest] | None = None,
+        capacity: int | None = None,
+        **options: Any,
+    ) -> Self:
+        """A buffer of one environment that holds these transitions, each argument [N, ...].
+
+        They are in time order: a transition continues an episode where its obs is the next_obs
+        before it. `fields` replaces any of those read from the arrays, in which float64 becomes
+        float32. The capacity is by default just enough. Other options go to the constructor.
+        """
+        from rlbuffers.replay import bulk  # loads Numba
+
+        data = bulk.named(obs, action, reward, next_obs, terminated, truncated, extras or {})
+        fields = {**bulk.fields_of(data), **(fields or {})}
+        steps = bulk.Steps(fields, data)
+        if capacity is None:
+            capacity = steps.rows * (options.get("num_envs") or 1)
+        buffer = cls(capacity, fields, **options)
+        buffer._add_steps(steps, 0)
+        return buffer
+
+    def add_episode(
         self,
         obs: Any,
         action: Any,
@@ -163,185 +95,86 @@ class ReplayBuffer:
         terminated: Any,
         truncated: Any,
         *,
-        info: Any = None,
-        env_ids: Any = None,
+        env: int | None = None,
         **extras: Any,
     ) -> None:
-        """Copies in one step of every environment, or of those in `env_ids`.
+        """Adds one whole episode: the arguments of `add`, each [T, ...], as true transitions.
 
-        A call that raises changes nothing. `info` is read only for same-step autoreset.
+        `terminated` and `truncated` may also be single flags, for the last step. An episode that
+        has not ended is closed as truncated, and so is the ring's open one. It goes to the ring of
+        `env`, by default the one with the most room. A call that raises changes nothing.
         """
-        step = (obs, action, reward, next_obs, terminated, truncated, extras)
-        self._writer.add(step, info, env_ids)
+        from rlbuffers.replay import bulk  # loads Numba
 
-    @_guarded
-    def end_episodes(self, env_ids: Any = None) -> None:
-        """For a caller that has reset its environments: closes their open episodes as truncated."""
-        self._writer.end_episodes(env_ids)
+        data = bulk.named(obs, action, reward, next_obs, terminated, truncated, extras)
+        self._add_steps(bulk.Steps(self.fields, data), env)
 
-    @_guarded
-    def sample(self, batch_size: int) -> Batch:
-        """Draws n-step transitions, with replacement. It never waits for the GPU."""
-        batch = self._storage.batch(self._draw, (self._drawable(batch_size),))
-        return hindsight.relabel(batch, self._relabel) if self._relabel else batch
+    @guarded
+    def save(self, path: PathLike) -> None:
+        """Writes everything to one file, which appears whole or not at all."""
+        with replacing(path) as file:
+            snapshot.write(self, file)
 
-    @_guarded
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int,
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        device: Any = None,
+        storage: str = "auto",
         *,
-        across_episodes: bool = False,
-        full: bool = False,
-        final_step: bool = False,
-    ) -> Batch:
-        """Draws runs of single steps, [B, T, ...], with `mask`, `is_first` and `is_last`.
+        relabel: Hindsight | None = None,
+    ) -> Self:
+        """Opens a saved buffer on any device and storage. A damaged file raises `ValueError`.
 
-        A run stops at its episode's end or the newest step, and the rest is zeros.
-        across_episodes: runs on past an episode's end.
-        full: draws only runs without padding.
-        final_step: gives each final observation a slot of its own, with a zero action.
+        No code is run from the file, so a buffer that had a `Hindsight` needs it passed again.
         """
-        from rlbuffers.replay.kernels.plan_cpu import has_full_window
+        with open(path, "rb") as file:
+            return snapshot.load(cls, file, str(path), device, storage, relabel)
 
-        length = whole_number(length, "length", 1)
-        if length > self._spec.ring:
-            raise ValueError(f"length is {length}, but a ring has only {self._spec.ring} rows.")
-        if self._relabel:
-            raise ValueError("Hindsight relabels single transitions, so it cannot draw sequences.")
-        lead = (self._drawable(batch_size), length)
-        options = map(bool, (across_episodes, full, final_step))
-        draw = Draw(self._draw.source, NO_RELABEL, True, *options)
-        if full and not has_full_window(self._storage.index, length, draw):
-            raise ValueError(
-                f"full=True needs a run of {length} steps, and the buffer holds none. Add more, "
-                f"shorten the length, or pass across_episodes=True."
-            )
-        return self._storage.batch(draw, lead)
+    @guarded
+    def restore(self, path: PathLike) -> None:
+        """Takes the contents of a saved buffer that is built like this one, in place.
 
-    @_guarded
-    def update_priorities(self, keys: Any, errors: Any) -> None:
-        """Sets priorities from errors. A key of -1, or of an overwritten row, is ignored."""
-        if self._sampler is None:
-            raise ValueError("This buffer draws uniformly. Give it sampler=Prioritized() first.")
-        self._storage.set_priorities(*by_key.keys_and_errors(keys, errors))
+        Captured graphs stay valid. The file is checked whole before anything is changed.
+        """
+        with open(path, "rb") as file:
+            snapshot.restore(self, file, str(path))
 
-    @_guarded
-    def keys(self) -> Tensor:
-        """The keys of all transitions: ring after ring, each oldest first."""
-        return by_key.all_keys(self._storage.index).to(self.device)
+    @guarded
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """A copy of everything: the bytes of `save`, as a tensor."""
+        file = MemoryFile(np.empty(snapshot.size(self), np.uint8))
+        snapshot.write(self, file)
+        return {"snapshot": torch.from_numpy(file.array)}
 
-    @_guarded
-    def get(self, keys: Any) -> Batch:
-        """The n-step transitions with these keys, as they were added, each with weight 1."""
-        held = by_key.held_keys(self._storage.index, keys)
-        return self._storage.batch(Draw(GIVEN), (len(held),), held)
+    @guarded
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        """As `restore`, from a `state_dict`."""
+        data = state.get("snapshot") if isinstance(state, Mapping) else None
+        if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8 or data.dim() != 1:
+            raise ValueError('This is no state_dict of a buffer: it has no uint8 "snapshot".')
+        snapshot.restore(self, MemoryFile(data.contiguous().numpy(force=True)), "The state_dict")
 
-    @_guarded
-    def update(self, keys: Any, /, **extras: Any) -> None:
-        """Rewrites extras. A key of -1, or of an overwritten row, is ignored."""
-        keys = by_key.as_keys(keys)
-        if values := by_key.new_extras(self._schema, keys, extras):
-            self._storage.rewrite(keys.view(-1), values)
+    def __reduce__(self) -> tuple[Any, ...]:
+        data = self.state_dict()["snapshot"].numpy()
+        return type(self)._unpickle, (data, str(self.device), self.storage, self.relabel)
 
-    @_guarded
-    def __len__(self) -> int:
-        """The transitions that can be drawn now."""
-        return int(self._storage.index[ix.COUNT])
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        unpickle, (data, *rest) = self.__reduce__()
+        return unpickle(data, *copy.deepcopy(rest, memo))
 
-    @_guarded
-    def stats(self) -> dict[str, int]:
-        """`size`, `added`, `evicted`, `episodes` begun, `breaks`, and whether all rings are `full`."""
-        rings, size = self._writer.rings, len(self)
-        added, episodes, breaks = rings.totals.tolist()
-        full = bool(rings.envs[:, ix.HEAD].min() >= self._spec.ring)
-        counts = {"size": size, "added": added, "evicted": added - size, "episodes": episodes}
-        return counts | {"breaks": breaks, "full": full}
+    @classmethod
+    def _unpickle(cls, data: np.ndarray, device: str, storage: str, relabel: Any) -> Self:
+        # Pickles name this method and these arguments, so both must stay.
+        wanted: torch.device | None = torch.device(device)
+        if wanted and wanted.type == "cuda" and wanted.index >= torch.cuda.device_count():
+            wanted, storage = None, "auto"
+        return snapshot.load(cls, MemoryFile(data), "The pickle", wanted, storage, relabel)
 
-    def close(self) -> None:
-        """Gives the memory back once the GPU is done with it. Replay no graph of it afterwards."""
-        with self._lock:
-            if not self._closed and self._pid == os.getpid():
-                self._storage.wait()
-                held_for_graphs.discard(self._storage)
-                self._closed = True
-                del self._storage, self._writer
+    @guarded
+    def _add_steps(self, steps: Any, env: int | None) -> None:
+        self._writer.add_steps(steps, env)
 
-    @property
-    def n_step(self) -> int:
-        return self._n_step
 
-    @n_step.setter
-    def n_step(self, value: int) -> None:
-        self._set(ix.N_STEP, value := self._checked_n_step(value))
-        self._n_step = value
-
-    @property
-    def gamma(self) -> float:
-        return self._gamma
-
-    @gamma.setter
-    def gamma(self, value: float) -> None:
-        self._set(ix.GAMMA, value := real_number(value, "gamma", 0, 1))
-        self._gamma = value
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the arena, the index and the priorities."""
-        return self._spec.arena_bytes + 8 * (self._spec.index_words + self._spec.tree_words)
-
-    @property
-    def capacity(self) -> int:
-        return self._capacity
-
-    @property
-    def fields(self) -> dict[str, Nest]:
-        return self._schema.fields
-
-    @property
-    def num_envs(self) -> int | None:
-        return self._num_envs
-
-    @property
-    def autoreset(self) -> str | None:
-        return self._autoreset
-
-    @property
-    def sampler(self) -> Any:
-        return self._sampler
-
-    @property
-    def relabel(self) -> Hindsight | None:
-        return self._relabel
-
-    @property
-    def device(self) -> torch.device:
-        return self._spec.device
-
-    @property
-    def storage(self) -> str:
-        """The storage in use: "pinned", "device" or "host"."""
-        return self._storage_name
-
-    def __repr__(self) -> str:
-        held = "closed" if self._closed else f"{self._storage.index[ix.COUNT]:,} transitions"
-        return f"ReplayBuffer({held}, {self.capacity:,} rows, {self.storage} -> {self.device})"
-
-    @_guarded
-    def _set(self, word: int, value: float) -> None:
-        self._storage.set(word, value)
-
-    def _set_beta(self, beta: float) -> None:
-        if not self._closed:
-            self._set(ix.BETA, beta)
-
-    def _checked_n_step(self, value: Any) -> int:
-        n_step = whole_number(value, "n_step", 1)
-        if self._relabel and n_step > 1:
-            raise ValueError(f"Hindsight works out one reward, so it needs n_step=1, not {n_step}.")
-        return min(n_step, ix.MAX_ROWS)
-
-    def _drawable(self, batch_size: Any) -> int:
-        if not self._storage.index[ix.COUNT]:
-            raise ValueError("The buffer holds no transition yet. Call add() before sampling.")
-        return whole_number(batch_size, "batch_size", 1)
+# Pickles name the class by its public path, which outlasts this module's.
+ReplayBuffer.__module__ = "rlbuffers"

@@ -157,7 +157,7 @@ class GpuStorage(Storage):
 
     def _journal_slots(self) -> list[_Slot]:
         schema = self.spec.schema
-        targets, patches, touched = ix.journal_sizes(self.spec.envs, schema.stack, schema.rewards)
+        targets, patches, touched = self.spec.journal_sizes
         parts: list[tuple[torch.dtype, tuple[int, ...]]] = [
             (torch.uint8, (targets, schema.row_bytes)),
             *((torch.int64, shape) for shape in ((targets,), (patches, 2), (touched,))),

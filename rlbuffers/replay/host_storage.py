@@ -27,9 +27,7 @@ class HostStorage(Storage):
         self.state = torch.zeros(3, dtype=torch.int64, device=_CPU)
         self.tree = host_bytes(8 * spec.tree_words).view(torch.float64)
         self._tables = (self.index, self.state.numpy(), self.tree.numpy())
-        targets, patches, touched = ix.journal_sizes(
-            spec.envs, spec.schema.stack, spec.schema.rewards
-        )
+        targets, patches, touched = spec.journal_sizes
         self._journal = ix.Journal(
             self.arena.numpy(), *(np.zeros(n, np.int64) for n in (targets, (patches, 2), touched, 3))
         )

@@ -8,7 +8,8 @@ import torch
 
 from rlbuffers.memory.field import NUMPY_TYPES, Field
 from rlbuffers.memory.nest import leaf_values, require_keys
-from rlbuffers.memory.values import from_stored, to_stored
+from rlbuffers.memory.values import from_stored, to_stored, where
+from rlbuffers.replay.kernels import write_cpu
 from rlbuffers.replay.schema import Leaf, Schema
 
 _FLAG = Field((), "bool")
@@ -22,7 +23,8 @@ class Steps(NamedTuple):
     reward: np.ndarray  # [n, rewards] float32
     terminated: np.ndarray  # [n] bool
     truncated: np.ndarray  # [n] bool
-    stand_in: np.ndarray  # [n] bool; the writer's to fill
+    filler: np.ndarray  # [n] bool: the step after an end, under next-step autoreset
+    stand_in: np.ndarray  # [n] bool: found by `check`
 
 
 class _Target(NamedTuple):
@@ -37,9 +39,13 @@ class Inbox:
     def __init__(self, schema: Schema, size: int, single: bool) -> None:
         self._schema, self._single = schema, single
         obs, next_obs = np.zeros((2, size, schema.stack, schema.row_bytes), np.uint8)
-        terminated, truncated, stand_in = np.zeros((3, size), np.bool_)
+        terminated, truncated, filler, stand_in = np.zeros((4, size), np.bool_)
         reward = np.zeros((size, schema.rewards), np.float32)
-        self.steps = Steps(obs, next_obs, reward, terminated, truncated, stand_in)
+        self.steps = Steps(obs, next_obs, reward, terminated, truncated, filler, stand_in)
+        self.frames = np.array(
+            [(leaf.offset, leaf.frame_bytes, leaf.field.stack) for leaf in schema.leaves["obs"]],
+            np.int64,
+        )
 
         def targets(rows: np.ndarray, group: str, name: str) -> list[_Target]:
             return [
@@ -60,7 +66,7 @@ class Inbox:
 
     def fill(
         self,
-        envs: np.ndarray,
+        envs: np.ndarray | range,
         obs: Any,
         action: Any,
         reward: Any,
@@ -90,13 +96,29 @@ class Inbox:
             stored = from_stored(stored, field).float().numpy()
         self._reward[:count] = stored
 
+    def check(self, envs: np.ndarray | range, autoreset: str | None) -> None:
+        """Raises `ValueError` on a reward that is not finite, or on frames that do not slide."""
+        outcome, i, which = write_cpu.check_steps(self.steps, len(envs), self.frames)
+        if outcome == write_cpu.FINE:
+            return
+        at = where(None if self._single else envs, i)
+        if outcome == write_cpu.BAD_REWARD:
+            raise ValueError(f"reward{at} is {self.steps.reward[i, which]}, but it must be finite.")
+        leaf = self._schema.leaves["obs"][which]
+        raise ValueError(
+            f"The frames of {leaf.name}{at} do not slide: with stack={leaf.field.stack} on axis "
+            f"{leaf.field.stack_axis}, next_obs must be obs without its oldest frame, and one new "
+            f"frame. Check stack and stack_axis. If the environment has just been reset, next_obs "
+            f"must be the final observation: set autoreset (now {autoreset!r}) to its mode."
+        )
+
     def take_final_observations(self, envs: np.ndarray, info: Any) -> None:
         """Same-step autoreset: where an episode ended, `next_obs` already belongs to the next."""
         ended = self.steps.terminated | self.steps.truncated
         for i in ended[: len(envs)].nonzero()[0]:
             values = self._final_values(info, int(i), envs)
             for value, (name, field, view) in zip(values, self._final, strict=True):
-                label = name if self._single else f"{name} (environment {envs[i]})"
+                label = name + where(None if self._single else envs, i)
                 view[i] = to_stored(value, field, label, field.shape).reshape(view.shape[1:])
 
     def _final_values(self, info: Any, i: int, envs: np.ndarray) -> list[Any]:

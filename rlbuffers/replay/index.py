@@ -71,13 +71,13 @@ def index_words(rows: int, rewards: int) -> int:
     return HEADER + rows * (record_words(rewards) + 1)
 
 
-def journal_sizes(num_envs: int, stack: int, rewards: int) -> tuple[int, int, int]:
-    """The most targets, patches and touched rows that one call can need."""
+def journal_sizes(steps: int, stack: int, rewards: int) -> tuple[int, int, int]:
+    """The most targets, patches and touched rows that writing so many steps can need."""
     rows = stack + 1
     # A row patches its mark, and the mark and list entry of the transition that it evicts. A step
     # also patches its record, its list entry and the mark of a broken episode.
     patches = 3 * rows + record_words(rewards) + 2
-    return num_envs * rows, num_envs * patches + HEADER, num_envs * (rows + 1)
+    return steps * rows, steps * patches + HEADER, steps * (rows + 1)
 
 
 def records(index: np.ndarray) -> np.ndarray:

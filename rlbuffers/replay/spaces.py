@@ -4,14 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium import spaces
 
-from rlbuffers.memory.field import Field, as_dtype, holds_exactly
+from rlbuffers.memory.field import Field, as_dtype, holds_exactly, kept_as
 from rlbuffers.memory.nest import Nest, filled, named_fields
 
-# Types that a field cannot have, or that networks do not want, and what holds them instead.
-_KEPT_AS = {"float64": "float32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 _MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": None}
 
 
@@ -54,8 +51,7 @@ def fields_of(space: gym.Space, name: str) -> Nest:
     if isinstance(space, spaces.Tuple):
         return tuple(fields_of(part, f"{name}.{i}") for i, part in enumerate(space))
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        dtype = np.dtype(space.dtype).name
-        return Field(space.shape or (), _KEPT_AS.get(dtype, dtype))
+        return Field(space.shape or (), kept_as(space.dtype))
     raise ValueError(
         f"{name} is a {type(space).__name__} space, which has no fixed layout in bytes. Drop or "
         f"encode it with a wrapper, such as gymnasium.wrappers.FilterObservation."

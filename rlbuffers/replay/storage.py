@@ -41,8 +41,18 @@ class Spec(NamedTuple):
         return ix.index_words(self.rows, self.schema.rewards)
 
     @property
+    def journal_sizes(self) -> tuple[int, int, int]:
+        steps = max(self.envs, bulk_steps(self.schema))
+        return ix.journal_sizes(steps, self.schema.stack, self.schema.rewards)
+
+    @property
     def tree_words(self) -> int:
         return tree.tree_words(self.rows) if self.prioritized else 2
+
+
+def bulk_steps(schema: Schema) -> int:
+    """How many steps of a bulk load go in one journal: about what stays in the cache."""
+    return max(1, min((1 << 19) // ((schema.stack + 1) * schema.row_bytes), 2048))
 
 
 class Storage(ABC):

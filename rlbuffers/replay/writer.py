@@ -7,6 +7,7 @@ import numpy as np
 
 from rlbuffers.memory.values import as_array
 from rlbuffers.replay import index as ix
+from rlbuffers.replay.bulk import Steps
 from rlbuffers.replay.inbox import Inbox
 from rlbuffers.replay.kernels import write_cpu
 from rlbuffers.replay.schema import Schema
@@ -29,32 +30,49 @@ class Writer:
         self._storage, self._autoreset, self._single = storage, autoreset, num_envs is None
         self._inbox = Inbox(schema, envs, self._single)
         self._all_envs = np.arange(envs, dtype=np.int64)
-        self._obs_leaves = schema.leaves["obs"]
-        self._frames = np.array(
-            [(leaf.offset, leaf.frame_bytes, leaf.field.stack) for leaf in self._obs_leaves],
-            np.int64,
-        )
+        self._fillers = self.rings.envs[:, ix.FILLER]
         self._warned = False
 
     def add(self, step: tuple[Any, ...], info: Any, env_ids: Any) -> None:
         """`step` is the arguments of `Inbox.fill`."""
-        envs, inbox, storage = self._envs(env_ids), self._inbox, self._storage
+        envs, inbox = self._envs(env_ids), self._inbox
         inbox.fill(envs, *step)
         if self._autoreset == "same_step":
             inbox.take_final_observations(envs, info)
-        outcome, i, which = write_cpu.write_steps(
-            storage.index, self.rings, storage.journal(), storage.name == "host", inbox.steps, envs,
-            self._frames, self._autoreset == "next_step",
-        )  # fmt: skip
-        if outcome != write_cpu.WRITTEN:
-            raise self._refusal(outcome, i, which, envs[i])
-        storage.commit()
+        elif self._autoreset == "next_step":
+            inbox.steps.filler[: len(envs)] = self._fillers[envs]
+        inbox.check(envs, self._autoreset)
+        self._write(inbox, envs, self._autoreset == "next_step")
         if self.rings.totals[ix.BREAKS] >= _BREAKS_BEFORE_WARNING and not self._warned:
             self._warn_of_breaks()
 
     def end_episodes(self, env_ids: Any) -> None:
         envs, storage = self._envs(env_ids), self._storage
         write_cpu.end_episodes(storage.index, self.rings, storage.journal(), envs)
+        storage.commit()
+
+    def add_steps(self, steps: Steps, env: int | None) -> None:
+        """Writes the steps to one ring as episodes of their own, whatever the autoreset mode."""
+        env = int(self.rings.envs[:, ix.HEAD].argmin()) if env is None else self._envs([env])[0]
+        if steps.rows > (ring := self._storage.spec.ring):
+            raise ValueError(
+                f"These steps take {steps.rows:,} rows, and a ring has {ring:,}, so they would "
+                f"overwrite their own start. Raise the capacity, or use fewer environments."
+            )
+        filler_is_next = self._fillers[env]
+        self.end_episodes([env])
+        for inbox, stretch in steps.chunks():
+            inbox.check(stretch, None)
+            self._write(inbox, np.full(len(stretch), env, np.int64), next_step=False)
+        self.end_episodes([env])
+        self._fillers[env] = filler_is_next
+
+    def _write(self, inbox: Inbox, envs: np.ndarray, next_step: bool) -> None:
+        storage = self._storage
+        write_cpu.write_steps(
+            storage.index, self.rings, storage.journal(), storage.name == "host", inbox.steps, envs,
+            inbox.frames, next_step,
+        )  # fmt: skip
         storage.commit()
 
     def _envs(self, env_ids: Any) -> np.ndarray:
@@ -72,19 +90,6 @@ class Writer:
         if len(set(numbers)) < len(numbers):
             raise ValueError(f"env_ids is {numbers}, but an environment can step only once a call.")
         return ids.astype(np.int64) if numbers else self._all_envs[:0]
-
-    def _refusal(self, outcome: int, i: int, which: int, env: int) -> ValueError:
-        where = "" if self._single else f" (environment {env})"
-        if outcome == write_cpu.BAD_REWARD:
-            value = self._inbox.steps.reward[i, which]
-            return ValueError(f"reward{where} is {value}, but it must be finite.")
-        leaf = self._obs_leaves[which]
-        return ValueError(
-            f"The frames of {leaf.name}{where} do not slide: with stack={leaf.field.stack} on axis "
-            f"{leaf.field.stack_axis}, next_obs must be obs without its oldest frame, and one new "
-            f"frame. Check stack and stack_axis. If the environment has just been reset, next_obs "
-            f"must be the final observation: set autoreset (now {self._autoreset!r}) to its mode."
-        )
 
     def _warn_of_breaks(self) -> None:
         added, breaks = self.rings.totals[ix.ADDED], self.rings.totals[ix.BREAKS]

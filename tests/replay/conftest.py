@@ -31,7 +31,7 @@ def storage_options(storage):
     def interpreted(name, spec):
         return GpuStorage(spec, "pinned")
 
-    with mock.patch("rlbuffers.replay.buffer.open_storage", interpreted):
+    with mock.patch("rlbuffers.replay.core.open_storage", interpreted):
         yield {"device": "cpu"}
 
 

@@ -20,8 +20,42 @@ from rlbuffers.replay.kernels.common_cpu import (
     shifted,
 )
 
-# What `write_steps` answers, with the position of the step and the number of the reward or leaf.
-WRITTEN, BAD_REWARD, NOT_SLIDING = range(3)
+# What `check_steps` answers, with the position of the step and the number of the reward or leaf.
+FINE, BAD_REWARD, NOT_SLIDING = range(3)
+
+
+@kernel
+def check_steps(inbox: Any, count: int, frames: np.ndarray) -> tuple[int, int, int]:
+    """`frames` has a line for each leaf of obs: its offset in a row, its bytes, and its stack."""
+    stack, row_bytes = inbox.obs.shape[1:]
+    for i in range(count):
+        if inbox.filler[i]:
+            continue
+        for j in range(inbox.reward.shape[1]):
+            if not np.isfinite(inbox.reward[i, j]):
+                return BAD_REWARD, i, j
+        obs, next_obs = address(inbox.obs[i]), address(inbox.next_obs[i])
+        leaf = _differing_leaf(obs, next_obs, 1, frames, stack, row_bytes)
+        if leaf >= 0 and not inbox.terminated[i]:
+            return NOT_SLIDING, i, leaf
+        inbox.stand_in[i] = leaf >= 0
+    return FINE, 0, 0
+
+
+@kernel
+def count_rows(
+    inbox: Any, count: int, frames: np.ndarray, last_obs: np.ndarray, is_open: bool
+) -> tuple[int, bool]:
+    """The rows that these steps of one environment take, and whether its episode is then open."""
+    stack, row_bytes = inbox.obs.shape[1:]
+    rows, last = count, address(last_obs)
+    for i in range(count):
+        obs = address(inbox.obs[i])
+        if not is_open or _differing_leaf(obs, last, 0, frames, stack, row_bytes) >= 0:
+            rows += stack
+        is_open, last = not (inbox.terminated[i] or inbox.truncated[i]), address(inbox.next_obs[i])
+    copy_bytes(address(last_obs), last, stack * row_bytes)
+    return rows, is_open
 
 
 @kernel
@@ -34,29 +68,14 @@ def write_steps(
     envs: np.ndarray,
     frames: np.ndarray,
     next_step: bool,
-) -> tuple[int, int, int]:
-    """Writes entry i of the inbox to the ring of `envs[i]`, or nothing if any entry is refused.
-
-    `frames` has a line for each leaf of obs: its offset in a row, its bytes, and its stack.
-    """
+) -> None:
+    """Writes entry i of the inbox, which `check_steps` has passed, to the ring of `envs[i]`."""
     stack, row_bytes = inbox.obs.shape[1:]
     obs_bytes = stack * row_bytes
     obs, next_obs, last_obs = address(inbox.obs), address(inbox.next_obs), address(rings.last_obs)
-    for i, env in enumerate(envs):
-        if rings.envs[env, ix.FILLER]:
-            continue
-        for j in range(inbox.reward.shape[1]):
-            if not np.isfinite(inbox.reward[i, j]):
-                return BAD_REWARD, i, j
-        start = i * obs_bytes
-        leaf = _differing_leaf(obs + start, next_obs + start, 1, frames, stack, row_bytes)
-        if leaf >= 0 and not inbox.terminated[i]:
-            return NOT_SLIDING, i, leaf
-        inbox.stand_in[i] = leaf >= 0
-
     words, floats = index.view(np.int32), index.view(np.float32)
     for i, env in enumerate(envs):
-        if rings.envs[env, ix.FILLER]:
+        if inbox.filler[i]:
             rings.envs[env, ix.FILLER] = 0
             continue
         start, last = i * obs_bytes, last_obs + env * obs_bytes
@@ -93,7 +112,6 @@ def write_steps(
     _patch(journal, ix.COUNT)
     _patch(journal, ix.LONGEST)
     _seal(index, journal)
-    return WRITTEN, 0, 0
 
 
 @kernel

@@ -1,0 +1,14 @@
+_target_: rlbuffers.agents.DQN
+double: true
+dueling: true
+noisy: false
+atoms: 1
+v_min: -10.0
+v_max: 10.0
+learning_rate: 5.0e-4
+adam_eps: 1.0e-8
+max_grad_norm: null
+target_period: 100
+epsilon_start: 1.0
+epsilon_end: 0.05
+epsilon_steps: 10_000

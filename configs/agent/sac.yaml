@@ -1,0 +1,5 @@
+_target_: rlbuffers.agents.SAC
+learning_rate: 3.0e-4
+tau: 0.005
+initial_temperature: 1.0
+target_entropy: null

@@ -1,0 +1,13 @@
+defaults:
+  - _self_
+  - sampler: uniform
+  - relabel: none
+
+_target_: rlbuffers.ReplayBuffer.for_env
+_convert_: all
+capacity: 100_000
+n_step: 3
+gamma: 0.99
+storage: auto
+store: null
+frame_stack: ${oc.select:env.frame_stack,1}

@@ -1,0 +1,2 @@
+# @package buffer
+relabel: null

@@ -1,0 +1,2 @@
+_target_: rlbuffers.LossAdjusted
+alpha: 0.4

@@ -1,0 +1,53 @@
+defaults:
+  - _self_
+  - env: gymnasium
+  - agent: dqn
+  - network: mlp
+  - buffer: default
+  - trainer: default
+  - experiment: cartpole_dqn
+  - debug: null
+  - override hydra/job_logging: none
+
+# Steps are environment steps, over all environments and ranks.
+seed: 0
+total_steps: 60_000
+stop_at_return: null
+learning_starts: 1_000
+random_steps: ${learning_starts}
+batch_size: 128
+replay_ratio: 0.25
+final_beta: 1.0
+prefill: null
+
+capture: true
+overlap: true
+threads: 1
+log_every: 1_000
+rank_timeout: 120
+
+resume: null
+evaluate: null
+
+eval:
+  every: 10_000
+  episodes: 10
+  final_episodes: null
+  num_envs: 10
+  max_episode_steps: 30_000
+  video: null
+
+checkpoint:
+  every_steps: null
+  every_minutes: 15
+  keep: 3
+
+hydra:
+  run:
+    dir: runs/${hydra.runtime.choices.experiment}/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: runs/${hydra.runtime.choices.experiment}/${now:%Y-%m-%d_%H-%M-%S_%f}
+    subdir: ${hydra.job.num}
+  help:
+    app_name: rlbuffers
+    header: "Trains an off-policy agent. Example: experiment=pong_dqn seed=3 total_steps=5e5"

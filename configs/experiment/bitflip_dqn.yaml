@@ -1,0 +1,19 @@
+# @package _global_
+# The baseline is the same command with buffer/relabel=none.
+defaults:
+  - override /buffer/relabel: hindsight
+
+total_steps: 100_000
+env:
+  id: rlbuffers.training.tasks:BitFlip-v0
+  num_envs: 8
+  kwargs:
+    bits: 15
+network:
+  hidden: [256]
+agent:
+  learning_rate: 1.0e-3
+  epsilon_end: 0.1
+buffer:
+  n_step: 1
+  gamma: 0.9

@@ -1,0 +1,17 @@
+# @package _global_
+defaults:
+  - override /agent: td3
+  - override /buffer/sampler: loss_adjusted
+
+total_steps: 20_000
+replay_ratio: 1.0
+env:
+  id: Pendulum-v1
+  num_envs: 1
+agent:
+  learning_rate: 1.0e-3
+buffer:
+  n_step: 1
+  gamma: 0.98
+eval:
+  every: 2_500

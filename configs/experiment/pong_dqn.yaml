@@ -1,0 +1,20 @@
+# @package _global_
+defaults:
+  - override /env: atari
+  - override /network: nature_cnn
+
+total_steps: 500_000
+learning_starts: 10_000
+batch_size: 256
+replay_ratio: 0.125
+log_every: 4_000
+agent:
+  learning_rate: 3.0e-4
+  adam_eps: 1.875e-5
+  target_period: 500
+  epsilon_end: 0.01
+  epsilon_steps: 100_000
+buffer:
+  capacity: 131_072
+eval:
+  every: 250_000

@@ -1,0 +1,2 @@
+_target_: rlbuffers.agents.layers.TorchConv2d
+_partial_: true

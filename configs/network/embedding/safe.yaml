@@ -1,0 +1,3 @@
+_target_: rlbuffers.ops.SafeEmbedding
+_partial_: true
+on_bad_index: raise

@@ -1,0 +1,2 @@
+_target_: rlbuffers.agents.layers.TorchEmbedding
+_partial_: true

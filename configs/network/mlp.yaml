@@ -1,0 +1,13 @@
+defaults:
+  - conv: cudnn
+  - embedding: safe
+  - _self_
+
+_target_: rlbuffers.agents.Encoder
+_partial_: true
+_convert_: all
+hidden: [128, 128]
+convolutions: []
+embedding_size: 32
+id_grids: false
+precision: float32

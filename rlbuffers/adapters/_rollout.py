@@ -1,0 +1,68 @@
+"""`Rollout`: steps Gymnasium environments, and keeps track of their episodes."""
+
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from torch.utils import _pytree as pytree
+
+from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.spaces import autoreset_of
+
+
+class Episode(NamedTuple):
+    env: int
+    total_reward: float
+    length: int
+
+
+class Rollout:
+    """`obs` and `is_first` are what to act on next. Returns are of unclipped rewards."""
+
+    def __init__(self, envs: gym.vector.VectorEnv, *, clip_rewards: bool = False) -> None:
+        self.envs, self._clip_rewards = envs, clip_rewards
+        self._mode = autoreset_of(envs)
+        self._last: tuple[Any, ...] = ()
+        self._info: Any = None
+
+    def reset(self, seed: int | None) -> None:
+        self.obs, _ = self.envs.reset(seed=seed)
+        count = self.envs.num_envs
+        self.is_first, self._ended = np.ones(count, bool), np.zeros(count, bool)
+        self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
+
+    def step(self, action: Any) -> list[Episode]:
+        """Steps every environment, and returns the episodes that ended."""
+        # An environment may write its next observation over this one.
+        obs = self.obs.copy() if isinstance(self.obs, np.ndarray) else _copied(self.obs)
+        self.obs, reward, terminated, truncated, self._info = self.envs.step(action)
+        learned = np.clip(reward, -1, 1) if self._clip_rewards else reward
+        self._last = (obs, action, learned, self.obs, terminated, truncated)
+        self._returns += reward if np.ndim(reward) == 1 else np.sum(reward, axis=1)
+        self._lengths += 1
+        ended = np.logical_or(terminated, truncated)
+        if self._mode == "next_step":  # after an end comes a step that only resets
+            self.is_first, self._ended = self._ended, ended
+            self._lengths -= self.is_first
+        else:
+            self.is_first = ended
+        if not ended.any():
+            return []
+        envs = ended.nonzero()[0].tolist()
+        episodes = [Episode(e, float(self._returns[e]), int(self._lengths[e])) for e in envs]
+        self._returns[ended] = self._lengths[ended] = 0
+        if self._mode is None:
+            self._last = (obs, action, learned, _copied(self.obs), terminated, truncated)
+            self.obs, _ = self.envs.reset(options={"reset_mask": ended})
+        return episodes
+
+    def add_to(self, buffer: ReplayBuffer, **extras: Any) -> None:
+        """Adds the latest step."""
+        buffer.add(*self._last, info=self._info, **extras)
+
+    def unfinished(self, env: int) -> Episode:
+        return Episode(env, float(self._returns[env]), int(self._lengths[env]))
+
+
+def _copied(obs: Any) -> Any:
+    return pytree.tree_map_only(np.ndarray, np.copy, obs)

@@ -1,0 +1,10 @@
+"""Networks and algorithms, as plain `nn.Module`s. They know neither Lightning nor Hydra."""
+
+from rlbuffers.agents.agent import Agent
+from rlbuffers.agents.dqn import DQN
+from rlbuffers.agents.encoder import Encoder
+from rlbuffers.agents.recurrent_dqn import RecurrentDQN
+from rlbuffers.agents.sac import SAC
+from rlbuffers.agents.td3 import TD3
+
+__all__ = ["DQN", "SAC", "TD3", "Agent", "Encoder", "RecurrentDQN"]

@@ -1,0 +1,64 @@
+"""What SAC and TD3 share: bounded continuous actions, an actor, and two critics with targets."""
+
+import math
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rlbuffers.agents.agent import Agent
+from rlbuffers.agents.encoder import Network
+from rlbuffers.agents.learning import adam, target_of
+from rlbuffers.memory.field import real_number
+
+
+class ActorCritic(Agent):
+    """Inside, an action is flat and runs from -1 to 1. The actor has `outputs` numbers for each."""
+
+    capturable = True
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        network: Network,
+        outputs: int,
+        learning_rate: float,
+        tau: float,
+    ) -> None:
+        super().__init__()
+        continuous = isinstance(action_space, spaces.Box) and action_space.dtype.kind == "f"  # type: ignore[union-attr]
+        if not isinstance(action_space, spaces.Box) or not continuous or not action_space.is_bounded():
+            raise ValueError(
+                f"{type(self).__name__} needs a bounded Box of floats as its action space, but "
+                f"this one is {action_space}. For a Discrete, use DQN (agent=dqn)."
+            )
+        self.action_shape, self.action_size = action_space.shape, math.prod(action_space.shape)
+        self.tau = real_number(tau, "tau", 0, 1)
+        low, high = (torch.tensor(bound).float() for bound in (action_space.low, action_space.high))
+        self.register_buffer("centre", (high + low) / 2)
+        self.register_buffer("radius", (high - low) / 2)
+
+        pair = spaces.Tuple([observation_space, spaces.Box(-1, 1, (self.action_size,))])
+        self.actor = _with_head(network(observation_space), outputs * self.action_size)
+        self.critics = nn.ModuleList(_with_head(network(pair), 1) for _ in range(2))
+        self.target_critics = target_of(self.critics)
+        self.critic_optimizer = adam(self.critics.parameters(), learning_rate)
+
+    def _for_env(self, action: Tensor) -> Tensor:
+        return torch.addcmul(self.centre, action.view(-1, *self.action_shape), self.radius)
+
+    def _from_env(self, action: Tensor) -> Tensor:
+        return ((action - self.centre) / self.radius.clamp(min=1e-30)).reshape(len(action), -1)
+
+
+def rate(critics: nn.ModuleList, obs: Any, action: Tensor) -> Tensor:
+    """Each critic's value, [critics, B]."""
+    return torch.stack([critic((obs, action)).squeeze(1) for critic in critics]).float()
+
+
+def _with_head(encoder: Any, outputs: int) -> nn.Module:
+    return nn.Sequential(encoder, nn.Linear(encoder.out_features, outputs))

@@ -1,0 +1,59 @@
+"""`Agent`: what the trainer asks of an algorithm."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rlbuffers.replay.batch import Batch
+
+
+class Agent(nn.Module):
+    """Subclass this, and write `act` and `update`.
+
+    The trainer builds an agent with the keywords `observation_space` and `action_space` (of one
+    environment), `network` if it takes one, and the keys of its YAML file. Whatever is to survive
+    a resume must be in the `state_dict` or in an optimiser.
+    """
+
+    # True promises that `act` and `update` can be recorded once as CUDA graphs and replayed: they
+    # never wait for the GPU, and all that changes between calls lives in tensors, changed in place.
+    capturable: bool = False
+
+    # If set, `update` gets sequences of this many steps, [B, T, ...], and not transitions. Their
+    # field `state` is what `act` was given at each step.
+    sequence_length: int | None = None
+
+    def initial_state(self, num_envs: int) -> Any:
+        """The recurrent state before any step, a tensor [N, ...] or a nest of them; else None."""
+        return None
+
+    def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Any, Any]:
+        """Actions [N, ...] for the observations [N, ...], and the next state. Runs without grad.
+
+        `is_first` [N] is true where an episode starts. `state` still holds what the last episode
+        left there, so the agent decides what to forget.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define act().")
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        """Takes one learning step, optimisers included, and returns tensors by name.
+
+        Scalars are charted under `losses/`. `td_error`, [B], gives priorities; for a sequence,
+        that of its first step.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define update().")
+
+    def optimizers(self) -> list[Optimizer]:
+        """All optimisers, always in one order. The trainer saves them and averages their gradients.
+
+        By default, those that are attributes of the agent, alone or in a list, tuple or dict.
+        """
+        found = []
+        for value in vars(self).values():
+            parts = value.values() if isinstance(value, dict) else value
+            found += parts if isinstance(value, dict | list | tuple) else [value]
+        return list(dict.fromkeys(part for part in found if isinstance(part, Optimizer)))
+
+    def on_step(self, env_steps: int) -> None:
+        """Called before each vector step, outside any graph: the place for schedules."""

@@ -1,0 +1,173 @@
+"""`Encoder`: the network that turns any observation into features."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rlbuffers.memory.field import whole_number
+from rlbuffers.memory.nest import leaf_values
+from rlbuffers.ops import CudnnConv2d, SafeEmbedding
+from rlbuffers.replay.spaces import fields_of
+
+Layer = Callable[..., nn.Module]
+
+# What an agent takes as its `network`: a space to a module that has `out_features`.
+Network = Callable[[spaces.Space], Any]
+
+
+class Encoder(nn.Module):
+    """Values of `space`, [B, ...], to float32 features [B, out_features].
+
+    Each part of the space is encoded by its kind: ids by embeddings, images by the convolutions,
+    and the rest flattened. The results are joined, and pass the hidden layers.
+
+    hidden: the widths of the linear layers, each followed by ReLU.
+    convolutions: [channels, kernel size, stride] for each layer, each followed by ReLU.
+    embedding_size: the width of a table; its rows come from the space.
+    id_grids: reads an integer image [H, W, C] as ids, and embeds each channel.
+    precision: "bfloat16" computes in that type on a GPU. The weights stay float32.
+    conv, embedding: the layer classes.
+    """
+
+    def __init__(
+        self,
+        space: spaces.Space,
+        *,
+        hidden: Sequence[int] = (256, 256),
+        convolutions: Sequence[Sequence[int]] = (),
+        embedding_size: int = 32,
+        id_grids: bool = False,
+        precision: Literal["float32", "bfloat16"] = "float32",
+        conv: Layer = CudnnConv2d,
+        embedding: Layer = SafeEmbedding,
+    ) -> None:
+        super().__init__()
+        if precision not in ("float32", "bfloat16"):
+            raise ValueError(f'precision must be "float32" or "bfloat16", but is {precision!r}.')
+        self._nest, self._bfloat16 = fields_of(space, "obs"), precision == "bfloat16"
+        width = whole_number(embedding_size, "embedding_size", 1)
+        self.parts = nn.ModuleList()
+        features, images = 0, 0
+        for name, leaf in _leaves(space, "obs"):
+            shape, layers = leaf.shape or (), list[nn.Module]()
+            grid = id_grids and len(shape) == 3 and np.issubdtype(leaf.dtype, np.integer)
+            if grid or isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+                layers.append(ids := _Ids(leaf, name, width, embedding))
+                shape = ids.shape
+            is_bytes = not layers and leaf.dtype == np.uint8 and np.max(leaf.high) == 255
+            scale = 1 / 255 if is_bytes else 1.0
+            if convolutions and len(shape) in (3, 4):
+                layers.append(image := _Image(shape, name, convolutions, conv, scale, bool(layers)))
+                shape, images = image.shape, images + 1
+            else:
+                layers.append(_Flat(scale))
+            self.parts.append(nn.Sequential(*layers))
+            features += math.prod(shape)
+        if convolutions and not images:
+            raise ValueError(f"This network has convolutions, but {space} has no image. Use an MLP.")
+        self.hidden = nn.Sequential()
+        for size in hidden:
+            size = whole_number(size, "each hidden width", 1)
+            self.hidden.extend([nn.Linear(features, size), nn.ReLU(inplace=True)])
+            features = size
+        self.out_features = features
+
+    def forward(self, value: Any) -> Tensor:
+        leaves = leaf_values(self._nest, value, "obs")
+        narrow = self._bfloat16 and leaves[0].is_cuda
+        with _bfloat16() if narrow else contextlib.nullcontext():
+            parts = [part(leaf) for part, leaf in zip(self.parts, leaves, strict=True)]
+            return self.hidden(parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float()
+
+
+def _bfloat16() -> torch.autocast:
+    # A cached cast would outlive an optimiser's step, and cannot be captured.
+    return torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
+
+
+def _leaves(space: spaces.Space, name: str) -> list[tuple[str, Any]]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [(name, space)]
+    parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    return [leaf for key, part in parts for leaf in _leaves(part, f"{name}.{key}")]
+
+
+class _Flat(nn.Module):
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, value: Tensor) -> Tensor:
+        flat = value.reshape(len(value), -1).float()
+        return flat if self.scale == 1 else flat * self.scale
+
+
+class _Ids(nn.Module):
+    """Ids [B, ..., C] to [B, ..., C * width], with a table for each of the C, so that an id
+    outside its own range is caught. A Discrete is [B] to [B, width]."""
+
+    def __init__(self, space: Any, name: str, width: int, embedding: Layer) -> None:
+        super().__init__()
+        if isinstance(space, spaces.Box):
+            low, high = space.low.astype(np.int64), space.high.astype(np.int64) + 1
+        else:
+            low = np.asarray(space.start, np.int64)
+            high = low + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        self._scalar, channels = not space.shape, (space.shape or (1,))[-1]
+        self.starts = low.reshape(-1, channels).min(0).tolist()
+        ends = high.reshape(-1, channels).max(0).tolist()
+        self.tables = nn.ModuleList(
+            embedding(end - start, width, name=name if self._scalar else f"{name}[{i}]")
+            for i, (start, end) in enumerate(zip(self.starts, ends, strict=True))
+        )
+        self.shape = (*space.shape[:-1], channels * width)
+
+    def forward(self, value: Tensor) -> Tensor:
+        channels = [value.long()] if self._scalar else value.long().unbind(-1)
+        rows = [
+            table(ids - start if start else ids)
+            for table, ids, start in zip(self.tables, channels, self.starts, strict=True)
+        ]
+        return rows[0] if len(rows) == 1 else torch.cat(rows, -1)
+
+
+class _Image(nn.Module):
+    """An image [B, C, H, W] or [B, H, W, C], or a stack of either, to [B, features]."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        name: str,
+        convolutions: Sequence[Sequence[int]],
+        conv: Layer,
+        scale: float,
+        embedded: bool,
+    ) -> None:
+        super().__init__()
+        self.channels_last = embedded or shape[-1] < shape[-3]
+        height, width = shape[-3:-1] if self.channels_last else shape[-2:]
+        channels = math.prod(shape) // (height * width)
+        self.layers = nn.Sequential()
+        for layer in convolutions:
+            if len(layer) != 3:
+                raise ValueError(f"A convolution is [channels, kernel size, stride], not {layer}.")
+            size, kernel, stride = (whole_number(n, f"each number of {layer}", 1) for n in layer)
+            if kernel > min(height, width):
+                raise ValueError(f"{name}, of shape {shape}, is too small for the convolutions.")
+            self.layers.append(
+                conv(channels, size, kernel, stride, activation="relu", input_scale=scale)
+            )
+            channels, scale = size, 1.0
+            height, width = ((side - kernel) // stride + 1 for side in (height, width))
+        self.shape = (height, width, channels)
+
+    def forward(self, image: Tensor) -> Tensor:
+        image = (image.movedim(-1, -3) if self.channels_last else image).flatten(1, -3)
+        features = self.layers(image if image.dtype == torch.uint8 else image.float())
+        return features.movedim(1, -1).flatten(1)  # no copy, for channels-last features

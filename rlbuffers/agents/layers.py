@@ -1,0 +1,83 @@
+"""Small layers that the networks are built from."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class TorchConv2d(nn.Conv2d):
+    """torch's own convolution, with the arguments that the networks give `CudnnConv2d`."""
+
+    def __init__(
+        self, *arguments: Any, activation: str | None = None, input_scale: float = 1.0, **named: Any
+    ) -> None:
+        super().__init__(*arguments, **named)
+        self.activation, self.input_scale = activation, input_scale
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_cuda:
+            input = input.contiguous(memory_format=torch.channels_last)
+        weight = self.weight if self.input_scale == 1 else self.weight * self.input_scale
+        if input.dtype == torch.uint8:
+            kind = input.device.type
+            autocast = torch.is_autocast_enabled(kind)
+            input = input.to(torch.get_autocast_dtype(kind) if autocast else weight.dtype)
+        output = self._conv_forward(input, weight, self.bias)
+        return output.relu_() if self.activation == "relu" else output
+
+
+class TorchEmbedding(nn.Embedding):
+    """torch's own embedding, with the arguments that the networks give `SafeEmbedding`."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, *, name: str) -> None:
+        super().__init__(num_embeddings, embedding_dim)
+
+
+class NoisyLinear(nn.Module):
+    """A linear layer with learned, factorised Gaussian noise (Fortunato et al. 2018).
+
+    Each row of the input gets noise of its own. In eval mode there is none.
+    """
+
+    def __init__(self, mean: nn.Linear, scale: float = 0.5) -> None:
+        super().__init__()
+        self.mean = mean
+        self.spread = nn.Linear(mean.in_features, mean.out_features)
+        for parameter in self.spread.parameters():
+            nn.init.constant_(parameter, scale / math.sqrt(mean.in_features))
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = self.mean(input)
+        if not self.training:
+            return output
+        noise = output.new_empty(*input.shape[:-1], input.shape[-1] + output.shape[-1]).normal_()
+        noise = noise.abs().sqrt_().copysign_(noise)
+        before, after = noise.split([input.shape[-1], output.shape[-1]], -1)
+        return torch.addcmul(output, self.spread(input * before), after)
+
+
+def make_noisy(module: nn.Module) -> None:
+    """Replaces every linear layer within `module`."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, NoisyLinear(child))
+        else:
+            make_noisy(child)
+
+
+class QHead(nn.Module):
+    """Features [..., F] to values [..., actions, atoms]."""
+
+    def __init__(self, features: int, actions: int, atoms: int, dueling: bool) -> None:
+        super().__init__()
+        self.atoms, self.dueling = atoms, dueling
+        self.linear = nn.Linear(features, (actions + dueling) * atoms)
+
+    def forward(self, features: Tensor) -> Tensor:
+        output = self.linear(features).float().unflatten(-1, (-1, self.atoms))
+        if not self.dueling:
+            return output
+        value, advantage = output.split([1, output.shape[-2] - 1], -2)
+        return advantage + (value - advantage.mean(-2, keepdim=True))

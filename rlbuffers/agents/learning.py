@@ -1,0 +1,59 @@
+"""The steps that all algorithms share. None reads a tensor on the host, so all can be captured."""
+
+import copy
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rlbuffers.memory.field import real_number
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def adam(parameters: Iterable[Tensor], learning_rate: float, eps: float = 1e-8) -> Optimizer:
+    learning_rate = real_number(learning_rate, "learning_rate", 0)
+    return torch.optim.Adam(parameters, learning_rate, eps=eps, fused=True)
+
+
+def descend(optimizer: Optimizer, loss: Tensor, max_grad_norm: float | None = None) -> None:
+    """One step on `loss`. Only the optimiser's own parameters get gradients."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    for parameter in parameters:
+        parameter.grad = None
+    loss.backward(inputs=parameters)
+    if max_grad_norm is not None:
+        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
+    optimizer.step()
+
+
+def target_of(module: M) -> M:
+    return copy.deepcopy(module).requires_grad_(False)
+
+
+@torch.no_grad()
+def track(target: nn.Module, online: nn.Module, rate: float | Tensor) -> None:
+    """Moves the target's weights a share `rate` of the way to the online ones."""
+    targets: list[Tensor] = list(target.parameters())
+    sources: list[Tensor] = list(online.parameters())
+    if isinstance(rate, Tensor):
+        for weight, source in zip(targets, sources, strict=True):
+            weight.lerp_(source, rate)
+    else:
+        torch._foreach_lerp_(targets, sources, rate)
+
+
+class Every(nn.Module):
+    """Counts its calls in a tensor, and returns 1.0 at every `period`-th, else 0.0."""
+
+    calls: Tensor
+
+    def __init__(self, period: int) -> None:
+        super().__init__()
+        self.period = period
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+    def forward(self) -> Tensor:
+        return (self.calls.add_(1) % self.period == 0).float()

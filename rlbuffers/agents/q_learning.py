@@ -1,0 +1,77 @@
+"""What the DQN agents share: discrete actions, epsilon-greedy exploration and a target network."""
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rlbuffers.agents.agent import Agent
+from rlbuffers.agents.learning import Every, adam, descend, target_of, track
+from rlbuffers.memory.field import real_number, whole_number
+from rlbuffers.ops import safe_gather
+
+
+class QLearner(Agent):
+    """Epsilon falls in a line from `epsilon_start` to `epsilon_end` over `epsilon_steps`
+    environment steps. The target network is copied every `target_period` updates."""
+
+    capturable = True
+    epsilon: Tensor
+
+    def __init__(
+        self,
+        action_space: spaces.Space,
+        *,
+        double: bool = True,
+        learning_rate: float = 3e-4,
+        adam_eps: float = 1e-8,
+        max_grad_norm: float | None = None,
+        target_period: int = 500,
+        epsilon_start: float = 1.0,
+        epsilon_end: float = 0.01,
+        epsilon_steps: int = 100_000,
+    ) -> None:
+        super().__init__()
+        if not isinstance(action_space, spaces.Discrete):
+            raise ValueError(
+                f"{type(self).__name__} needs a Discrete action space, but this one is "
+                f"{action_space}. For a Box, use SAC or TD3 (agent=sac)."
+            )
+        self.actions, self.first_action = int(action_space.n), int(action_space.start)
+        self.double_q, self._adam = double, (learning_rate, real_number(adam_eps, "adam_eps", 0))
+        self.max_grad_norm = real_number(max_grad_norm or 0, "max_grad_norm", 0) or None
+        self.target_due = Every(whole_number(target_period, "target_period", 1))
+        self.epsilon_start = real_number(epsilon_start, "epsilon_start", 0, 1)
+        self.epsilon_end = real_number(epsilon_end, "epsilon_end", 0, 1)
+        self.epsilon_steps = whole_number(epsilon_steps, "epsilon_steps", 0)
+        self.register_buffer("epsilon", torch.tensor(self.epsilon_start))
+
+    def on_step(self, env_steps: int) -> None:
+        share = min(env_steps / self.epsilon_steps, 1) if self.epsilon_steps else 1
+        self.epsilon.fill_(self.epsilon_start + share * (self.epsilon_end - self.epsilon_start))
+
+    def _adopt(self, online: nn.Module) -> None:
+        self.online, self.target = online, target_of(online)
+        self.optimizer = adam(online.parameters(), *self._adam)
+
+    def _choose(self, q: Tensor, explore: bool) -> Tensor:
+        """Actions [N] for the values [N, actions]."""
+        action = q.argmax(-1)
+        if explore:
+            at_random = torch.rand_like(q[:, 0]) < self.epsilon
+            action = torch.where(at_random, torch.randint_like(action, self.actions), action)
+        return action + self.first_action if self.first_action else action
+
+    def _taken(self, values: Tensor, action: Tensor) -> Tensor:
+        """The entries of `values`, [..., actions, atoms], for actions as the environment has them."""
+        index = action.long()
+        return pick(values, index - self.first_action if self.first_action else index)
+
+    def _learn(self, loss: Tensor) -> None:
+        descend(self.optimizer, loss, self.max_grad_norm)
+        track(self.target, self.online, self.target_due())
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """[..., actions, atoms] and [...] to [..., atoms]."""
+    index = index[..., None, None].expand(*index.shape, 1, values.shape[-1])
+    return safe_gather(values, -2, index, name="action").squeeze(-2)

@@ -1,0 +1,77 @@
+"""Files that appear whole or not at all, and bytes in memory that can stand in for a file."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file to write, which is synced and then takes the place of `path`.
+
+    The draft has one fixed name, so those of killed writers do not pile up.
+    """
+    path = Path(path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    with _locked(draft) as file:
+        try:
+            file.truncate(0)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            draft.replace(path)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's bytes, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    import fcntl
+
+    while True:
+        with open(path, "ab") as file:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            # The writer that we waited for has renamed the file that we opened.
+            if path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno())):
+                yield file
+                return
+
+
+class MemoryFile(io.RawIOBase):
+    """Reads and writes a uint8 array in place, where `io.BytesIO` would copy it."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self._position = array, 0
+
+    def readinto(self, target: Any) -> int:
+        data = self.array[self._position : self._position + len(target)]
+        target[: len(data)] = memoryview(data)
+        self._position += len(data)
+        return len(data)
+
+    def write(self, data: Any) -> int:
+        self.array[self._position : self._position + len(data)] = np.frombuffer(data, np.uint8)
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self.array))[whence]
+        return self._position

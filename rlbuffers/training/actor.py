@@ -1,0 +1,117 @@
+"""`Actor`: asks an agent for actions. On a GPU, the copy in, `act` and the copy out are one graph."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from rlbuffers.agents import Agent
+from rlbuffers.memory.arena import Arena
+from rlbuffers.memory.field import Field, kept_as
+from rlbuffers.memory.nest import Nest, filled, leaf_values, named_fields
+from rlbuffers.replay.spaces import fields_of
+from rlbuffers.training.graphs import Replayed
+
+
+class Actor:
+    """Acts for `count` environments, and carries their recurrent state."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        env_spaces: tuple[spaces.Space, spaces.Space],
+        count: int,
+        device: torch.device,
+        *,
+        explore: bool,
+        capture: bool,
+        report_state: bool = False,
+    ) -> None:
+        self._agent, self._explore = agent, explore
+        self._obs_nest, self._action_nest = map(fields_of, env_spaces, ("obs", "action"))
+        self._state = self._initial_state(count, device)
+        self._count, self._device = count, device
+        on_gpu = device.type == "cuda"
+
+        fields = {"obs": _batched(self._obs_nest, count), "is_first": Field((count,), "bool")}
+        self._inputs = Arena(fields, pin=on_gpu)
+        self._moved = self._inputs.to(device) if on_gpu else self._inputs
+        self._obs, self._is_first = self._moved["obs"], self._moved["is_first"]
+        # Raw views are safe here, since `wait` comes between each request and the next.
+        self._obs_arrays = [view.numpy() for view in self._leaves(self._inputs["obs"])]
+        self._is_first_array = self._inputs["is_first"].numpy()
+
+        fields = {"action": _batched(self._action_nest, count)}
+        if report_state:
+            fields["state"] = _batched(state_fields(agent), count)
+        outputs = Arena(fields, pin=on_gpu)
+        self._actions = leaf_values(self._action_nest, outputs["action"], "action")
+        self._action_arrays = [view.numpy() for view in self._actions]
+        self.given_state = outputs["state"] if report_state else None
+
+        self._act = Replayed(self._run, capture, f"{type(agent).__name__}.act")
+        self._done = torch.cuda.Event() if on_gpu else None
+
+    def reset(self) -> None:
+        _copy_nest(self._state, self._initial_state(self._count, self._device))
+
+    def request(self, obs: Any, is_first: np.ndarray) -> None:
+        """Queues the work, and returns without waiting for a GPU."""
+        for array, value in zip(self._obs_arrays, self._leaves(obs), strict=True):
+            array[...] = value
+        self._is_first_array[...] = is_first
+        self._act()
+        if self._done is not None:
+            self._done.record()
+
+    def wait(self) -> Any:
+        """The actions as NumPy arrays. It does not wait for work queued after the request."""
+        if self._done is not None:
+            self._done.synchronize()
+        return filled(self._action_nest, (array.copy() for array in self._action_arrays))
+
+    @torch.no_grad()
+    def _run(self) -> None:
+        if self._moved is not self._inputs:
+            self._moved.block.copy_(self._inputs.block, non_blocking=True)
+        if self.given_state is not None:
+            _copy_nest(self.given_state, self._state)
+        result = self._agent.act(self._obs, self._state, self._is_first, self._explore)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise ValueError("act must return (action, state), with None where there is no state.")
+        parts = leaf_values(self._action_nest, result[0], "The action from act")
+        for target, part in zip(self._actions, parts, strict=True):
+            if not isinstance(part, Tensor) or part.shape != target.shape:
+                got = tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__
+                raise ValueError(f"act must return a tensor of shape {tuple(target.shape)}, not {got}.")
+            target.copy_(part, non_blocking=self._done is not None)
+        if self._state is not None:
+            _copy_nest(self._state, result[1])
+
+    def _leaves(self, obs: Any) -> list[Any]:
+        return leaf_values(self._obs_nest, obs, "obs")
+
+    def _initial_state(self, count: int, device: torch.device) -> Any:
+        state = self._agent.initial_state(count)
+        return pytree.tree_map_only(Tensor, lambda t: t.detach().to(device, copy=True), state)
+
+
+def state_fields(agent: Agent) -> Any:
+    """The fields of one environment's recurrent state; None for an agent that has none."""
+    return pytree.tree_map_only(
+        Tensor, lambda state: Field(state.shape[1:], kept_as(state.dtype)), agent.initial_state(1)
+    )
+
+
+def _batched(nest: Nest, count: int) -> Nest:
+    fields = (Field((count, *field.shape), field.dtype) for _, field in named_fields(nest, ""))
+    return filled(nest, fields)
+
+
+def _copy_nest(targets: Any, sources: Any) -> None:
+    for target, source in zip(pytree.tree_leaves(targets), pytree.tree_leaves(sources), strict=True):
+        if target is not None:
+            target.copy_(source, non_blocking=source.is_cuda)

@@ -1,0 +1,133 @@
+"""What happens between stretches of training: charts, evaluations and the progress bar."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from rlbuffers.training.envs import seed_for
+from rlbuffers.training.evaluation import Evaluator
+from rlbuffers.training.module import OffPolicy
+from rlbuffers.training.saving import Saving
+
+# Keeps the seeds of the two kinds of evaluation apart.
+_ALONG_THE_WAY, FINAL = 0, 1
+
+
+def chart(trainer: Trainer, values: dict[str, float], env_steps: int) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics(values, step=env_steps)
+
+
+class Charts(Callback):
+    def __init__(self, run: OffPolicy) -> None:
+        self._run = run
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._seconds = self._run.progress.seconds
+        for logger in trainer.loggers:
+            if isinstance(logger, TensorBoardLogger) and trainer.is_global_zero:
+                # TensorBoard drops what a killed run had charted past its last checkpoint.
+                step = self._run.progress.env_steps + 1
+                restart = Event(session_log=SessionLog(status=SessionLog.START))
+                logger.experiment.file_writer.add_event(restart, step)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        run, stretch = self._run, self._run.stretch
+        for step, total_reward, length in stretch.episodes:
+            values = {"charts/episodic_return": total_reward, "charts/episodic_length": length}
+            chart(trainer, values, step)
+        steps, seconds = run.progress.env_steps - stretch.first_step, run.tick() - self._seconds
+        self._seconds += seconds
+        if not steps:
+            return
+        times = {**stretch.seconds, "other": seconds - sum(stretch.seconds.values())}
+        values = {"charts/SPS": steps / seconds}
+        values |= {f"time/{phase}_us": 1e6 * spent / steps for phase, spent in times.items()}
+        values |= {f"losses/{name}": value for name, value in stretch.losses.items()}
+        values |= {f"buffer/{name}": float(value) for name, value in run.buffer.stats().items()}
+        if hasattr(run.buffer.sampler, "beta"):
+            values["buffer/beta"] = run.buffer.sampler.beta
+        chart(trainer, values, run.progress.env_steps)
+
+
+class Evaluations(Callback):
+    """Evaluates along the way. At the end it saves, evaluates afresh, and makes the `result`.
+
+    Rank 0 plays, and tells the others.
+    """
+
+    def __init__(
+        self,
+        run: OffPolicy,
+        evaluator: Evaluator | None,
+        final_episodes: int,
+        saving: Saving,
+        report: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._run, self._evaluator, self._final_episodes = run, evaluator, final_episodes
+        self._saving, self._report = saving, report
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._first_step = self._charted_step = self._run.progress.env_steps
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        run, config = self._run, self._run.config.eval
+        if run.crossed(config.every) and not run.finished:
+            run.progress.eval_return = self._evaluate(trainer, config.episodes, _ALONG_THE_WAY)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        run, progress = self._run, self._run.progress
+        seconds = run.tick() if progress.env_steps > self._first_step else progress.seconds
+        self._saving.save(trainer)
+        self._saving.release_signals()
+        eval_return = self._evaluate(trainer, self._final_episodes, FINAL)
+        result = {
+            "env_steps": progress.env_steps,
+            "updates": progress.updates,
+            "seconds": seconds,
+            "steps_per_second": progress.env_steps / seconds if seconds else 0.0,
+            "eval_return": eval_return,
+        }
+        self._report(result)
+        run.ranks.leave()
+
+    def _evaluate(self, trainer: Trainer, episodes: int, kind: int) -> float:
+        run, steps = self._run, self._run.progress.env_steps
+        seed = seed_for(run.config.seed, steps, kind, 0)
+        mean = run.ranks.gather(self._evaluator and self._evaluator.mean_return(episodes, seed))[0]
+        if steps > self._charted_step:
+            chart(trainer, {"eval/return": mean}, steps)
+            self._charted_step = steps
+        self._saving.save_if_best(trainer, mean)
+        return mean
+
+
+class StepBar(TQDMProgressBar):
+    """Counts environment steps, and shows the latest returns."""
+
+    def __init__(self, run: OffPolicy) -> None:
+        super().__init__()
+        self._run, self._shown = run, dict[str, str]()
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        bar = self.train_progress_bar
+        bar.reset(self._run.config.total_steps)
+        bar.initial = bar.last_print_n = bar.n = self._run.progress.env_steps
+        bar.unit, bar.mininterval = " steps", 0.2
+        bar.set_description(self._run.config.env.id.rpartition(":")[2])
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        run, bar = self._run, self.train_progress_bar
+        if returns := [total_reward for _, total_reward, _ in run.stretch.episodes]:
+            self._shown["return"] = f"{sum(returns) / len(returns):.4g}"
+        if run.progress.eval_return is not None:
+            self._shown["eval"] = f"{run.progress.eval_return:.4g}"
+        bar.set_postfix(self._shown, refresh=False)
+        bar.update(min(run.progress.env_steps, run.config.total_steps) - bar.n)
+
+    def get_metrics(self, trainer: Trainer, pl_module: Any) -> dict[str, Any]:
+        return dict(self._shown)

@@ -1,0 +1,136 @@
+"""The folder of a run's checkpoints.
+
+Each is a folder that is written under a hidden name and renamed once all its parts are on disk,
+so one that can be seen is whole. It leaves by a rename too.
+"""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from rlbuffers.memory.files import sync
+from rlbuffers.training.errors import UsageError
+
+FORMAT = 1
+MODEL, MANIFEST = "agent.ckpt", "manifest.json"
+_WITH_BUFFERS = 2
+
+
+def buffer_file(folder: Path, rank: int) -> Path:
+    return folder / f"buffer_{rank}.rlbuffer"
+
+
+class CheckpointFolder:
+    """Holds checkpoints of two kinds: "step", to resume from, and "best", without buffers."""
+
+    def __init__(self, run: Path) -> None:
+        self.path = run / "checkpoints"
+        self.draft, self._trash = self.path / ".writing", self.path / ".deleting"
+
+    def newest_first(self, kind: str) -> list[Path]:
+        found = [p for p in self.path.glob(f"{kind}_*") if re.fullmatch(rf"{kind}_\d+", p.name)]
+        return sorted(found, key=step_of, reverse=True)
+
+    def begin(self) -> None:
+        self.clear_leftovers()
+        self.draft.mkdir(parents=True)
+
+    def finish(self, kind: str, env_steps: int, facts: dict[str, Any]) -> Path:
+        """Makes the draft count. Buffer files are synced by their writers, and carry checksums."""
+        manifest = {"format": FORMAT, "env_steps": env_steps, **facts}
+        manifest["checksum"] = _checksum(self.draft, manifest)
+        (self.draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
+        for path in (self.draft / MODEL, self.draft / MANIFEST, self.draft):
+            sync(path)
+        final = self.path / f"{kind}_{env_steps:09d}"
+        if final.exists():
+            self._remove(final)
+        self.draft.rename(final)
+        sync(self.path)
+        return final
+
+    def prune(self, keep: int) -> None:
+        for old in self.newest_first("step")[keep:]:
+            self._remove(old)
+        for old in self.newest_first("step")[_WITH_BUFFERS:]:
+            for file in old.glob("buffer_*"):
+                file.unlink()
+        best = self.best()
+        for other in self.newest_first("best"):
+            if not best or other != best[1]:
+                self._remove(other)
+
+    def best(self) -> tuple[float, Path] | None:
+        scored = []
+        for folder in self.newest_first("best"):
+            try:
+                scored.append((read_manifest(folder)["eval_return"], folder))
+            except ValueError:
+                continue
+        return max(scored, default=None)
+
+    def set_aside(self, folder: Path) -> None:
+        """A damaged checkpoint stays for its owner to look at, but no longer counts."""
+        aside = folder.with_name(f"damaged_{folder.name}")
+        if aside.exists():
+            self._remove(aside)
+        folder.rename(aside)
+
+    def clear_leftovers(self) -> None:
+        for leftover in (self.draft, self._trash):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _remove(self, folder: Path) -> None:
+        shutil.rmtree(self._trash, ignore_errors=True)
+        shutil.rmtree(folder.rename(self._trash))
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.rpartition("_")[2])
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Raises `ValueError` if the manifest or the model is damaged; `UsageError` if it is too new."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+        later = manifest["format"] > FORMAT
+        if not later and manifest.pop("checksum") != _checksum(folder, manifest):
+            raise ValueError(f"the checksum of {MODEL} and {MANIFEST} does not match")
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{folder} is damaged: {error}.") from None
+    if later:
+        raise UsageError(f"{folder} has format {manifest['format']}, so rlbuffers needs an upgrade.")
+    return manifest
+
+
+def read_model(folder: Path) -> dict[str, Any]:
+    read_manifest(folder)
+    return torch.load(folder / MODEL, map_location="cpu", weights_only=True)
+
+
+def load_agent(agent: torch.nn.Module, model: dict[str, Any]) -> None:
+    saved = {name.removeprefix("agent."): value for name, value in model["state_dict"].items()}
+    here = agent.state_dict()
+
+    def shape(state: dict[str, Any], name: str) -> Any:
+        return tuple(getattr(state[name], "shape", ())) if name in state else "missing"
+
+    changed = [name for name in saved | here if shape(saved, name) != shape(here, name)]
+    if changed:
+        lines = [f"  {n} was {shape(saved, n)} and is now {shape(here, n)}" for n in changed[:8]]
+        lines += [f"  and {len(changed) - 8} more"] if len(changed) > 8 else []
+        raise UsageError("The overrides change the agent's shapes:\n" + "\n".join(lines))
+    agent.load_state_dict(saved)
+
+
+def _checksum(folder: Path, manifest: dict[str, Any]) -> str:
+    digest = xxhash.xxh3_64(json.dumps(manifest, sort_keys=True).encode())
+    with open(folder / MODEL, "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

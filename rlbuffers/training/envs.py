@@ -1,0 +1,107 @@
+"""Makes the vector environments of a run."""
+
+import contextlib
+import functools
+import importlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs import registration
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from rlbuffers.training import typed
+from rlbuffers.training.config import EnvConfig
+from rlbuffers.training.errors import UsageError
+
+# Packages that register environments when they are imported: how their ids look, and our extra.
+_PLUGINS = {
+    "ale_py": (("ALE/", "NoFrameskip-"), "atari"),
+    "minigrid": (("MiniGrid-", "BabyAI-"), "minigrid"),
+}
+
+
+def make_envs(config: EnvConfig, count: int, **more: Any) -> VectorEnv:
+    spec = find_spec(config.id)
+    wrappers = [
+        typed.build({**node, "_partial_": True}, f"env.wrappers[{i}]")
+        for i, node in enumerate(config.wrappers)
+    ]
+    options: dict[str, Any] = {"vectorization_mode": "vector_entry_point"}
+    if config.vectorization != "native":
+        if config.frame_stack > 1:
+            stack = gym.wrappers.FrameStackObservation
+            wrappers.append(functools.partial(stack, stack_size=config.frame_stack))
+        same_step = {"autoreset_mode": AutoresetMode.SAME_STEP}  # no step is spent on a reset
+        options = {"vectorization_mode": config.vectorization, "vector_kwargs": same_step}
+    elif spec.vector_entry_point is None or wrappers:
+        raise UsageError(
+            f"env.vectorization=native needs an environment with a vector form of its own, and no "
+            f"wrappers. For {spec.id}, use env=gymnasium or env.vectorization=sync."
+        )
+    try:
+        with _ignoring_stop_signals():
+            return gym.make_vec(spec, count, wrappers=wrappers, **options, **config.kwargs, **more)
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        if is_mujoco(config):
+            raise _missing_extra(config.id, "mujoco", error) from None
+        raise UsageError(f"{config.id} needs a package that is missing: {error}") from None
+    except (TypeError, gym.error.Error) as error:
+        raise UsageError(f"{config.id} cannot be made with env.kwargs: {error}") from None
+
+
+def find_spec(name: str) -> registration.EnvSpec:
+    module, _, own_name = name.rpartition(":")
+    for package, (marks, extra) in _PLUGINS.items():
+        if module == package or any(mark in own_name for mark in marks):
+            try:
+                importlib.import_module(package)
+            except ImportError as error:
+                raise _missing_extra(name, extra, error) from None
+    try:
+        if module:
+            importlib.import_module(module)
+        space, game, version = registration.parse_env_id(own_name)
+        version = registration.find_highest_version(space, game) if version is None else version
+        return gym.spec(registration.get_env_id(space, game, version))
+    except (ImportError, gym.error.Error) as error:
+        raise UsageError(
+            f"env.id={name} is not an environment: {str(error).rstrip()} Use a Gymnasium id, or "
+            f"module:Id for one that a module registers."
+        ) from None
+
+
+def is_mujoco(config: EnvConfig) -> bool:
+    return "mujoco" in str(find_spec(config.id).entry_point)
+
+
+def has_long_episodes(config: EnvConfig) -> bool:
+    return is_mujoco(config) or "ale_py" in str(find_spec(config.id).entry_point)
+
+
+def seed_for(*numbers: int) -> int:
+    """A seed that is unrelated to that of any other numbers, and small enough for every library."""
+    return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0] >> 2)
+
+
+def _missing_extra(name: str, extra: str, error: Exception) -> UsageError:
+    return UsageError(
+        f'{name} needs the extra "{extra}" ({error.__cause__ or error}). '
+        f'Install it in the checkout with: pip install ".[{extra}]"'
+    )
+
+
+@contextlib.contextmanager
+def _ignoring_stop_signals() -> Iterator[None]:
+    """Worker processes inherit this, so Ctrl-C leaves them running while the trainer saves."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

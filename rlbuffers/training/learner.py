@@ -1,0 +1,105 @@
+"""`Learner`: draws a batch, updates the agent, and updates the priorities, as one graph."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from rlbuffers.agents import Agent
+from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.training.graphs import Replayed
+
+
+class Learner:
+    def __init__(self, agent: Agent, buffer: ReplayBuffer, batch_size: int, capture: bool) -> None:
+        self._agent, self._buffer, self._batch_size = agent, buffer, batch_size
+        # Host storage works on the CPU, so its calls stay outside, and the graph reads a copy.
+        self._outside = capture and buffer.storage == "host"
+        self._batch: Batch | None = None
+        learn = self._learn_from_copy if self._outside else self._draw_and_learn
+        self._step: Replayed[Any] = Replayed(learn, capture, f"{type(agent).__name__}.update")
+        self._names: list[str] = []
+        self._sums: Tensor | None = None
+        self._updates = 0
+        self._absences: Counter[str] = Counter()  # updates that did not return this scalar
+
+    @property
+    def captured(self) -> bool:
+        return self._step.captured
+
+    def update(self) -> None:
+        """Queues one update."""
+        self._updates += 1
+        if not self._outside:
+            self._step()
+            return
+        batch = self._draw()
+        if self._batch is None:
+            self._batch = pytree.tree_map(torch.clone, batch)
+        else:
+            pytree.tree_map(Tensor.copy_, self._batch, batch)
+        self._prioritize(batch.key, self._step())
+
+    def mean_losses(self) -> dict[str, float]:
+        """The means of the agent's scalars since the last call. It waits for the GPU."""
+        if self._sums is None or not self._updates:
+            return {}
+        counts = [self._updates - self._absences[name] for name in self._names]
+        sums = self._sums.tolist()
+        self._sums.zero_()
+        self._absences.clear()
+        self._updates = 0
+        return {n: s / count for n, s, count in zip(self._names, sums, counts, strict=True) if count}
+
+    def _draw(self) -> Batch:
+        length = self._agent.sequence_length
+        if length is None:
+            return self._buffer.sample(self._batch_size)
+        return self._buffer.sample_sequences(self._batch_size, length)
+
+    def _draw_and_learn(self) -> None:
+        batch = self._draw()
+        self._prioritize(batch.key, self._learn(batch))
+
+    def _learn_from_copy(self) -> Tensor | None:
+        assert self._batch is not None
+        return self._learn(Batch(dict(self._batch)))  # the agent may assign to its batch
+
+    def _learn(self, batch: Batch) -> Tensor | None:
+        """Returns `td_error`."""
+        outputs = self._agent.update(batch)
+        if not isinstance(outputs, dict) or not all(isinstance(v, Tensor) for v in outputs.values()):
+            raise ValueError(f"update must return a dict of tensors, but returned {outputs!r}.")
+        scalars = {name: value for name, value in outputs.items() if value.dim() == 0}
+        self._add_up(scalars)
+        error = outputs.get("td_error")
+        return None if error is None else error.detach()
+
+    @torch.no_grad()
+    def _add_up(self, scalars: dict[str, Tensor]) -> None:
+        # Sums on the device cost two small kernels, and a value that is not finite stays in them.
+        if list(scalars) == self._names and self._sums is not None:
+            self._sums += torch.stack(list(scalars.values()))
+            return
+        self._absences.update(name for name in self._names if name not in scalars)
+        for name, value in scalars.items():  # the first update, or one with other names
+            if name not in self._names:
+                self._names.append(name)
+                self._absences[name] = self._updates - 1
+                zero = value.new_zeros(1, dtype=torch.float32)
+                self._sums = zero if self._sums is None else torch.cat([self._sums, zero])
+            assert self._sums is not None
+            self._sums[self._names.index(name)] += value
+
+    def _prioritize(self, keys: Tensor, error: Tensor | None) -> None:
+        if self._buffer.sampler is None:
+            return
+        if error is None:
+            raise ValueError(
+                f"A prioritised buffer needs td_error from {type(self._agent).__name__}.update. "
+                f"Return it, or use buffer/sampler=uniform."
+            )
+        self._buffer.update_priorities(keys if keys.dim() == 1 else keys[:, 0], error)

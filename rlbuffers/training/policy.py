@@ -1,0 +1,119 @@
+"""Uses what a run has learned: `load_policy`, and `evaluate=`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.vector import VectorEnv
+from omegaconf import DictConfig, OmegaConf
+from torch.utils import _pytree as pytree
+
+from rlbuffers.agents import Agent
+from rlbuffers.memory.nest import filled, leaf_values, named_fields
+from rlbuffers.memory.pinning import resolve_device
+from rlbuffers.memory.values import as_array, to_stored
+from rlbuffers.ops import check
+from rlbuffers.replay.spaces import fields_of
+from rlbuffers.training import run_folder
+from rlbuffers.training.actor import Actor
+from rlbuffers.training.callbacks import FINAL
+from rlbuffers.training.checkpoints import CheckpointFolder, load_agent, read_model
+from rlbuffers.training.config import RunConfig, checked_config, resolved
+from rlbuffers.training.envs import make_envs, seed_for
+from rlbuffers.training.errors import UsageError
+from rlbuffers.training.evaluation import Evaluator
+from rlbuffers.training.parts import build_agent
+from rlbuffers.training.run import accelerator_of, apply_process_settings, final_episodes, setting_up
+from rlbuffers.training.video import Recorder
+
+
+class Policy:
+    """A function from one observation, or a batch of them, to NumPy actions. It does not explore.
+
+    A recurrent policy remembers between calls. Call `reset`, or pass `is_first`, at episode starts.
+    """
+
+    def __init__(self, agent: Agent, spaces: tuple[Space, Space], device: torch.device) -> None:
+        self.agent, self._spaces, self._device = agent.eval(), spaces, device
+        self._nest = fields_of(spaces[0], "obs")
+        self._actor: Actor | None = None
+        self._count = 0
+
+    def reset(self) -> None:
+        self._count = 0
+
+    def __call__(self, obs: Any, is_first: Any = False) -> Any:
+        fields, values = named_fields(self._nest, "obs"), leaf_values(self._nest, obs, "obs")
+        shape = as_array(values[0], "obs").shape
+        lead = shape[:1] if len(shape) > len(fields[0][1].shape) else ()
+        pairs = zip(fields, values, strict=True)
+        arrays = [to_stored(value, f, name, lead + f.shape) for (name, f), value in pairs]
+        count = lead[0] if lead else 1
+        if self._actor is None or count != self._count:
+            options = {"explore": False, "capture": False}
+            self._actor = Actor(self.agent, self._spaces, count, self._device, **options)
+            self._count, is_first = count, True
+        self._actor.request(filled(self._nest, iter(arrays)), np.asarray(is_first, bool))
+        action = self._actor.wait()
+        check()
+        return action if lead else pytree.tree_map(lambda part: part[0], action)
+
+
+def load_policy(run: str | Path, *, device: Any = "cpu") -> Policy:
+    """The policy of a run's newest checkpoint, or of the checkpoint folder given.
+
+    This imports the code that the run's config names, so load only runs that you trust.
+    """
+    saved: Any = OmegaConf.load(run_folder.run_of(run) / run_folder.CONFIG)
+    config, device = checked_config(resolved(saved)), resolve_device(device)
+    with contextlib.closing(make_envs(config.env, 1)) as envs, torch.random.fork_rng(devices=[]):
+        agent, _ = _saved_agent(config, run, envs, device)
+        return Policy(agent, (envs.single_observation_space, envs.single_action_space), device)
+
+
+def evaluate(given: DictConfig, run: str | Path) -> dict[str, Any]:
+    """Plays the saved policy. It writes nothing but the clip, so the run may still be going."""
+    with contextlib.ExitStack() as stack:
+        with setting_up():
+            config = checked_config(resolved(given))
+            apply_process_settings(config, stack)
+            device, episodes = resolve_device(accelerator_of(config)), final_episodes(config)
+            recorder = Recorder(config) if config.eval.video else None
+            count = min(config.eval.num_envs, episodes)
+            envs = stack.enter_context(contextlib.closing(make_envs(config.env, count)))
+            agent, steps = _saved_agent(config, run, envs, device)
+        seed, limit = seed_for(config.seed, steps, FINAL, 0), config.eval.max_episode_steps
+        capture = config.capture and agent.capturable and device.type == "cuda"
+        mean = Evaluator(agent, envs, device, capture, limit).mean_return(episodes, seed)
+        if recorder:
+            with contextlib.closing(recorder):
+                Evaluator(agent, recorder.envs, device, False, limit).mean_return(1, seed, recorder)
+    return {"env_steps": steps, "episodes": episodes, "eval_return": mean}
+
+
+def _saved_agent(
+    config: RunConfig, path: str | Path, envs: VectorEnv, device: torch.device
+) -> tuple[Agent, int]:
+    run, given = run_folder.run_of(path), Path(path).expanduser().resolve()
+    folder = CheckpointFolder(run)
+    if given == run:
+        candidates = folder.newest_first("step") + folder.newest_first("best")
+    else:
+        best = folder.best() if given.name == "best" else None
+        candidates = [best[1]] if best else [given] if given.is_dir() else []
+    for candidate in candidates:
+        try:
+            model = read_model(candidate)
+        except UsageError:
+            raise
+        except ValueError as error:
+            print(f"Passing over {candidate.name}: {error}", file=sys.stderr)
+            continue
+        agent = build_agent(config, envs.single_observation_space, envs.single_action_space, device)
+        load_agent(agent, model)
+        return agent, model["rlbuffers"]["progress"]["env_steps"]
+    raise UsageError(f"{path} has no whole checkpoint to load.")

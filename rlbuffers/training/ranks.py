@@ -1,0 +1,91 @@
+"""Many processes: averaging gradients, agreeing on decisions, and ending when one is lost."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.optim import Optimizer
+
+
+class RanksStrategy(DDPStrategy):
+    """Lightning's launcher and process group, without the DDP wrapper.
+
+    An agent calls `backward` itself, and then DDP reduces nothing. `average_gradients` does.
+    """
+
+    def configure_ddp(self) -> None:
+        pass
+
+
+def share_weights(agent: nn.Module) -> None:
+    for tensor in agent.state_dict().values():
+        if isinstance(tensor, torch.Tensor):
+            dist.broadcast(tensor, 0)
+
+
+def average_gradients(optimizers: Iterable[Optimizer]) -> None:
+    """Before each of their steps, in one collective that a CUDA graph can record."""
+
+    def average(optimizer: Optimizer, *_: Any) -> None:
+        groups = optimizer.param_groups
+        grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+        if grads:
+            flat = torch.cat([grad.reshape(-1) for grad in grads])
+            dist.all_reduce(flat)
+            parts = flat.div_(dist.get_world_size()).split([grad.numel() for grad in grads])
+            torch._foreach_copy_(grads, [p.view_as(g) for p, g in zip(parts, grads, strict=True)])
+
+    for optimizer in optimizers:
+        optimizer.register_step_pre_hook(average)
+
+
+class Ranks:
+    """Exchanges small values between the ranks, over the CPU. With one process it does nothing."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self._group: Any = None
+        self._finished = threading.Event()
+        self._watcher: threading.Thread | None = None
+
+    def connect(self, timeout: float) -> None:
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        pulse = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        self._watcher = threading.Thread(target=self._watch, args=(pulse,), daemon=True)
+        self._watcher.start()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value. It is a barrier too."""
+        if self._group is None:
+            return [value]
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def leave(self) -> None:
+        """Waits until all ranks have finished, so that none takes another's exit for a loss."""
+        self._finished.set()
+        if self._watcher:
+            self._watcher.join()
+
+    def _watch(self, pulse: Any) -> None:
+        # A collective inside a CUDA graph has no timeout, so a lost rank would hang the others.
+        try:
+            while True:
+                finished = torch.tensor([int(self._finished.is_set())], device="cpu")
+                dist.all_reduce(finished, group=pulse)
+                if finished.item() == self.size:
+                    return
+                time.sleep(0.5)
+        except RuntimeError as error:
+            print(f"Rank {self.rank} has lost another rank, and ends: {error}", file=sys.stderr)
+            time.sleep(1)  # the main thread may be reporting the cause
+            os._exit(1)

@@ -1,0 +1,52 @@
+"""A run's folder: its lock, its config and its result."""
+
+import contextlib
+import errno
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from rlbuffers.memory.files import replacing
+from rlbuffers.training.errors import UsageError
+
+CONFIG, RESULT = "config.yaml", "result.json"
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The lock ends with the process, however that ends, and workers do not inherit it."""
+    import fcntl
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / ".lock", "a") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # others: a file system without locks
+                raise UsageError(
+                    f"Another process is writing the run {folder}. Wait for it, or choose another "
+                    f"hydra.run.dir."
+                ) from None
+        yield
+
+
+def write_config(folder: Path, plain: dict[str, Any]) -> None:
+    with replacing(folder / CONFIG) as file:
+        file.write(OmegaConf.to_yaml({**plain, "resume": None, "evaluate": None}).encode())
+
+
+def write_result(folder: Path, result: dict[str, Any]) -> None:
+    with replacing(folder / RESULT) as file:
+        file.write(json.dumps(result, indent=2).encode() + b"\n")
+
+
+def run_of(path: str | Path) -> Path:
+    """The run that `path` is, or of which it is a checkpoint."""
+    given = Path(path).expanduser().resolve()
+    folder = given.parent.parent if given.parent.name == "checkpoints" else given
+    if not (folder / CONFIG).is_file():
+        raise UsageError(f"{path} is not the folder of a run: it has no {CONFIG}.")
+    return folder

@@ -1,0 +1,226 @@
+"""The callback that writes checkpoints, restores one, and saves when the run is told to stop."""
+
+import dataclasses
+import math
+import random
+import signal
+import sys
+import threading
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, Timer
+
+from rlbuffers.replay.snapshot import Mismatch
+from rlbuffers.training.checkpoints import (
+    MODEL,
+    CheckpointFolder,
+    buffer_file,
+    load_agent,
+    read_model,
+)
+from rlbuffers.training.errors import RunFailed, UsageError
+from rlbuffers.training.module import OffPolicy, Progress
+from rlbuffers.training.prefill import prefill
+
+
+class Saving(Checkpoint):
+    """With `enabled` false it writes nothing, but still restores and heeds signals."""
+
+    def __init__(self, run: OffPolicy, folder: Path, enabled: bool) -> None:
+        self._run, self._enabled = run, enabled
+        self._folder = CheckpointFolder(folder)
+        self._saved_step, self._saved_seconds, self._best = 0, 0.0, -math.inf
+        self._first_settings = _settings(run)
+        self._random_states: list[Any] = []
+        self._handlers: dict[int, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        run, ranks = self._run, self._run.ranks
+        folder, resuming = ranks.gather((self._folder, run.config.resume is not None))[0]
+        self._folder = folder
+        if ranks.rank == 0:
+            folder.clear_leftovers()
+        if not (resuming and self._restore(trainer)) and run.config.prefill:
+            prefill(run.buffer, run.config.prefill, ranks)
+        self._saved_step, self._saved_seconds = run.progress.env_steps, run.progress.seconds
+        self._best = ranks.gather((ranks.rank == 0 and folder.best()) or (-math.inf,))[0][0]
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            # This replaces Lightning's handler, which ends with exit code 0 and saves nothing.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self._handlers[number] = signal.signal(number, self._note_signal)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        run, config = self._run, self._run.config.checkpoint
+        period = 60 * (config.every_minutes or math.inf)
+        overdue = run.tick() // period > self._saved_seconds // period
+        signals, overdues = zip(*run.ranks.gather((run.stop_signal, overdue)), strict=True)
+        if max(signals) or overdues[0] or run.crossed(config.every_steps):
+            self.save(trainer)
+        if max(signals):
+            self.exit_for(max(signals))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
+        checkpoint["rlbuffers"] = {
+            "progress": dataclasses.asdict(self._run.progress),
+            "optimizers": [optimizer.state_dict() for optimizer in self._run.agent.optimizers()],
+            "first_settings": self._first_settings,
+            "random_states": self._random_states,
+        }
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self.release_signals()
+
+    def release_signals(self) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+    def save(self, trainer: Trainer) -> None:
+        if self._run.progress.env_steps > self._saved_step:
+            self._write(trainer, "step", {})
+            self._saved_step, self._saved_seconds = self._run.progress.env_steps, self._run.tick()
+
+    def save_if_best(self, trainer: Trainer, eval_return: float) -> None:
+        if eval_return > self._best:
+            self._write(trainer, "best", {"eval_return": eval_return})
+            self._best = eval_return
+
+    def exit_for(self, number: int) -> None:
+        self._run.ranks.leave()
+        if self._run.ranks.rank == 0:
+            steps, folder = self._run.progress.env_steps, self._folder.path.parent
+            advice = f" Continue with resume={folder}" if self._enabled else ""
+            print(f"\n{signal.Signals(number).name} at step {steps:,}.{advice}", file=sys.stderr)
+        raise SystemExit(128 + number)
+
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._run.stop_signal == number == signal.SIGINT:
+            raise SystemExit(128 + number)  # a second Ctrl-C does not wait for the save
+        self._run.stop_signal = number
+
+    def _write(self, trainer: Trainer, kind: str, facts: dict[str, Any]) -> None:
+        if not self._enabled:
+            return
+        run, ranks, folder = self._run, self._run.ranks, self._folder
+        steps = run.progress.env_steps
+        for name, parameter in run.agent.named_parameters():
+            if not parameter.isfinite().all():
+                raise RunFailed(f"At step {steps:,}, {name} is not finite, so it was not saved.")
+        self._random_states = ranks.gather(_random_state(run.buffer.device))
+        for logger in trainer.loggers:  # the charts must reach as far as the checkpoint
+            if ranks.rank == 0 and hasattr(getattr(logger, "experiment", None), "flush"):
+                logger.experiment.flush()  # type: ignore[attr-defined]
+        try:
+            if ranks.rank == 0:
+                folder.begin()
+            trainer.save_checkpoint(folder.draft / MODEL, weights_only=False)
+            ranks.gather(None)
+            if kind == "step":
+                run.buffer.save(buffer_file(folder.draft, ranks.rank))
+            ranks.gather(None)
+            if ranks.rank == 0:
+                folder.finish(kind, steps, {"ranks": ranks.size, **facts})
+                folder.prune(run.config.checkpoint.keep)
+        except OSError as error:
+            folder.clear_leftovers()
+            raise RunFailed(
+                f"The checkpoint of step {steps:,} cannot be written: {error}. "
+                f"Those before it are whole."
+            ) from None
+
+    def _restore(self, trainer: Trainer) -> bool:
+        """Takes the newest checkpoint that is whole for every rank. False if there never was one."""
+        ranks = self._run.ranks
+        candidates = ranks.gather(self._folder.newest_first("step"))[0]
+        for position, folder in enumerate(candidates):
+            try:
+                self._load(trainer, folder)
+                fault = None
+            except UsageError:
+                raise
+            except Mismatch as error:
+                raise UsageError(f"The overrides change the buffer. {error}") from None
+            except (ValueError, FileNotFoundError) as error:
+                fault = str(error)
+            faults = [found for found in ranks.gather(fault) if found]
+            if ranks.rank == 0:
+                news = f"Passing over {folder.name}: {faults[0]}" if faults else f"Resuming from {folder}."
+                print(news, file=sys.stderr)
+            if not faults:
+                for damaged in candidates[:position] if ranks.rank == 0 else []:
+                    self._folder.set_aside(damaged)
+                return True
+        if candidates:
+            raise UsageError(f"No checkpoint in {self._folder.path} is whole. All were left as they are.")
+        return False
+
+    def _load(self, trainer: Trainer, folder: Path) -> None:
+        run, model = self._run, read_model(folder)
+        saved = model["rlbuffers"]
+        if len(saved["random_states"]) != run.ranks.size:
+            raise UsageError(
+                f"This run has {len(saved['random_states'])} ranks, each with a buffer of its own, "
+                f"so it cannot resume on {run.ranks.size}. Set trainer.devices and num_nodes to match."
+            )
+        load_agent(run.agent, model)
+        n_step, gamma = run.buffer.n_step, run.buffer.gamma
+        beta = getattr(run.buffer.sampler, "beta", None)
+        run.buffer.restore(buffer_file(folder, run.ranks.rank))
+        run.buffer.n_step, run.buffer.gamma = n_step, gamma  # the config has the say
+        if beta is not None:
+            run.buffer.sampler.beta = beta
+
+        parts = (saved["optimizers"], saved["first_settings"], self._first_settings)
+        for optimizer, *given in zip(run.agent.optimizers(), *parts, strict=True):
+            _load_optimizer(optimizer, *given)
+        # trainer.max_time is what this process may take, so its timer starts afresh.
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if callback.state_key in model.get("callbacks", {}) and not isinstance(callback, Timer):
+                callback.load_state_dict(model["callbacks"][callback.state_key])
+        run.progress = Progress(**saved["progress"])
+        _set_random_state(saved["random_states"][run.ranks.rank], run.buffer.device)
+
+
+def _load_optimizer(optimizer: Any, state: Any, first_then: Any, first_now: Any) -> None:
+    before = [dict(group) for group in optimizer.param_groups]
+    optimizer.load_state_dict(state)
+    for group, own, then, now in zip(optimizer.param_groups, before, first_then, first_now, strict=True):
+        # A schedule's values come back, but not over a setting that has been overridden since.
+        group.update({key: value for key, value in now.items() if value != then.get(key)})
+        # The agent may hold a tensor, such as a learning rate, that it changes in place.
+        group.update({k: v.copy_(group[k]) for k, v in own.items() if torch.is_tensor(v)})
+
+
+def _settings(run: OffPolicy) -> list[list[dict[str, Any]]]:
+    return [
+        [
+            {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
+            for group in optimizer.param_groups
+        ]
+        for optimizer in run.agent.optimizers()
+    ]
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    """In types that `torch.load` accepts without running code."""
+    kind, words, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(words).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and state["cuda"] is not None:
+        torch.cuda.set_rng_state(state["cuda"], device)
