@@ -19,7 +19,14 @@ from rlbuffers.ops.conv.geometry import (
     memory_format,
     output_shape,
 )
-from rlbuffers.ops.conv.routes import CudnnRoute, Gradients, TorchRoute, torch_conv, torch_operands
+from rlbuffers.ops.conv.routes import (
+    Gradients,
+    Route,
+    TorchRoute,
+    UntimedTorchRoute,
+    torch_conv,
+    torch_operands,
+)
 from rlbuffers.ops.debug import checked
 from rlbuffers.ops.eager import is_plain, on_device
 
@@ -35,10 +42,13 @@ def eager_conv(
     call = _describe(input, weight, bias, options, _needs(input, weight, bias))
     with on_device(call.device):
         route = route_for(call)
-        if isinstance(route, TorchRoute):
+        # Activation checkpointing runs a call twice, and both runs must save the same tensors,
+        # even if the shape was tuned in between.
+        hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        if type(route) is TorchRoute and not hooked:
             output = torch_conv(*torch_operands(input, weight, options), bias, options)
         elif any(call.needs):
-            output = _Conv.apply(input, weight, bias, route)
+            output = _Conv.apply(input, weight, bias, route, hooked)
         else:
             output, _ = route.forward(input, weight, bias)
     return output, route.description
@@ -71,11 +81,15 @@ def _describe(
 class _Conv(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, route: CudnnRoute
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, route: Route, repack: bool
     ) -> Tensor:
         output, kept = route.forward(input, weight, bias)
         ctx.route = route
-        ctx.save_for_backward(input, weight, *kept)
+        if repack:
+            relu_output = output if route.call.options.relu else None
+            ctx.save_for_backward(input, weight, None, None, relu_output)
+        else:
+            ctx.save_for_backward(input, weight, *kept)
         return output
 
     @staticmethod
@@ -88,10 +102,11 @@ class _Conv(torch.autograd.Function):
             or not is_plain(grad)
             or Switches.read(call.options.dtype) != call.switches
         ):
-            route = TorchRoute(call, "a second derivative, or settings that have changed")
-            kept = route.pack(input, weight, kept[2])
+            route = UntimedTorchRoute(call, "a second derivative, or settings that have changed")
         with on_device(call.device):
-            return *route.backward(grad, kept), None
+            if route is not ctx.route or kept[0] is None:
+                kept = route.pack(input, weight, kept[2])
+            return *route.backward(grad, kept), None, None
 
 
 def _options(

@@ -12,7 +12,7 @@ import torch
 
 from rlbuffers.ops.conv import plans, store, tuning
 from rlbuffers.ops.conv.geometry import Call, Pass, Shape, lower
-from rlbuffers.ops.conv.routes import CudnnRoute, Route, TorchRoute
+from rlbuffers.ops.conv.routes import CudnnRoute, Route, TorchRoute, UntimedTorchRoute
 from rlbuffers.ops.eager import HAS_TRITON
 
 V = TypeVar("V")
@@ -67,6 +67,9 @@ def route_for(call: Call) -> Route:
     reason = _obstacle(call)
     if reason is not None:
         return TorchRoute(call, reason)
+    if _capturing():
+        reason = "this shape was first met during graph capture, where plans cannot be tried"
+        return UntimedTorchRoute(call, reason)
     with _lock:
         layer = (call.device, call.weight, call.bias, call.options, call.switches)
         budget = _budgets.get(layer) or _remember(_budgets, layer, _Budget())
@@ -98,8 +101,6 @@ def _obstacle(call: Call) -> str | None:
         return "the input is empty"
     if max(sizes) > _MOST_ELEMENTS:
         return f"a tensor of {max(sizes):,} elements is too large for 32-bit indices"
-    if _capturing():
-        return "this shape was first met during graph capture, where plans cannot be tried"
     return _broken_install()
 
 

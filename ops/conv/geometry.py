@@ -1,6 +1,8 @@
 """Descriptions of a convolution: as the user calls it, and as cuDNN is given it."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
@@ -43,6 +45,19 @@ class Switches(NamedTuple):
             dtype == torch.float32
             and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32",
         )
+
+
+@contextlib.contextmanager
+def without_benchmark() -> Iterator[None]:
+    """Keeps torch from timing its own plans, which is slow and cannot be captured."""
+    if not torch._C._get_cudnn_benchmark():
+        yield
+        return
+    torch._C._set_cudnn_benchmark(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_benchmark(True)
 
 
 class Operand(NamedTuple):

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlbuffers.ops.conv.geometry import Pass, Problem, Shape
+from rlbuffers.ops.conv.geometry import Pass, Problem, Shape, without_benchmark
 
 # A handle may serve one thread at a time. One for each thread would have to be created by the
 # autograd thread, possibly in the middle of a capture.
 _lock = threading.Lock()
 # A CUDA graph may hold kernels that belong to a plan, so such a plan is never freed.
 _captured: set["Plan"] = set()
+_this_thread = threading.local()
 
 
 class NoPlanError(Exception):
@@ -38,6 +39,19 @@ def _stream(device: torch.device) -> tuple[int, bool]:
     return torch._C._cuda_getCurrentRawStream(
         device.index
     ), torch.cuda.is_current_stream_capturing()
+
+
+def _warm_up_torch(device: torch.device) -> None:
+    """Does for torch's convolution what a warm-up with `nn.Conv2d` would have done.
+
+    A shape that is first met in a capture runs there, and torch cannot create its handle then.
+    """
+    warm = vars(_this_thread).setdefault("devices", set())
+    if device not in warm:
+        one = torch.ones(1, 1, 1, 1, dtype=torch.float32, device=device)
+        with without_benchmark():
+            torch.conv2d(one, one)
+        warm.add(device)
 
 
 def _refusals() -> tuple[type[Exception], ...]:
@@ -79,6 +93,8 @@ class Plan:
         stream, capturing = _stream(self._device)
         if capturing:
             _captured.add(self)
+        else:
+            _warm_up_torch(self._device)
         with _lock:
             handle = _handle(self._device)
             frontend().set_stream(handle, stream)

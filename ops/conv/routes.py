@@ -18,6 +18,7 @@ from rlbuffers.ops.conv.geometry import (
     allocate,
     lower,
     memory_format,
+    without_benchmark,
 )
 
 if TYPE_CHECKING:
@@ -98,6 +99,18 @@ class TorchRoute:
             restore(1, call.weight.dtype, weight_scale),
             restore(2, call.bias, 1),
         )
+
+
+class UntimedTorchRoute(TorchRoute):
+    """torch's convolution where it may be new to a capture, in which `cudnn.benchmark` fails."""
+
+    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Kept]:
+        with without_benchmark():
+            return super().forward(input, weight, bias)
+
+    def backward(self, grad: Tensor, kept: Kept) -> Gradients:
+        with without_benchmark():
+            return super().backward(grad, kept)
 
 
 class CudnnRoute:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 from rlbuffers.ops.conv import plans, store
-from rlbuffers.ops.conv.geometry import Call, Pass, Problem, Shape, allocate
+from rlbuffers.ops.conv.geometry import Call, Pass, Problem, Shape, allocate, without_benchmark
 
 _MOST_CANDIDATES = 20
 # The largest error allowed, as a share of the largest value: a little over one rounding. Some
@@ -83,17 +83,13 @@ def _launches(plan: plans.Plan, tensors: Sequence[Tensor]) -> bool:
 def _reference(problem: Problem, which: Pass, operands: Sequence[Tensor]) -> Tensor:
     first, second, *bias = (operand.double() for operand in operands)
     window = (problem.stride, problem.padding, problem.dilation, problem.groups)
-    benchmark = torch._C._get_cudnn_benchmark()
-    torch._C._set_cudnn_benchmark(False)  # or torch would tune the reference, to run it once
-    try:
+    with without_benchmark():
         if which == "input gradient":
             return conv2d_input(problem.input, second, first, *window)
         if which == "weight gradient":
             return conv2d_weight(second, problem.weight, first, *window)
         output = torch.conv2d(first, second, bias[0].flatten() if bias else None, *window)
         return output.relu_() if problem.relu else output
-    finally:
-        torch._C._set_cudnn_benchmark(benchmark)
 
 
 def noise(

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 from rlbuffers.ops import CudnnConv2d
 
@@ -210,6 +211,13 @@ def test_a_second_derivative_is_right(path, layout):
     found = penalty_gradients(conv, conv, data.to(path.device))
     for have, want in zip(found, expected, strict=True):
         assert_near(have, want, torch.float32)
+    path.ran(conv)
+
+
+def test_activation_checkpointing_works(path):
+    conv = CudnnConv2d(4, 8, 4, 2, activation="relu", input_scale=0.5, device=path.device)
+    input = torch.randn(2, 4, 8, 8, device=path.device, requires_grad=True)
+    assert_matches_float64(conv, input, run=lambda x: checkpoint(conv, x, use_reentrant=False))
     path.ran(conv)
 
 

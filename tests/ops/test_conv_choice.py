@@ -4,11 +4,13 @@ import json
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from rlbuffers.ops import CudnnConv2d
 from rlbuffers.ops.conv import choice, layer, plans, store, tuning
 from tests.ops.conftest import forget_plans
 from tests.ops.stand_in import Engine
+from tests.ops.test_conv import assert_matches_float64
 
 
 @torch.no_grad()
@@ -95,7 +97,7 @@ def test_disabling_cudnn_disables_it(stand_in, monkeypatch):
     assert run() == "torch: torch.backends.cudnn.enabled is False"
 
 
-def test_without_the_extra_the_reason_names_it(monkeypatch):
+def test_a_missing_extra_and_the_cpu_are_given_as_reasons(monkeypatch):
     monkeypatch.setattr(choice, "MISSING", "it is not installed")
     assert layer._obstacle(torch.device("cuda"), torch.float32) == "it is not installed"
     assert run() == "torch: the layer is on the cpu device"
@@ -118,6 +120,36 @@ def test_a_shape_met_in_capture_is_tuned_later(stand_in):
     assert stand_in.launched == []
     stand_in.capturing = False
     assert run().startswith("cudnn:")
+
+
+def test_torch_does_not_time_its_own_plans_in_a_capture(stand_in, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    conv2d, seen = torch.conv2d, []
+    monkeypatch.setattr(
+        torch,
+        "conv2d",
+        lambda *given: (seen.append(torch.backends.cudnn.benchmark), conv2d(*given))[1],
+    )
+    stand_in.capturing = True
+    conv = CudnnConv2d(3, 8, 4, 2, activation="relu", input_scale=0.5)
+    input = torch.randn(2, 3, 6, 6, requires_grad=True)
+    assert_matches_float64(conv, input)
+    assert (seen, torch.backends.cudnn.benchmark) == ([False], True)
+
+
+def test_a_checkpoint_survives_a_change_of_path(stand_in, monkeypatch):
+    conv = CudnnConv2d(3, 8, 4, 2, activation="relu")
+
+    def run_then_allow_tuning(input):
+        with monkeypatch.context() as patch:
+            patch.setattr(choice._Budget, "admits", lambda self, shape: False)
+            output = checkpoint(conv, input, use_reentrant=False)
+        assert conv.explain().startswith("torch:")
+        return output
+
+    input = torch.randn(2, 3, 6, 6, requires_grad=True)
+    assert_matches_float64(conv, input, run=run_then_allow_tuning)
+    assert choice._routes
 
 
 def test_a_stream_of_shapes_is_tuned_ever_more_rarely(stand_in, monkeypatch):

@@ -8,7 +8,7 @@ from torch import nn
 
 from rlbuffers.ops import CudnnConv2d
 from rlbuffers.ops.conv import tuning
-from tests.ops.conftest import forget_plans
+from tests.ops.conftest import forget_plans, run_python
 from tests.ops.test_conv import assert_matches_float64, assert_near
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cudnn")]
@@ -66,6 +66,28 @@ def test_a_replay_sees_new_frames_and_weights(warm):
     net[0].weight.data.mul_(-2)
     graph.replay()
     assert_same(captured, step(net, input))
+
+
+def test_a_new_process_captures_a_new_shape_even_with_cudnn_benchmark():
+    step(nature_cnn(), frames(2))  # so that the process finds its plans on disk, and tries none
+    printed = run_python(
+        """
+        import torch
+        from rlbuffers.ops.conv import choice
+        from tests.ops.test_conv_gpu import assert_same, frames, nature_cnn, step
+
+        choice._MARGIN = 1e9
+        net, input, graph = nature_cnn(), frames(5), torch.cuda.CUDAGraph()
+        step(net, input[:2])
+        torch.backends.cudnn.benchmark = True
+        with torch.cuda.graph(graph):
+            captured = step(net, input)
+        print(net[0].explain())
+        graph.replay()
+        assert_same(captured, step(net, input))
+        """
+    )
+    assert "first met during graph capture" in printed
 
 
 def test_it_runs_on_the_current_stream_without_waiting():
