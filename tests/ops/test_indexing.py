@@ -302,10 +302,10 @@ def test_the_good_path_never_waits():
     torch.cuda.set_sync_debug_mode("error")
     try:
         rows = safe_index_select(table(ids), 1, ids)
-        safe_scatter_add(table.weight, 0, ids[:, None], rows).sum().backward()
+        safe_scatter_add(table.weight, 0, ids[:, None].expand(2, 2), rows).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert table.weight.grad[:, 0].tolist() == [1, 1, 1, 1]
+    assert table.weight.grad[:, 1].tolist() == [1, 2, 1, 2]
 
 
 @pytest.mark.gpu
