@@ -1,6 +1,7 @@
 """`ReplayBuffer`."""
 
 import copy
+import multiprocessing.context
 import os
 from collections.abc import Mapping
 from typing import Any, Self
@@ -156,6 +157,11 @@ class ReplayBuffer(Core):
         snapshot.restore(self, MemoryFile(data.contiguous().numpy(force=True)), "The state_dict")
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if multiprocessing.context.get_spawning_popen() is not None:
+            raise RuntimeError(
+                "A process that is being started would get only a stale copy of this buffer. Use "
+                "it in the process that adds to it; for a DataLoader, set num_workers=0."
+            )
         data = self.state_dict()["snapshot"].numpy()
         return type(self)._unpickle, (data, str(self.device), self.storage, self.relabel)
 

@@ -1,0 +1,36 @@
+"""Launches every kernel of the buffer in each of its forms, for a compiler or a sanitizer."""
+
+import numpy as np
+import torch
+
+from rlbuffers import Field, Hindsight, Prioritized
+from tests.replay.conftest import build
+from tests.replay.world import GOALS, LAYOUTS, World
+
+
+def exercise(storage):
+    for sampler in (None, Prioritized()):
+        world = World(storage, LAYOUTS["nested"], 0, ring=30, sampler=sampler).run(40)
+        buffer, keys = world.buffer, world.buffer.keys()
+        buffer.sample(37)
+        buffer.get(keys[1:4])
+        buffer.update(keys[0], state=world.fresh("state"))
+        buffer.sample_sequences(1, 4)
+        buffer.sample_sequences(16, 2, across_episodes=True, full=True, final_step=True)
+    buffer.update_priorities(keys[1:2], torch.ones(1, device=keys.device))
+    buffer.update_priorities(keys.repeat(100), keys.repeat(100).double())
+    for strategy in ("final", "episode"):
+        relabel = Hindsight(lambda achieved, desired: achieved[:, 0], strategy=strategy)
+        World(storage, GOALS, 0, ring=30, n_step=1, relabel=relabel).run(40).buffer.sample(5)
+    atari = build(storage, 6, {"obs": Field((4, 84, 84), "uint8", stack=4), "action": Field((), "int64")})
+    black = np.zeros((4, 84, 84), np.uint8)
+    for _ in range(8):
+        atari.add(black, 0, 0, black, False, False)
+    atari.sample(3)
+
+
+if __name__ == "__main__":
+    for name in ("pinned", "device"):
+        exercise(name)
+    torch.cuda.synchronize()
+    print("every kernel ran")

@@ -1,0 +1,244 @@
+"""Priorities, sequences, keys and hindsight, with values worked out on paper."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized
+from rlbuffers.ops import check
+from rlbuffers.replay import index, tree
+from tests.replay.conftest import SCALARS
+from tests.replay.helpers import as_lists, play, transitions
+
+
+def assert_shares(values, shares):
+    """Chi-square. The seeds are fixed, so this either holds or does not."""
+    found, counts = values.cpu().unique(return_counts=True)
+    assert found.tolist() == list(shares)
+    expected = np.array(list(shares.values()), float)
+    assert chisquare(counts, expected / expected.sum() * len(values)).pvalue > 0.001
+
+
+def set_errors(buffer, errors, keys=None):
+    keys = buffer.keys() if keys is None else keys
+    buffer.update_priorities(keys, torch.tensor(errors, dtype=torch.float32, device=buffer.device))
+
+
+def priorities(buffer):
+    rows = buffer._spec.rows
+    return buffer._storage.tree[tree.leaves_of(rows)].cpu()[buffer.keys().cpu() % rows].tolist()
+
+
+def weights(batch):
+    return dict(sorted(zip(batch.action.tolist(), batch.weight.tolist(), strict=True)))
+
+
+def test_priorities_set_the_shares_and_the_weights(make_buffer):
+    buffer = make_buffer(sampler=Prioritized(alpha=1, beta=1, eps=0))
+    play(buffer, [0, 0, 0])
+    set_errors(buffer, [1, -1, 2])
+    batch = buffer.sample(2000)
+    assert_shares(batch.action, {0: 25, 1: 25, 2: 50})
+    assert weights(batch) == {0: 1, 1: 1, 2: 0.5}
+    buffer.sampler.beta = 2
+    assert weights(buffer.sample(64))[2] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("sampler", "formula"),
+    [
+        (Prioritized(0.6, eps=0.1), lambda error: (error + 0.1) ** 0.6),
+        (LossAdjusted(0.9), lambda error: max(error**0.9, 1)),
+    ],
+    ids=["prioritized", "loss_adjusted"],
+)
+def test_frequencies_follow_the_formula_across_a_deep_tree(make_buffer, storage, sampler, formula):
+    buffer = make_buffer(capacity=6000, num_envs=10, sampler=sampler)
+    for t in range(3):
+        buffer.add([t] * 10, np.arange(10) * 3 + t, [0] * 10, [t + 1] * 10, [0] * 10, [0] * 10)
+    errors = np.random.default_rng(0).uniform(0, 8, 30).tolist()
+    set_errors(buffer, errors)
+    size = 2000 if storage == "interpreted" else 200_000
+    assert_shares(buffer.sample(size).action, dict(enumerate(map(formula, errors))))
+
+
+def test_the_larger_error_counts_and_new_transitions_get_the_highest(make_buffer):
+    buffer = make_buffer(sampler=Prioritized(alpha=1, eps=0))
+    play(buffer, [0, 0])
+    assert priorities(buffer) == [1, 1]
+    first, second = buffer.keys().tolist()
+    set_errors(buffer, [2, -8, 4, 0, 99], [first, first, first, second, -1])
+    assert priorities(buffer) == pytest.approx([8, 1e-12], rel=1e-12, abs=0)
+    set_errors(buffer, [2], [first])
+    play(buffer, [0], start=2)
+    assert priorities(buffer) == pytest.approx([2, 1e-12, 8], rel=1e-12, abs=0)
+
+
+def test_the_key_of_a_reused_row_names_nothing(make_buffer):
+    fields = {**SCALARS, "note": Field((), "int64")}
+    buffer = make_buffer(capacity=3, fields=fields, sampler=Prioritized(alpha=1))
+    buffer.add(0, 0, 0, 1, False, False, note=0)
+    old = buffer.keys()
+    for t in range(1, 4):
+        buffer.add(t, t, 0, t + 1, False, False, note=t)
+    set_errors(buffer, [50], old)
+    buffer.update(old, note=[50])
+    assert (priorities(buffer), transitions(buffer).note) == ([1, 1], [2, 3])
+    for keys in (old, [-1]):
+        with pytest.raises(ValueError, match="names no transition"):
+            buffer.get(keys)
+
+
+@pytest.mark.parametrize("error", [math.nan, math.inf])
+def test_an_error_that_is_not_finite(make_buffer, storage, error):
+    buffer = make_buffer(sampler=Prioritized(alpha=1, eps=0))
+    play(buffer, [0, 0, 0])
+    with pytest.raises(ValueError, match=f"error {error} at position 1"):
+        set_errors(buffer, [3, error, 5])
+        check()
+    on_the_host = storage in ("host", "staged")
+    assert priorities(buffer) == pytest.approx([1, 1, 1] if on_the_host else [3, 1, 5])
+    check()
+
+
+def test_sums_do_not_drift(make_buffer, storage):
+    buffer = make_buffer(capacity=700, sampler=Prioritized(alpha=1, eps=0))
+    steps = np.arange(600)
+    buffer.add_episode(steps, steps, steps, steps + 1, False, True)
+    random = np.random.default_rng(0)
+    for size in [600, 50] * (1 if storage == "interpreted" else 500):
+        keys = buffer.keys()[random.integers(600, size=size)]
+        set_errors(buffer, (10.0 ** random.uniform(-30, 30, size)).tolist(), keys)
+    set_errors(buffer, [0] * 599 + [1e-6])
+    nodes = buffer._storage.tree.cpu().numpy()
+    fresh = nodes.copy()
+    tree.rebuild(fresh, 700)
+    np.testing.assert_allclose(nodes, fresh, rtol=1e-14)
+    top = buffer._storage.index[index.FIRST_LEAF]
+    assert nodes[top : top + 16].sum() == pytest.approx(599e-12 + 1e-6, rel=1e-6, abs=0)
+
+
+def test_bad_arguments_change_no_priority(make_buffer):
+    buffer = make_buffer(sampler=Prioritized())
+    play(buffer, [0, 0])
+    with pytest.raises(ValueError, match=r"keys has shape \(2,\) and errors \(3,\)"):
+        set_errors(buffer, [1, 2, 3])
+    with pytest.raises(ValueError, match="int64 keys"):
+        buffer.update_priorities(buffer.keys().float(), [2, 2])
+    with pytest.raises(ValueError, match="beta must be"):
+        buffer.sampler.beta = -1
+    with pytest.raises(ValueError, match="alpha must be a number of 0 or more"):
+        Prioritized(alpha=-0.1)
+    with pytest.raises(ValueError, match="draws uniformly"):
+        make_buffer().update_priorities([], [])
+    assert (priorities(buffer), buffer.sampler.beta) == ([1, 1], 0.4)
+
+
+def sequence_from_zero(buffer, length, **options):
+    batch = buffer.sample_sequences(40, length, **options)
+    return as_lists(batch[int((batch.obs[:, 0] == 0).nonzero()[0])])
+
+
+def test_what_a_sequence_holds(make_buffer):
+    buffer = make_buffer(n_step=3)
+    play(buffer, [1, 2], "terminated")
+    play(buffer, [4], start=10)
+    alone = sequence_from_zero(buffer, 4)
+    assert (alone.reward, alone.next_obs) == ([1, 2, 0, 0], [1, 2, 0, 0])
+    assert (alone.mask, alone.key[2:], alone.weight) == ([1, 1, 0, 0], [-1, -1], 1)
+    assert (alone.is_first, alone.is_last) == ([1, 0, 0, 0], [0, 1, 0, 0])
+    assert alone.discount == [0.5, 0, 0, 0]
+
+    across = sequence_from_zero(buffer, 4, across_episodes=True)
+    assert (across.obs, across.is_first, across.is_last) == ([0, 1, 10, 0], [1, 0, 1, 0], [0, 1, 0, 0])
+
+    world = sequence_from_zero(buffer, 4, across_episodes=True, final_step=True)
+    assert (world.obs, world.action, world.mask) == ([0, 1, 2, 10], [0, 1, 0, 10], [1] * 4)
+    assert (world.is_last, world.key[2]) == ([0, 0, 1, 0], -1)
+
+
+@pytest.mark.parametrize("sampler", [None, Prioritized(alpha=1, eps=0)], ids=["uniform", "prioritized"])
+@pytest.mark.parametrize("short_episodes", [2, 900], ids=["common", "rare"])
+def test_full_windows_keep_their_shares_however_rare(make_buffer, storage, sampler, short_episodes):
+    buffer = make_buffer(capacity=2000, sampler=sampler)
+    play(buffer, [0] * 5, "truncated")
+    nines = np.full(short_episodes, 9)
+    buffer.add_episode(nines, nines, nines, nines, nines > 0, nines < 0)
+    if sampler:
+        set_errors(buffer, [1, 2, 3], buffer.keys()[:3])
+    batch = buffer.sample_sequences(20 if storage == "interpreted" else 3000, 3, full=True)
+    assert batch.mask.all()
+    assert_shares(batch.action[:, 0], {0: 1, 1: 2, 2: 3} if sampler else {0: 1, 1: 1, 2: 1})
+
+
+def test_sequences_that_cannot_be_are_refused(make_buffer):
+    buffer = make_buffer(capacity=8)
+    play(buffer, [0, 0])
+    with pytest.raises(ValueError, match="length is 9, but a ring has only 8 rows"):
+        buffer.sample_sequences(1, 9)
+    with pytest.raises(ValueError, match="needs a run of 3 steps"):
+        buffer.sample_sequences(1, 3, full=True)
+
+
+def test_latents_can_be_written_back_through_a_sequence(make_buffer):
+    buffer = make_buffer(fields={**SCALARS, "state": Field((2,), "float32", store="float16")})
+    for t in range(3):
+        buffer.add(t, t, 0, t + 1, False, False, state=[0, 0])
+    steps = buffer.sample_sequences(20, 4)
+    buffer.update(steps.key, state=torch.stack([steps.obs + 1, -steps.obs], -1))
+    with pytest.raises(ValueError, match="state holds 70000"):
+        buffer.update(buffer.keys(), state=torch.tensor([[5, 5], [5, 5], [5, 70000.0]]))
+    with pytest.raises(ValueError, match="rewrites extras"):
+        buffer.update(buffer.keys(), action=[0, 0, 0])
+    assert transitions(buffer).state == [[1, 0], [2, -1], [3, -2]]
+    assert len(buffer.get([])) == 0
+
+
+def goal_buffer(make_buffer, stack=1, **options):
+    goal = Field((stack,), "float32", stack=stack)
+    fields = {**SCALARS, "obs": {"achieved_goal": goal, "desired_goal": goal}}
+    relabel = Hindsight(lambda achieved, desired: achieved[:, -1] == desired[:, -1], **options)
+    buffer = make_buffer(fields=fields, relabel=relabel)
+
+    def obs(t):
+        return {"achieved_goal": np.arange(t + 1 - stack, t + 1), "desired_goal": [99] * stack}
+
+    for t in range(4):
+        buffer.add(obs(t), t, -1, obs(t + 1), False, False)
+    return buffer
+
+
+@pytest.mark.parametrize(
+    ("strategy", "shares"),
+    [
+        ("future", {2: 80 / 3, 3: 80 / 3, 4: 80 / 3, 99: 20}),
+        ("final", {4: 80, 99: 20}),
+        ("episode", {1: 20, 2: 20, 3: 20, 4: 20, 99: 20}),
+    ],
+)
+def test_the_goals_of_the_second_step_of_four(make_buffer, strategy, shares):
+    batch = goal_buffer(make_buffer, strategy=strategy).sample(1200)
+    batch = batch[batch.action == 1]
+    goals = batch.obs["desired_goal"][:, 0]
+    assert_shares(goals, shares)
+    assert torch.equal(batch.reward, torch.where(goals == 99, -1.0, (goals == 2).float()))
+    assert (batch.discount == 0.5).all()
+
+
+def test_a_stacked_goal_repeats_one_frame(make_buffer):
+    batch = goal_buffer(make_buffer, stack=2, strategy="final", ratio=1).sample(3)
+    assert batch.obs["desired_goal"].tolist() == batch.next_obs["desired_goal"].tolist() == [[4, 4]] * 3
+
+
+def test_hindsight_says_what_it_needs(make_buffer):
+    with pytest.raises(ValueError, match='"achieved_goal" and "desired_goal"'):
+        make_buffer(relabel=Hindsight(torch.eq))
+    with pytest.raises(ValueError, match="strategy must be"):
+        Hindsight(torch.eq, strategy="random")
+    with pytest.raises(ValueError, match="needs n_step=1"):
+        goal_buffer(make_buffer).n_step = 3
+    with pytest.raises(ValueError, match=r"terminated_fn must return a tensor of shape \(2,\)"):
+        goal_buffer(make_buffer, terminated_fn=torch.eq).sample(2)

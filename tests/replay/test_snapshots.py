@@ -1,0 +1,216 @@
+import copy
+import errno
+import json
+import pickle
+import struct
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import xxhash
+
+from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized, ReplayBuffer
+from tests.replay.conftest import SCALARS, build, storage_options
+from tests.replay.helpers import assert_same_batch, play, transitions
+from tests.replay.world import GOALS, LAYOUTS, World
+
+pytestmark = pytest.mark.filterwarnings("ignore:In .* steps, obs was not")
+
+VERSION_1 = Path(__file__).parent / "version_1"
+
+
+def distance(achieved, desired):
+    return -(achieved - desired).abs().sum(-1)
+
+
+KINDS = {
+    "uniform": lambda: (LAYOUTS["nested"], {}),
+    "prioritized": lambda: (LAYOUTS["stacked"], {"sampler": Prioritized(0.7, 0.5)}),
+    "loss_adjusted": lambda: (LAYOUTS["vector"], {"sampler": LossAdjusted()}),
+    "hindsight": lambda: (GOALS, {"relabel": Hindsight(distance), "n_step": 1}),
+}
+
+
+def make_world(storage, kind, seed=1):
+    fields, options = KINDS[kind]()
+    return World(storage, fields, seed, ring=14, **options)
+
+
+def use(world):
+    """Adds, draws and sets priorities, and returns the batch."""
+    batch = world.run(2).buffer.sample(16)
+    if world.buffer.sampler:
+        world.buffer.update_priorities(batch.key, batch.reward)
+    return batch
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loaded_buffer_goes_on_like_the_original(storage, kind, tmp_path):
+    original, twin = make_world(storage, kind), make_world("host", kind)
+    for _ in range(8):
+        use(original), use(twin)
+    original.buffer.save(tmp_path / "saved")
+    with storage_options(storage) as placed:
+        twin.buffer = ReplayBuffer.load(tmp_path / "saved", **placed, relabel=twin.buffer.relabel)
+    for _ in range(3 if storage == "interpreted" else 100):
+        assert_same_batch(use(twin), use(original))
+    assert twin.buffer.stats() == original.buffer.stats()
+    assert [path.name for path in tmp_path.iterdir()] == ["saved"]
+
+
+def test_a_file_is_independent_of_the_storage(storage, tmp_path):
+    world = make_world(storage, "uniform").run(30)
+    world.buffer.save(tmp_path / "saved")
+    world.buffer = ReplayBuffer.load(tmp_path / "saved", device="cpu")
+    world.run(5).check_contents()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])
+def test_copies_are_equal_and_apart(kind, duplicate):
+    original, twin = make_world("host", kind), make_world("host", kind)
+    use(original), use(twin)
+    twin.buffer = duplicate(original.buffer)
+    for _ in range(5):
+        assert_same_batch(use(twin), use(original))
+
+
+def test_a_state_dict_goes_back_in_place(storage, tmp_path):
+    buffer = build(storage, 8, n_step=2, sampler=Prioritized())
+    play(buffer, [1, 2])
+    torch.save(buffer.state_dict(), tmp_path / "state")
+    expected = buffer.sample(8)
+    play(buffer, range(12), start=2)
+    buffer.n_step, buffer.sampler.beta = 1, 1.0
+    buffer.load_state_dict(torch.load(tmp_path / "state"))
+    assert (len(buffer), buffer.n_step, buffer.sampler.beta) == (2, 2, 0.4)
+    assert_same_batch(buffer.sample(8), expected)
+
+
+def test_a_refused_state_changes_nothing():
+    buffer, other = build("host"), build("host", 32, {**SCALARS, "obs": Field((2,), "float32")})
+    play(buffer, [1, 2])
+    damaged = buffer.state_dict()
+    damaged["snapshot"][-12] ^= 1
+    play(buffer, [4], start=2)
+    with pytest.raises(ValueError, match="the checksum of its rows"):
+        buffer.load_state_dict(damaged)
+    with pytest.raises(ValueError, match=r"obs is Field\(\(2,\).* there .* capacity is 32 there and 64"):
+        buffer.load_state_dict(other.state_dict())
+    assert transitions(buffer).reward == [1, 2, 4]
+
+
+def test_only_used_rows_are_written(tmp_path):
+    buffer = build("host", 1_000_000)
+    buffer.save(tmp_path / "empty")
+    play(buffer, [1, 2])
+    buffer.save(tmp_path / "saved")
+    assert (tmp_path / "saved").stat().st_size < 1000
+    assert len(ReplayBuffer.load(tmp_path / "empty")) == 0
+
+
+def test_a_full_disk_leaves_the_old_file(tmp_path):
+    buffer = build("host")
+    play(buffer, [1])
+    buffer.save(tmp_path / "saved")
+    play(buffer, [2], start=1)
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with mock.patch("os.fsync", side_effect=full), pytest.raises(OSError, match="No space"):
+        buffer.save(tmp_path / "saved")
+    assert [path.name for path in tmp_path.iterdir()] == ["saved"]
+    assert len(ReplayBuffer.load(tmp_path / "saved")) == 1
+
+
+def test_hindsight_must_be_passed_again():
+    with pytest.raises(ValueError, match="Pass it again"):
+        ReplayBuffer.load(VERSION_1 / "hindsight.rlbuffer")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_of_version_1_open(kind):
+    """These files are never written again. `expected.json` is what their buffers held."""
+    expected = json.loads((VERSION_1 / "expected.json").read_text())[kind]
+    relabel = KINDS[kind]()[1].get("relabel")
+    buffer = ReplayBuffer.load(VERSION_1 / f"{kind}.rlbuffer", device="cpu", relabel=relabel)
+    assert json.loads(json.dumps(vars(transitions(buffer)))) == expected["transitions"]
+    assert buffer.stats().items() >= expected["stats"].items()
+    batch = buffer.sample(2000)
+    weights = dict(zip(map(str, batch.id.tolist()), batch.weight.tolist(), strict=True))
+    assert weights == pytest.approx(expected["weights"])
+
+
+def with_header(data, change):
+    """The file with another header, under a checksum that is right."""
+    length = struct.unpack_from("<I", data, 12)[0]
+    header = change(data[16 : 16 + length])
+    start = data[:12] + struct.pack("<I", len(header)) + header
+    return start + xxhash.xxh3_64(start).digest() + data[24 + length :]
+
+
+def with_setting(**settings):
+    return lambda data: with_header(data, lambda h: json.dumps(json.loads(h) | settings).encode())
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: b"", "it is empty"),
+        (lambda data: pickle.dumps([1, 2, 3] * 20), "not a saved ReplayBuffer"),
+        (lambda data: data[:5], "cut short"),
+        (lambda data: data[:-1], "cut short: it should have"),
+        (lambda data: data + b"\0", "bytes past its end"),
+        (lambda data: data[:8] + b"\2" + data[9:], "format version 2"),
+        (lambda data: data[:12] + b"\xff" * 4 + data[16:], "past the limit of 1,048,576"),
+        (lambda data: data[:30] + b"!" + data[31:], "checksum of its header"),
+        (lambda data: with_header(data, lambda _: b"[" * 100_000), "nested deeper than the limit"),
+        (lambda data: with_header(data, lambda _: b'"\\' * 400_000), "cannot be loaded"),
+        (lambda data: with_header(data, lambda _: b"[]"), "header is malformed"),
+        (with_setting(used_rows=10**15, capacity=10**15), "cut short: it should have"),
+        (with_setting(sampler={"kind": "os.system"}), "header is malformed"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, damage, message):
+    (tmp_path / "bad").write_bytes(damage((VERSION_1 / "uniform.rlbuffer").read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        ReplayBuffer.load(tmp_path / "bad")
+
+
+def test_a_list_that_points_outside_the_arena_is_refused_despite_its_checksum():
+    buffer = build("host")
+    play(buffer, [1, 2])
+    index = buffer._storage.index
+    index[len(index) - 64] = 10**9
+    with pytest.raises(ValueError, match="lists of transitions are inconsistent"):
+        copy.deepcopy(buffer)
+
+
+def test_ten_thousand_mutated_files_give_an_error_or_the_original(tmp_path):
+    random, path, opened = np.random.default_rng(0), tmp_path / "mutated", 0
+    originals = [(VERSION_1 / f"{kind}.rlbuffer").read_bytes() for kind in list(KINDS)[:3]]
+    for trial in range(10_000):
+        original = originals[trial % 3]
+        data = bytearray(original)
+        at, size = random.integers(len(data) if trial % 2 else 24), random.integers(1, 9)
+        match trial // 6 % 6:
+            case 0:
+                data[at] ^= 1 << random.integers(8)
+            case 1:
+                data[at : at + size] = random.bytes(size)
+            case 2:
+                data[at : at + size] = bytes(size)
+            case 3:
+                del data[at : at + size if trial % 5 else None]
+            case 4:
+                data[at:at] = random.bytes(size)
+            case 5:
+                data[at:] = originals[random.integers(3)][at:]
+        path.write_bytes(data)
+        try:
+            loaded = ReplayBuffer.load(path, device="cpu")
+        except ValueError:
+            continue
+        opened += 1
+        assert loaded.state_dict()["snapshot"].numpy().tobytes() in originals
+    assert 0 < opened < 2000
