@@ -11,11 +11,11 @@ defaults:
 
 # Steps are environment steps, over all environments and ranks.
 seed: 0
-total_steps: 60_000
+total_steps: 80_000
 stop_at_return: null
 learning_starts: 1_000
 random_steps: ${learning_starts}
-batch_size: 128
+batch_size: 64
 replay_ratio: 0.25
 final_beta: 1.0
 prefill: null

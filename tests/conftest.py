@@ -21,3 +21,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """Tests leave the user's plan cache and Minari datasets alone."""
+    for name in ("RLBUFFERS_CACHE_DIR", "MINARI_DATASETS_PATH"):
+        os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))

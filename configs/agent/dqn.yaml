@@ -5,7 +5,8 @@ noisy: false
 atoms: 1
 v_min: -10.0
 v_max: 10.0
-learning_rate: 5.0e-4
+learning_rate: 1.0e-3
+decay_steps: ${total_steps}
 adam_eps: 1.0e-8
 max_grad_norm: null
 target_period: 100

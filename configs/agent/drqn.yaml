@@ -5,7 +5,8 @@ memory: 64
 burn_in: 4
 unroll: 8
 n_step: ${buffer.n_step}
-learning_rate: 5.0e-4
+learning_rate: 1.0e-3
+decay_steps: ${total_steps}
 adam_eps: 1.0e-8
 max_grad_norm: null
 target_period: 100

@@ -6,7 +6,7 @@ defaults:
 _target_: rlbuffers.ReplayBuffer.for_env
 _convert_: all
 capacity: 100_000
-n_step: 3
+n_step: 5
 gamma: 0.99
 storage: auto
 store: null

@@ -3,7 +3,8 @@
 defaults:
   - override /buffer/relabel: hindsight
 
-total_steps: 100_000
+total_steps: 50_000
+batch_size: 128
 env:
   id: rlbuffers.training.tasks:BitFlip-v0
   num_envs: 8
@@ -12,7 +13,6 @@ env:
 network:
   hidden: [256]
 agent:
-  learning_rate: 1.0e-3
   epsilon_end: 0.1
 buffer:
   n_step: 1

@@ -9,5 +9,3 @@ env:
   id: rlbuffers.training.tasks:BlindCartPole-v0
 network:
   hidden: [64]
-agent:
-  learning_rate: 1.0e-3

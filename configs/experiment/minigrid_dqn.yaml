@@ -3,9 +3,9 @@ defaults:
   - override /env: minigrid
   - override /network: grid
 
-total_steps: 40_000
-batch_size: 64
+total_steps: 20_000
 agent:
-  epsilon_steps: 15_000
+  epsilon_steps: 8_000
 buffer:
+  n_step: 3
   gamma: 0.9

@@ -3,6 +3,7 @@ defaults:
   - override /agent: sac
 
 total_steps: 15_000
+batch_size: 128
 replay_ratio: 1.0
 env:
   id: Pendulum-v1

@@ -4,6 +4,7 @@ defaults:
   - override /buffer/sampler: loss_adjusted
 
 total_steps: 20_000
+batch_size: 128
 replay_ratio: 1.0
 env:
   id: Pendulum-v1

@@ -10,11 +10,13 @@ replay_ratio: 0.125
 log_every: 4_000
 agent:
   learning_rate: 3.0e-4
+  decay_steps: null
   adam_eps: 1.875e-5
   target_period: 500
   epsilon_end: 0.01
   epsilon_steps: 100_000
 buffer:
   capacity: 131_072
+  n_step: 3
 eval:
   every: 250_000

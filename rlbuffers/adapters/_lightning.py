@@ -4,23 +4,18 @@
 has a module that joins these to its own.
 """
 
-import contextlib
-import os
-import time
-import uuid
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import torch
-from torch.utils import _pytree as pytree
 
-from rlbuffers.adapters._rollout import Rollout
+from rlbuffers.adapters._buffer_files import STATE_KEY, BufferFiles
+from rlbuffers.adapters._rollout import Rollout, episode_charts, seed_for
 from rlbuffers.memory.field import whole_number
 from rlbuffers.memory.nest import filled, leaf_values, named_fields
 from rlbuffers.memory.transfer import transfer
-from rlbuffers.memory.values import from_stored, to_stored
+from rlbuffers.memory.values import as_array
 from rlbuffers.ops import check
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
@@ -40,3 +35,139 @@ class CheckIndices:
 
     on_save_checkpoint = on_train_epoch_end = on_train_end = _check
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _check
+
+
+class Collect:
+    """Steps `envs` into `buffer` after each training batch, with the module's `act(obs)`.
+
+    `act` gets tensors [N, ...] on the module's device, runs without grad, and returns N actions.
+    warmup_steps: before the first batch, random steps bring the buffer up to this many transitions.
+    steps_per_batch: vector steps after each batch.
+    seed: of the environments; each rank, and each resume, gets another from it.
+    """
+
+    def __init__(
+        self,
+        envs: gym.Env | gym.vector.VectorEnv,
+        buffer: ReplayBuffer,
+        *,
+        warmup_steps: int = 1000,
+        steps_per_batch: int = 1,
+        seed: int | None = None,
+    ) -> None:
+        if isinstance(envs, gym.Env):
+            if autoreset_of(envs):
+                raise ValueError("Collect resets a single environment itself. Drop its Autoreset.")
+            envs = gym.vector.SyncVectorEnv([lambda env=envs: env], autoreset_mode="Disabled")  # type: ignore[misc]
+        if (envs.num_envs, autoreset_of(envs)) != (buffer.num_envs or 1, buffer.autoreset):
+            raise ValueError(
+                f"There are {envs.num_envs} environments with autoreset {autoreset_of(envs)!r}, but "
+                f"the buffer is for {buffer.num_envs or 1} with {buffer.autoreset!r}. "
+                f"Make it with ReplayBuffer.for_env."
+            )
+        self.buffer, self.env_steps = buffer, 0
+        self._rollout, self._seed = Rollout(envs), seed
+        self._warmup_steps = whole_number(warmup_steps, "warmup_steps", 0)
+        self._steps_per_batch = whole_number(steps_per_batch, "steps_per_batch", 1)
+        self._nest = fields_of(envs.single_observation_space, "obs")
+        self._actions = fields_of(envs.single_action_space, "action")
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit" and not callable(getattr(pl_module, "act", None)):
+            raise ValueError(f"Collect needs a method act(obs), and {type(pl_module).__name__} has none.")
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        base = int(torch.randint(2**30, (), device="cpu")) if self._seed is None else self._seed
+        envs, seed = self._rollout.envs, seed_for(base, trainer.global_rank, self.env_steps)
+        self._rollout.reset(seed)
+        envs.action_space.seed(seed)
+        self.buffer.end_episodes()
+        # A buffer that has begun to evict is as warm as it will get.
+        while len(self.buffer) < max(self._warmup_steps, 1) and not self.buffer.stats()["full"]:
+            self._step(trainer, envs.action_space.sample())
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        for _step in range(self._steps_per_batch):
+            values = leaf_values(self._nest, self._rollout.obs, "obs")
+            fields = (field for _, field in named_fields(self._nest, "obs"))
+            tensors = (torch.tensor(v, dtype=f.dtype, device="cpu") for v, f in zip(values, fields, strict=True))
+            with torch.no_grad():
+                action = pl_module.act(transfer(filled(self._nest, tensors), pl_module.device))
+            parts = (as_array(a, "action") for a in leaf_values(self._actions, action, "action"))
+            action = filled(self._actions, parts)
+            for name, value in self._step(trainer, action).items():  # for monitors and the bar
+                pl_module.log(name, value, logger=False, prog_bar=name.endswith("return"))
+
+    def state_dict(self) -> dict[str, int]:
+        return {"env_steps": self.env_steps}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.env_steps = state["env_steps"]
+
+    def _step(self, trainer: Any, action: Any) -> dict[str, float]:
+        charts = episode_charts(self._rollout.step(action))
+        self._rollout.add_to(self.buffer)
+        self.env_steps += self._rollout.envs.num_envs * trainer.world_size
+        for logger in trainer.loggers if charts else []:
+            logger.log_metrics(charts, step=self.env_steps)
+        return charts
+
+
+class ReplayDataModule:
+    """Feeds a LightningModule `steps_per_epoch` batches an epoch, each drawn as its step begins.
+
+    With `length`, batches are sequences, and other options go to `sample_sequences`.
+    Each checkpoint gets the buffer in a file beside it, unless `save_buffer` is false.
+    """
+
+    trainer: Any
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        batch_size: int = 256,
+        steps_per_epoch: int = 1000,
+        *,
+        length: int | None = None,
+        save_buffer: bool = True,
+        **options: bool,
+    ) -> None:
+        super().__init__()
+        if options and length is None:
+            raise ValueError(f"{list(options)} are options of sequences, so they need a length.")
+        self.buffer, self.batch_size = buffer, whole_number(batch_size, "batch_size", 1)
+        self.steps_per_epoch = whole_number(steps_per_epoch, "steps_per_epoch", 1)
+        self._length, self._options = length, options
+        self._files = BufferFiles(buffer) if save_buffer else None
+
+    def setup(self, stage: str) -> None:
+        if self._files and self.trainer:
+            self._files.attach(self.trainer.strategy)
+
+    def train_dataloader(self) -> Iterable[Batch]:
+        return _Draws(self._draw, self.steps_per_epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {STATE_KEY: None} if self._files else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._files and state.get(STATE_KEY) and self.trainer.state.fn == "fit":
+            self._files.restore(state[STATE_KEY], self.trainer)
+
+    def _draw(self) -> Batch:
+        if self._length is None:
+            return self.buffer.sample(self.batch_size)
+        return self.buffer.sample_sequences(self.batch_size, self._length, **self._options)
+
+
+class _Draws:
+    """Lightning reads a loader that has no length one batch ahead, before that step's adds."""
+
+    def __init__(self, draw: Callable[[], Batch], count: int) -> None:
+        self._draw, self._count = draw, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self._draw() for _ in range(self._count))

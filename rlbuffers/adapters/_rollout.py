@@ -58,10 +58,28 @@ class Rollout:
 
     def add_to(self, buffer: ReplayBuffer, **extras: Any) -> None:
         """Adds the latest step."""
-        buffer.add(*self._last, info=self._info, **extras)
+        step = self._last
+        if buffer.num_envs is None:
+            step = pytree.tree_map(lambda part: part[0], step)
+        buffer.add(*step, info=self._info, **extras)
 
     def unfinished(self, env: int) -> Episode:
         return Episode(env, float(self._returns[env]), int(self._lengths[env]))
+
+
+def seed_for(*numbers: int) -> int:
+    """A seed that is unrelated to that of any other numbers, and small enough for every library."""
+    return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0] >> 2)
+
+
+def episode_charts(episodes: list[Episode]) -> dict[str, float]:
+    """The means of the episodes that ended at one step, under their tags."""
+    if not episodes:
+        return {}
+    return {
+        "charts/episodic_return": sum(e.total_reward for e in episodes) / len(episodes),
+        "charts/episodic_length": sum(e.length for e in episodes) / len(episodes),
+    }
 
 
 def _copied(obs: Any) -> Any:

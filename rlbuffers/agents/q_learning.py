@@ -9,13 +9,17 @@ from rlbuffers.agents.learning import Every, adam, descend, target_of, track
 from rlbuffers.memory.field import real_number, whole_number
 from rlbuffers.ops import safe_gather
 
+_LOWEST_RATE = 0.02
+
 
 class QLearner(Agent):
     """Epsilon falls in a line from `epsilon_start` to `epsilon_end` over `epsilon_steps`
-    environment steps. The target network is copied every `target_period` updates."""
+    environment steps. With `decay_steps`, so does the learning rate, to a fiftieth. The target
+    network is copied every `target_period` updates."""
 
     capturable = True
     epsilon: Tensor
+    rate: Tensor
 
     def __init__(
         self,
@@ -23,6 +27,7 @@ class QLearner(Agent):
         *,
         double: bool = True,
         learning_rate: float = 3e-4,
+        decay_steps: int | None = None,
         adam_eps: float = 1e-8,
         max_grad_norm: float | None = None,
         target_period: int = 500,
@@ -37,7 +42,10 @@ class QLearner(Agent):
                 f"{action_space}. For a Box, use SAC or TD3 (agent=sac)."
             )
         self.actions, self.first_action = int(action_space.n), int(action_space.start)
-        self.double_q, self._adam = double, (learning_rate, real_number(adam_eps, "adam_eps", 0))
+        self.double_q, self._adam_eps = double, real_number(adam_eps, "adam_eps", 0)
+        self.learning_rate = real_number(learning_rate, "learning_rate", 0)
+        self.decay_steps = decay_steps and whole_number(decay_steps, "decay_steps", 1)
+        self.register_buffer("rate", torch.tensor(self.learning_rate), persistent=False)
         self.max_grad_norm = real_number(max_grad_norm or 0, "max_grad_norm", 0) or None
         self.target_due = Every(whole_number(target_period, "target_period", 1))
         self.epsilon_start = real_number(epsilon_start, "epsilon_start", 0, 1)
@@ -48,10 +56,13 @@ class QLearner(Agent):
     def on_step(self, env_steps: int) -> None:
         share = min(env_steps / self.epsilon_steps, 1) if self.epsilon_steps else 1
         self.epsilon.fill_(self.epsilon_start + share * (self.epsilon_end - self.epsilon_start))
+        if self.decay_steps:  # a graph reads a tensor anew at each replay, but not a float
+            left = max(1 - env_steps / self.decay_steps, _LOWEST_RATE)
+            self.optimizer.param_groups[0]["lr"] = self.rate.fill_(self.learning_rate * left)
 
     def _adopt(self, online: nn.Module) -> None:
         self.online, self.target = online, target_of(online)
-        self.optimizer = adam(online.parameters(), *self._adam)
+        self.optimizer = adam(online.parameters(), self.learning_rate, self._adam_eps)
 
     def _choose(self, q: Tensor, explore: bool) -> Tensor:
         """Actions [N] for the values [N, actions]."""

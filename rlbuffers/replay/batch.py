@@ -1,6 +1,6 @@
 """`Batch`: the named tensors that a buffer hands out."""
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +19,7 @@ class Batch:
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("keys", "items", "to", "split", "cat"):
+        if name in ("keys", "values", "items", "to", "split", "cat"):
             raise ValueError(f"{name!r} is a method of Batch, so it cannot be a field.")
         super().__setattr__(name, value)
 
@@ -50,6 +50,9 @@ class Batch:
 
     def keys(self) -> KeysView[str]:
         return self.__dict__.keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self.__dict__.values()
 
     def items(self) -> ItemsView[str, Any]:
         return self.__dict__.items()
@@ -124,6 +127,7 @@ def _has_rows(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.dim() > 0
 
 
+Mapping.register(Batch)  # so that libraries that walk collections find its tensors
 pytree.register_pytree_node(
     Batch,
     lambda batch: (list(batch.__dict__.values()), list(batch.__dict__)),

@@ -25,9 +25,16 @@ def read_env(
     fields = {"obs": fields_of(obs, "obs"), "action": fields_of(action, "action")}
     if taken := sorted(fields.keys() & (extras or {}).keys()):
         raise ValueError(f"extras may not have {taken}, which the environment's spaces give.")
+    fields = with_options(fields, store, frame_stack, stack_axis) | dict(extras or {})
+    return {"fields": fields, "num_envs": num_envs, "autoreset": autoreset_of(env)}
+
+
+def with_options(
+    fields: Mapping[str, Nest], store: Any, frame_stack: Any, stack_axis: Any
+) -> dict[str, Any]:
+    """The fields with the options of `for_env` applied to the leaves that they name."""
     if store is not None and not isinstance(store, Mapping):
         raise ValueError(f'store must be a mapping such as {{"obs": "float16"}}, not {store!r}.')
-
     leaves = dict(leaf for name, nest in fields.items() for leaf in named_fields(nest, name))
     stacks = _by_leaf({"obs": frame_stack}, leaves, "frame_stack")
     axes = _by_leaf({"obs": stack_axis}, leaves, "stack_axis")
@@ -41,17 +48,17 @@ def read_env(
             )
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
-    fields = {**filled(fields, iter(changed)), **(extras or {})}
-    return {"fields": fields, "num_envs": num_envs, "autoreset": autoreset_of(env)}
+    return filled(fields, iter(changed))
 
 
-def fields_of(space: gym.Space, name: str) -> Nest:
+def fields_of(space: gym.Space, name: str, keep_float64: bool = False) -> Nest:
     if isinstance(space, spaces.Dict):
-        return {key: fields_of(part, f"{name}.{key}") for key, part in space.items()}
+        return {key: fields_of(part, f"{name}.{key}", keep_float64) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(fields_of(part, f"{name}.{i}") for i, part in enumerate(space))
+        return tuple(fields_of(part, f"{name}.{i}", keep_float64) for i, part in enumerate(space))
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return Field(space.shape or (), kept_as(space.dtype))
+        kept = keep_float64 and space.dtype == "float64"
+        return Field(space.shape or (), space.dtype if kept else kept_as(space.dtype))
     raise ValueError(
         f"{name} is a {type(space).__name__} space, which has no fixed layout in bytes. Drop or "
         f"encode it with a wrapper, such as gymnasium.wrappers.FilterObservation."

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from rlbuffers.training.envs import seed_for
+from rlbuffers.adapters._rollout import seed_for
 from rlbuffers.training.evaluation import Evaluator
 from rlbuffers.training.module import OffPolicy
 from rlbuffers.training.saving import Saving
@@ -37,8 +37,7 @@ class Charts(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         run, stretch = self._run, self._run.stretch
-        for step, total_reward, length in stretch.episodes:
-            values = {"charts/episodic_return": total_reward, "charts/episodic_length": length}
+        for step, values in stretch.episodes.items():
             chart(trainer, values, step)
         steps, seconds = run.progress.env_steps - stretch.first_step, run.tick() - self._seconds
         self._seconds += seconds
@@ -122,7 +121,7 @@ class StepBar(TQDMProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         run, bar = self._run, self.train_progress_bar
-        if returns := [total_reward for _, total_reward, _ in run.stretch.episodes]:
+        if returns := [each["charts/episodic_return"] for each in run.stretch.episodes.values()]:
             self._shown["return"] = f"{sum(returns) / len(returns):.4g}"
         if run.progress.eval_return is not None:
             self._shown["eval"] = f"{run.progress.eval_return:.4g}"

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.envs import registration
 from gymnasium.vector import AutoresetMode, VectorEnv
 
@@ -80,11 +79,6 @@ def is_mujoco(config: EnvConfig) -> bool:
 
 def has_long_episodes(config: EnvConfig) -> bool:
     return is_mujoco(config) or "ale_py" in str(find_spec(config.id).entry_point)
-
-
-def seed_for(*numbers: int) -> int:
-    """A seed that is unrelated to that of any other numbers, and small enough for every library."""
-    return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0] >> 2)
 
 
 def _missing_extra(name: str, extra: str, error: Exception) -> UsageError:

@@ -11,14 +11,13 @@ import torch
 from gymnasium.vector import VectorEnv
 from lightning.pytorch import LightningModule
 
-from rlbuffers.adapters._rollout import Rollout
+from rlbuffers.adapters._rollout import Rollout, episode_charts, seed_for
 from rlbuffers.agents import Agent
 from rlbuffers.ops import check
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training import ranks as many
 from rlbuffers.training.actor import Actor
 from rlbuffers.training.config import RunConfig
-from rlbuffers.training.envs import seed_for
 from rlbuffers.training.errors import RunFailed
 from rlbuffers.training.graphs import make_capturable
 from rlbuffers.training.learner import Learner
@@ -42,7 +41,7 @@ class Stretch:
 
     first_step: int
     seconds: dict[str, float]
-    episodes: list[tuple[int, float, float]]  # a step, and the mean return and length that ended
+    episodes: dict[int, dict[str, float]]  # the charts of those that ended, by step
     losses: dict[str, float]
 
 
@@ -112,7 +111,7 @@ class OffPolicy(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         config, progress = self.config, self.progress
-        self.stretch = Stretch(progress.env_steps, dict.fromkeys(PHASES, 0.0), [], {})
+        self.stretch = Stretch(progress.env_steps, dict.fromkeys(PHASES, 0.0), {}, {})
         intervals = (config.log_every, config.eval.every, config.checkpoint.every_steps)
         end = min(config.total_steps, *((progress.env_steps // n + 1) * n for n in intervals if n))
         if self._first_beta is not None and config.final_beta is not None:
@@ -164,8 +163,7 @@ class OffPolicy(LightningModule):
             raise RunFailed(f"The buffer refused step {steps:,}: {error}") from None
         progress.env_steps += self._stride
         if episodes:
-            _, total_reward, length = (sum(part) / len(episodes) for part in zip(*episodes, strict=True))
-            self.stretch.episodes.append((progress.env_steps, total_reward, length))
+            self.stretch.episodes[progress.env_steps] = episode_charts(episodes)
         times.append(perf_counter())
         for phase, (start, end) in zip(PHASES, itertools.pairwise(times), strict=True):
             self.stretch.seconds[phase] += end - start

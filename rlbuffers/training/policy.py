@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 from omegaconf import DictConfig, OmegaConf
 from torch.utils import _pytree as pytree
 
+from rlbuffers.adapters._rollout import seed_for
 from rlbuffers.agents import Agent
 from rlbuffers.memory.nest import filled, leaf_values, named_fields
 from rlbuffers.memory.pinning import resolve_device
@@ -23,7 +24,7 @@ from rlbuffers.training.actor import Actor
 from rlbuffers.training.callbacks import FINAL
 from rlbuffers.training.checkpoints import CheckpointFolder, load_agent, read_model
 from rlbuffers.training.config import RunConfig, checked_config, resolved
-from rlbuffers.training.envs import make_envs, seed_for
+from rlbuffers.training.envs import make_envs
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.evaluation import Evaluator
 from rlbuffers.training.parts import build_agent

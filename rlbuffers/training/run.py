@@ -16,13 +16,14 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from omegaconf import DictConfig
 
+from rlbuffers.adapters._rollout import seed_for
 from rlbuffers.adapters.lightning import CheckIndices
 from rlbuffers.ops import debug_enabled, set_debug
 from rlbuffers.training import run_folder, typed
 from rlbuffers.training.callbacks import Charts, Evaluations, StepBar
 from rlbuffers.training.checkpoints import CheckpointFolder
 from rlbuffers.training.config import RunConfig, checked_config, resolved
-from rlbuffers.training.envs import has_long_episodes, make_envs, seed_for
+from rlbuffers.training.envs import has_long_episodes, make_envs
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.evaluation import Evaluator
 from rlbuffers.training.module import OffPolicy

@@ -1,0 +1,122 @@
+"""Other libraries' buffers, filled with a workload.
+
+Each gives its modes by name. A mode takes a batch size, and returns obs, action, reward and
+next_obs on the device, having moved the flags too. A benchmark reports the fastest mode.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from benchmarks.workloads import EPISODE, Workload
+
+Mode = Callable[[int], tuple[Tensor, ...]]
+
+
+def empty_sb3(load: Workload, rows: int, device: torch.device, envs: int = 1) -> Any:
+    from stable_baselines3.common.buffers import ReplayBuffer
+
+    obs = spaces.Box(0, 255, load.obs.shape[1:], load.obs.dtype.type)
+    action = spaces.Box(0, 255, load.action.shape[1:]) if load.action.ndim > 1 else spaces.Discrete(256)
+    return ReplayBuffer(rows, obs, action, device, envs)
+
+
+def sb3(load: Workload, rows: int, device: torch.device) -> dict[str, Mode]:
+    buffer = empty_sb3(load, rows, device)
+    for reward in load.rewards(rows):
+        at = slice(int(reward[0]), int(reward[0]) + EPISODE)
+        buffer.observations[at, 0], buffer.next_observations[at, 0] = load.obs, load.next_obs
+        buffer.actions[at, 0], buffer.rewards[at, 0] = load.action.reshape(EPISODE, -1), reward
+        buffer.dones[at, 0] = buffer.timeouts[at, 0] = load.truncated
+    buffer.full = True
+
+    def sample(size: int) -> tuple[Tensor, ...]:
+        batch = buffer.sample(size)
+        return batch.observations, batch.actions, batch.rewards, batch.next_observations
+
+    return {"default": sample}
+
+
+def empty_cpprb(load: Workload, rows: int, prioritized: bool = False, once: bool = False) -> Any:
+    """With `once`, it stores next_obs as the following obs, which halves its memory."""
+    import cpprb
+
+    def field(values: np.ndarray) -> dict[str, Any]:
+        return {"shape": values.shape[1:] or 1, "dtype": values.dtype}
+
+    fields = {"obs": field(load.obs), "act": field(load.action), "rew": {}, "done": {}}
+    fields |= {} if once else {"next_obs": field(load.obs)}
+    kind = cpprb.PrioritizedReplayBuffer if prioritized else cpprb.ReplayBuffer
+    return kind(rows, fields, next_of="obs" if once else None)
+
+
+def cpprb(
+    load: Workload, rows: int, device: torch.device, errors: Tensor | None = None
+) -> dict[str, Mode]:
+    """With `errors`, a mode draws by priority and then updates the priorities from them."""
+    buffer = empty_cpprb(load, rows, errors is not None, once=rows * load.obs[0].nbytes > 2e10)
+    for reward in load.rewards(rows):
+        buffer.add(obs=load.obs, act=load.action, rew=reward, next_obs=load.next_obs, done=0 * reward)
+
+    def sample(size: int) -> tuple[Tensor, ...]:
+        batch = buffer.sample(size)
+        rows = batch.pop("indexes", None)
+        moved = {name: torch.from_numpy(array).to(device) for name, array in batch.items()}
+        if errors is not None:
+            buffer.update_priorities(rows, errors.cpu().numpy())
+        return moved["obs"], moved["act"], moved["rew"], moved["next_obs"]
+
+    return {"default": sample}
+
+
+def torchrl(
+    load: Workload,
+    rows: int,
+    device: torch.device,
+    errors: Tensor | None = None,
+    home: torch.device | str = "cpu",
+) -> dict[str, Mode]:
+    from tensordict import TensorDict
+    from torchrl import data
+
+    def repeated(values: np.ndarray) -> Tensor:
+        episode = torch.from_numpy(values).to(home)
+        return episode.repeat(rows // EPISODE + 1, *[1] * (episode.dim() - 1))
+
+    obs = repeated(load.obs)  # shared with next_obs, so that a million Atari rows fit
+    fields = {
+        "obs": obs[:rows],
+        "next_obs": obs[1 : rows + 1],
+        "action": repeated(load.action)[:rows],
+        "reward": torch.arange(rows, dtype=torch.float32, device=home),
+        "done": repeated(load.truncated)[:rows],
+    }
+    storage = data.TensorStorage(TensorDict(fields, [rows]), device=home)
+    options = {}
+    if errors is not None:
+        options["sampler"] = data.PrioritizedSampler(rows, alpha=0.6, beta=0.4)
+    buffer = data.ReplayBuffer(storage=storage, **options)
+    if errors is not None:
+        buffer.update_priority(torch.arange(rows), torch.ones(rows))
+
+    def sample(size: int, move: Callable[[Any], Any]) -> tuple[Tensor, ...]:
+        batch, info = buffer.sample(size, return_info=True)
+        if errors is not None:
+            batch["weight"] = info["priority_weight"]
+        batch = move(batch)
+        if errors is not None:
+            buffer.update_priority(info["index"], errors.cpu())
+        return batch["obs"], batch["action"], batch["reward"], batch["next_obs"]
+
+    moves = {"plain": lambda batch: batch}
+    if torch.device(home).type != device.type:
+        moves = {
+            "pageable": lambda batch: batch.to(device),
+            "pinned": lambda batch: batch.pin_memory().to(device, non_blocking=True),
+        }
+    return {name: functools.partial(sample, move=move) for name, move in moves.items()}

@@ -1,0 +1,76 @@
+"""The rows that the benchmarks store. A step's reward is its number, so any sample can be checked."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlbuffers import Field, ReplayBuffer
+
+EPISODE = 1000
+
+
+class Workload:
+    """Episodes of 1,000 steps that end by a time limit, and all show the same random frames."""
+
+    def __init__(self, name: str, obs: Field, action: Field, rows: int, batches: list[int]) -> None:
+        self.name, self.rows, self.batches = name, rows, batches
+        self.fields = {"obs": obs, "action": action}
+        random = np.random.default_rng(0)
+
+        def values(field: Field, shape: tuple[int, ...]) -> np.ndarray:
+            dtype = str(field.store).removeprefix("torch.")
+            return random.integers(256, size=(EPISODE, *shape), dtype=np.uint8).astype(dtype)
+
+        frames = values(obs, obs.shape[1:] if obs.stack > 1 else obs.shape)
+        window = (np.arange(EPISODE)[:, None] + np.arange(obs.stack)) % EPISODE
+        self.obs = frames[window].reshape(EPISODE, *obs.shape)
+        self.next_obs, self.action = np.roll(self.obs, -1, 0), values(action, action.shape)
+        self.truncated = np.arange(EPISODE) == EPISODE - 1
+
+    def rewards(self, rows: int) -> Iterator[np.ndarray]:
+        """Those of each episode in turn."""
+        for start in range(0, rows, EPISODE):
+            yield np.arange(start, start + EPISODE, dtype=np.float32)
+
+    def filled(self, rows: int, **options: Any) -> ReplayBuffer:
+        buffer = ReplayBuffer(rows, self.fields, seed=0, **options)
+        for reward in self.rewards(rows):
+            buffer.add_episode(self.obs, self.action, reward, self.next_obs, False, True)
+        return buffer
+
+    def verify(self, who: str, device: torch.device, *batch: Tensor) -> None:
+        """`batch` is obs, action, reward and next_obs."""
+        obs, action, reward, next_obs = batch
+        if any(tensor.device.type != device.type for tensor in batch):
+            raise AssertionError(f"{who} did not deliver to {device}.")
+        step = reward.flatten().long().cpu().numpy() % EPISODE
+        for got, right in ((obs, self.obs), (action, self.action), (next_obs, self.next_obs)):
+            if not np.array_equal(got.cpu().numpy().reshape(right[step].shape), right[step]):
+                raise AssertionError(f"{who} returned wrong data for {self.name}.")
+
+    def bus_bytes(self, batch: int) -> int:
+        """The least that has to cross: each frame once, and the action."""
+        frames = self.fields["obs"].stack
+        return batch * (self.obs[0].nbytes // frames * (frames + 1) + self.action[0].nbytes)
+
+
+def _vectors(name: str, obs: int, action: int, store: str = "float32") -> tuple[Any, ...]:
+    fields = Field((obs,), "float32", store=store), Field((action,), "float32")
+    return name, *fields, 1_000_000, [256, 4096, 32768]
+
+
+_ATARI = Field((4, 84, 84), "uint8", stack=4), Field((), "int64")
+_SPECS = {
+    "atari": ("Atari", *_ATARI, 200_000, [32, 256, 1024]),
+    "halfcheetah": _vectors("HalfCheetah", 17, 6),
+    "humanoid": _vectors("Humanoid", 348, 17),
+    "humanoid16": _vectors("Humanoid, float16", 348, 17, "float16"),
+}
+NAMES = list(_SPECS)
+
+
+def workload(name: str) -> Workload:
+    return Workload(*_SPECS[name])

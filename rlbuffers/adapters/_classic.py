@@ -1,0 +1,108 @@
+"""The buffer interface that Stable-Baselines3 defined, and CleanRL's scripts use too."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from torch import Tensor
+
+from rlbuffers.memory.field import Field, whole_number
+from rlbuffers.memory.nest import filled, leaf_values, named_fields
+from rlbuffers.memory.pinning import resolve_device
+from rlbuffers.memory.values import as_array
+from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.spaces import fields_of, with_options
+
+
+class Classic:
+    """`arena` is the `ReplayBuffer` inside. `buffer_size` counts its rows, for each environment."""
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: Any,
+        n_envs: int,
+        handle_timeout_termination: bool,
+        *,
+        frame_stack: Any,
+        stack_axis: Any,
+        store: Mapping[str, Any] | None,
+        **options: Any,
+    ) -> None:
+        self.n_envs = whole_number(n_envs, "n_envs", 1)
+        self.device = resolve_device(None if device == "auto" else device)
+        self.handle_timeout_termination = handle_timeout_termination
+        action = fields_of(action_space, "action")
+        if not isinstance(action, Field):
+            raise ValueError(f"This interface has flat actions, so it cannot take {action_space}.")
+        fields = {
+            "obs": _obs_fields(observation_space, "obs"),
+            "action": Field((int(np.prod(action.shape)),), action.dtype),
+        }
+        self._fields = with_options(fields, store, frame_stack, stack_axis)
+        stack = max(field.stack for _, field in named_fields(self._fields["obs"], "obs"))
+        self.buffer_size = max(whole_number(buffer_size, "buffer_size", 1) // n_envs, stack + 1)
+        self.arena = ReplayBuffer(
+            self.buffer_size * n_envs, self._fields, num_envs=n_envs, device=self.device, **options
+        )
+        self.pos, self.full = 0, False
+
+    def size(self) -> int:
+        """The transitions that can be drawn, for each environment."""
+        return len(self.arena) // self.n_envs
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        done = self._per_env(done, "done", ())
+        truncated = self._timeouts(infos) if self.handle_timeout_termination else done * 0
+        truncated = np.logical_and(done, truncated)
+        obs, next_obs = self._observation(obs, "obs"), self._observation(next_obs, "next_obs")
+        if truncated.any():
+            next_obs = self._final_observation(obs, next_obs, truncated)
+        action = self._per_env(action, "action", self._fields["action"].shape)
+        reward = self._per_env(reward, "reward", ())
+        self.arena.add(obs, action, reward, next_obs, done * ~truncated, truncated)
+        self.pos = (self.pos + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+
+    def _columns(self, batch: Batch) -> tuple[Any, Tensor, Any, Tensor, Tensor]:
+        """Observations, actions, next observations, dones and rewards. The last two are [B, 1]."""
+        if batch.reward.device != self.device:  # a buffer that was loaded for another device
+            batch = batch.to(self.device)
+        dones = batch.terminated.float().unsqueeze(1)
+        return batch.obs, batch.action, batch.next_obs, dones, batch.reward.unsqueeze(1)
+
+    def _final_observation(self, obs: Any, next_obs: Any, truncated: np.ndarray) -> Any:
+        return next_obs
+
+    def _timeouts(self, infos: Any) -> Any:
+        if isinstance(infos, Mapping):
+            return infos.get("TimeLimit.truncated", False)
+        return [info.get("TimeLimit.truncated", False) for info in infos or [{}]]
+
+    def _observation(self, obs: Any, name: str) -> Any:
+        nest = self._fields["obs"]
+        pairs = zip(named_fields(nest, name), leaf_values(nest, obs, name), strict=True)
+        return filled(nest, (self._per_env(value, n, field.shape) for (n, field), value in pairs))
+
+    def _per_env(self, value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """These libraries add and drop axes of size 1 freely. Any other shape is left to be refused."""
+        array, wanted = as_array(value, name), (self.n_envs, *shape)
+        if array.shape == wanted:
+            return array
+        alike = [n for n in array.shape if n != 1] == [n for n in wanted if n != 1]
+        flat = name == "action" and array.size == np.prod(wanted) and len(array) == self.n_envs
+        return array.reshape(wanted) if alike or flat else array
+
+
+def _obs_fields(space: spaces.Space, name: str) -> Any:
+    """As these libraries keep them: float64 stays, and a Discrete has the shape (1,)."""
+    if isinstance(space, spaces.Dict):
+        return {key: _obs_fields(part, f"{name}.{key}") for key, part in space.items()}
+    field = fields_of(space, name, keep_float64=True)
+    if not isinstance(field, Field):
+        raise ValueError(f"This interface has no tuples, so it cannot take {space}. Use a Dict.")
+    return Field((1,) if isinstance(space, spaces.Discrete) else field.shape, field.dtype)

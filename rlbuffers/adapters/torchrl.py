@@ -1,0 +1,150 @@
+"""`ArenaReplayBuffer`, between TorchRL's collectors and its loss modules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlbuffers.adapters._extras import needs_extra
+from rlbuffers.memory.field import Field, whole_number
+from rlbuffers.memory.values import as_array
+from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.spaces import with_options
+
+with needs_extra("torchrl"):
+    from tensordict import TensorDict, TensorDictBase
+
+Key = tuple[str, ...]
+
+_FLAGS = (("done",), ("terminated",), ("truncated",))
+_OPTIONS = ("n_step", "gamma", "sampler", "device", "storage", "seed")
+
+
+class ArenaReplayBuffer:
+    """Takes steps with the batch size [T] or [environments, T], and lays itself out on the first.
+
+    Keys that are both at the root and under "next" are the observation, and are stored once.
+    `frame_stack`, `stack_axis` and `store` name them as in `ReplayBuffer.for_env`, with dots for
+    nested keys. Other options are `n_step`, `gamma`, `sampler`, `device`, `storage` and `seed`.
+    `arena` is the `ReplayBuffer` inside, or None before the first step.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        batch_size: int | None = None,
+        frame_stack: int | Mapping[str, int] = 1,
+        stack_axis: int | Mapping[str, int] = 0,
+        store: Mapping[str, Any] | None = None,
+        priority_key: str = "td_error",
+        **options: Any,
+    ) -> None:
+        if unknown := [name for name in options if name not in _OPTIONS]:
+            raise ValueError(f"ArenaReplayBuffer cannot honour {', '.join(unknown)}.")
+        self.arena: ReplayBuffer | None = None
+        self.batch_size, self.priority_key = batch_size, priority_key
+        self._capacity, self._options = whole_number(capacity, "capacity", 2), options
+        self._layout = (store, frame_stack, stack_axis)
+        self._keys: dict[str, dict[str, Key]] = {}
+
+    def __len__(self) -> int:
+        return 0 if self.arena is None else len(self.arena)
+
+    def add(self, step: TensorDictBase) -> None:
+        """One step, with the batch size [] or [environments]."""
+        self.extend(step.unsqueeze(-1))
+
+    def extend(self, steps: TensorDictBase) -> None:
+        """Time is the last batch axis. If a step is refused, those before it stay added."""
+        if not isinstance(steps, TensorDictBase) or not steps.batch_dims:
+            raise ValueError("extend takes a TensorDict whose last batch axis is time.")
+        steps = steps.reshape(-1, steps.batch_size[-1])
+        tensors = {(key,) if isinstance(key, str) else key: v for key, v in steps.items(True, True)}
+        for key in (("action",), ("next", "reward"), ("next", "done")):
+            if key not in tensors:
+                raise ValueError(f"The steps lack the key {key}. They have {list(tensors)}.")
+        arena = self.arena if self.arena is not None else self._lay_out(tensors)
+        expected = {key for group in self._keys.values() for key in group.values()}
+        expected |= {("next", *key) for key in self._keys["obs"].values()}
+        if changed := expected ^ _data_keys(tensors):
+            raise ValueError(f"The keys {sorted(changed)} differ from those of the first steps.")
+
+        arrays = {key: as_array(value, ".".join(key)) for key, value in tensors.items()}
+        done = _flat(arrays["next", "done"])
+        terminated = _flat(arrays.get(("next", "terminated"), arrays["next", "done"]))
+        # A collector that splits trajectories pads them, and marks the real steps.
+        real = arrays.get(("collector", "mask"), np.ones(done.shape, bool))
+        for t in range(done.shape[1]):
+            envs = slice(None) if real[:, t].all() else np.flatnonzero(real[:, t])
+            at = {key: array[envs, t] for key, array in arrays.items()}
+            groups = {g: {name: at[key] for name, key in keys.items()} for g, keys in self._keys.items()}
+            next_obs = {name: at["next", *key] for name, key in self._keys["obs"].items()}
+            arena.add(
+                groups.pop("obs"), groups.pop("action")["action"], at["next", "reward"], next_obs,
+                terminated[envs, t], done[envs, t], env_ids=np.arange(len(done))[envs], **groups,
+            )  # fmt: skip
+
+    def sample(self, batch_size: int | None = None) -> TensorDict:
+        """Views of one batch, with `index`, `priority_weight` and `steps_to_next_obs`."""
+        size = self.batch_size if batch_size is None else batch_size
+        if self.arena is None or size is None:
+            raise ValueError("sample needs a batch_size, and steps to have been added.")
+        batch = self.arena.sample(size)
+        data: dict[Key, Tensor] = {("action",): batch.action, ("next", "reward"): batch.reward}
+        for name, key in self._keys["obs"].items():
+            data[key], data["next", *key] = batch.obs[name], batch.next_obs[name]
+        data |= {key: batch.others[name] for name, key in self._keys.get("others", {}).items()}
+        terminated, truncated = batch.terminated.unsqueeze(1), batch.truncated.unsqueeze(1)
+        flags = zip(_FLAGS, (terminated | truncated, terminated, truncated), strict=True)
+        data |= {("next", *key): flag for key, flag in flags}
+        data |= {("index",): batch.key, ("steps_to_next_obs",): batch.steps.unsqueeze(1)}
+        if self.arena.sampler is not None:
+            data["priority_weight",] = batch.weight
+        return TensorDict(data, batch_size=[size], device=self.arena.device)
+
+    def update_priority(self, index: Tensor, priority: Tensor) -> None:
+        if self.arena is None:
+            raise ValueError("There are no priorities before the first step.")
+        self.arena.update_priorities(index, priority)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """From the `priority_key` that a loss module wrote. Of several values, the largest counts."""
+        error = data[self.priority_key].reshape(len(data), -1).abs().amax(1)
+        self.update_priority(data["index"], error)
+
+    def _lay_out(self, tensors: Mapping[Key, Tensor]) -> ReplayBuffer:
+        keys = sorted(_data_keys(tensors) - {("action",)})
+        obs = [key for key in keys if ("next", *key) in keys]
+        others = [key for key in keys if key not in obs and not (key[0] == "next" and key[1:] in obs)]
+        if self._options.get("n_step", 1) != 1 and (late := [k for k in others if k[0] == "next"]):
+            raise ValueError(f"n_step cannot be honoured for {late}, which only 'next' has.")
+        if not obs:
+            raise ValueError('The steps have no observation: no key is also under "next".')
+        groups = {"obs": obs, "action": [("action",)], "others": others}
+        named = {g: {".".join(key): key for key in keys} for g, keys in groups.items() if keys}
+        fields: dict[str, Any] = {
+            group: {name: Field(tensors[key].shape[2:], tensors[key].dtype) for name, key in keys.items()}
+            for group, keys in named.items()
+        }
+        fields["action"] = fields["action"]["action"]
+        fields["reward"] = Field(tensors["next", "reward"].shape[2:], "float32")
+        envs = len(tensors["action",])
+        fields = with_options(fields, *self._layout)
+        self.arena = ReplayBuffer(self._capacity, fields, num_envs=envs, **self._options)
+        self._keys = named
+        return self.arena
+
+
+def _data_keys(tensors: Mapping[Key, Tensor]) -> set[Key]:
+    """Without those that the buffer holds in its own way."""
+    flags = {*_FLAGS, *(("next", *key) for key in _FLAGS)}
+    return set(tensors) - flags - {("reward",), ("next", "reward"), ("collector", "mask")}
+
+
+def _flat(flags: np.ndarray) -> np.ndarray:
+    if flags[0, 0].size != 1:
+        raise ValueError(f"done has the shape {flags.shape[2:]} for one step, but must be one flag.")
+    return flags.reshape(flags.shape[:2])

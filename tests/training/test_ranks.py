@@ -1,0 +1,87 @@
+import socket
+
+import pytest
+import torch
+
+from tests.training.conftest import checkpoints, finish, result_of, start, steps_of
+from tests.training.outside import callback
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def start_nodes(*arguments):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    return [start(*arguments, NODE_RANK=str(node), **meeting) for node in range(2)]
+
+
+def assert_equal_weights_and_different_buffers(folder):
+    first, second = (torch.load(folder / f"kept_{rank}.pt")["weights"] for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    buffers = max((folder / "checkpoints").glob("step_*")).glob("buffer_*")
+    assert len({path.read_bytes() for path in buffers}) == 2
+
+
+def test_two_nodes_learn_cartpole_and_resume(command, tmp_path):
+    lengths = ["total_steps=16000", "learning_starts=1000", "log_every=2000", "eval.every=8000"]
+    settings = ["batch_size=64", "buffer.capacity=2e4", "eval.final_episodes=20", "trainer.num_nodes=2"]
+    for node in start_nodes(*lengths, *settings, callback("Keep", folder=tmp_path), f"hydra.run.dir={tmp_path}"):
+        finish(node)
+    assert_equal_weights_and_different_buffers(tmp_path)
+    assert result_of(tmp_path)["eval_return"] > 100  # a random policy gets 22
+
+    for node in start_nodes(f"resume={tmp_path}", "total_steps=18000"):
+        finish(node)
+    assert_equal_weights_and_different_buffers(tmp_path)
+    assert result_of(tmp_path)["updates"] == 2124  # (18,000 - 8 - 1,000) / 2 ranks * 0.25
+    assert steps_of(tmp_path, "charts/SPS") == list(range(2000, 18001, 2000))
+
+    code, output = command(f"resume={tmp_path}", "trainer.num_nodes=1")
+    assert (code, "has 2 ranks" in output) == (2, True)
+
+
+@pytest.mark.parametrize("how", ["devices", "torchrun"])
+def test_other_ways_to_start_ranks(tmp_path, how):
+    arguments = ["experiment=pendulum_sac", callback("Keep", folder=tmp_path), f"hydra.run.dir={tmp_path}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+    if how == "devices":
+        finish(start(*arguments, "trainer.devices=2", **loopback))
+    else:
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+        finish(start(*arguments, launcher=[*launcher, f"--master-port={free_port()}"], **loopback))
+    assert_equal_weights_and_different_buffers(tmp_path)
+    assert result_of(tmp_path)["env_steps"] == 200
+
+
+@pytest.mark.parametrize(
+    ("name", "codes", "saved"),
+    [("SIGTERM", (143, 143), [120]), ("SIGKILL", (1, -9), []), ("SIGSTOP", (1, None), [])],
+)
+def test_what_happens_to_one_rank_ends_both(tmp_path, name, codes, saved):
+    stop = callback("Signal", step=80, name=name, folder=tmp_path, rank=1)
+    nodes = start_nodes("trainer.num_nodes=2", "rank_timeout=8", stop, f"hydra.run.dir={tmp_path}")
+    try:
+        for node, code in zip(nodes, codes, strict=True):
+            if code is not None:
+                finish(node, code)
+    finally:
+        nodes[1].kill()
+        nodes[1].wait()
+    assert checkpoints(tmp_path) == saved
+
+
+@pytest.mark.gpu
+def test_nccl_averages_gradients_inside_the_graph(tmp_path):
+    kept = {}
+    for strategy in ("ddp", "auto"):
+        folder = tmp_path / strategy
+        options = [f"trainer.strategy={strategy}", "trainer.accelerator=cuda", f"hydra.run.dir={folder}"]
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "VERSION"}
+        output = finish(start(*options, callback("Keep", folder=folder), **loopback))
+        assert ("NCCL version" in output) == (strategy == "ddp")
+        kept[strategy] = torch.load(folder / "kept_0.pt")
+    assert kept["ddp"]["captured"]
+    torch.testing.assert_close(kept["ddp"]["weights"], kept["auto"]["weights"], rtol=0, atol=0)
