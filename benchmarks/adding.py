@@ -42,7 +42,9 @@ def compare(load: Workload, envs: int, rows: int) -> dict[str, Any]:
     theirs = peers.empty_cpprb(load, rows)
     sb3, infos = peers.empty_sb3(load, rows, torch.device("cpu"), envs), [{}] * envs
     times = {
-        "cpprb": timed(lambda o, a, r, n, d, _: theirs.add(obs=o, act=a, rew=r, next_obs=n, done=d)),
+        "cpprb": timed(
+            lambda o, a, r, n, d, _: theirs.add(obs=o, act=a, rew=r, next_obs=n, done=d)
+        ),
         "SB3": timed(lambda o, a, r, n, d, _: sb3.add(o, n, a, r, d, infos)),
     }
     storages = ["pinned", "device", "host"] if on_gpu else ["host"]
@@ -50,7 +52,9 @@ def compare(load: Workload, envs: int, rows: int) -> dict[str, Any]:
         times[storage] = timed(ReplayBuffer(rows, load.fields, num_envs=envs, storage=storage).add)
     if on_gpu and envs > 100:
         tensors = [[torch.from_numpy(part).cuda() for part in step] for step in steps]
-        times["pinned, from CUDA"] = timed(ReplayBuffer(rows, load.fields, num_envs=envs).add, tensors)
+        times["pinned, from CUDA"] = timed(
+            ReplayBuffer(rows, load.fields, num_envs=envs).add, tensors
+        )
     gain = ratio(times["cpprb"], times[storages[0]])
     return {"rows": load.name, "environments": envs, **times, f"{storages[0]} against cpprb": gain}
 
@@ -59,7 +63,9 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print_machine()
     loads = [(workloads.workload("halfcheetah"), 20_000), (workloads.workload("atari"), 10_240)]
-    print_table("add", [compare(load, envs, rows) for load, rows in loads for envs in (1, 32, 1024)])
+    print_table(
+        "add", [compare(load, envs, rows) for load, rows in loads for envs in (1, 32, 1024)]
+    )
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ def main() -> None:
     batch = buffer.sample(8)
     atari.verify("rlbuffers", buffer.device, batch.obs, batch.action, batch.reward, batch.next_obs)
     rise = memory_bytes() - before
-    print(f"{arguments.rows:,} rows of {buffer.storage} storage raised resident memory by {rise / 1e9:.3f} GB")
+    print(f"{arguments.rows:,} rows of {buffer.storage} storage: {rise / 1e9:.3f} GB more resident")
     if arguments.repeats:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             print_table("Saving and loading", saving(buffer, Path(folder), arguments.repeats))

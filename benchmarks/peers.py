@@ -22,7 +22,9 @@ def empty_sb3(load: Workload, rows: int, device: torch.device, envs: int = 1) ->
     from stable_baselines3.common.buffers import ReplayBuffer
 
     obs = spaces.Box(0, 255, load.obs.shape[1:], load.obs.dtype.type)
-    action = spaces.Box(0, 255, load.action.shape[1:]) if load.action.ndim > 1 else spaces.Discrete(256)
+    action = (
+        spaces.Box(0, 255, load.action.shape[1:]) if load.action.ndim > 1 else spaces.Discrete(256)
+    )
     return ReplayBuffer(rows, obs, action, device, envs)
 
 
@@ -61,7 +63,9 @@ def cpprb(
     """With `errors`, a mode draws by priority and then updates the priorities from them."""
     buffer = empty_cpprb(load, rows, errors is not None, once=rows * load.obs[0].nbytes > 2e10)
     for reward in load.rewards(rows):
-        buffer.add(obs=load.obs, act=load.action, rew=reward, next_obs=load.next_obs, done=0 * reward)
+        buffer.add(
+            obs=load.obs, act=load.action, rew=reward, next_obs=load.next_obs, done=0 * reward
+        )
 
     def sample(size: int) -> tuple[Tensor, ...]:
         batch = buffer.sample(size)
@@ -99,7 +103,11 @@ def torchrl(
     storage = data.TensorStorage(TensorDict(fields, [rows]), device=home)
     options = {}
     if errors is not None:
-        options["sampler"] = data.PrioritizedSampler(rows, alpha=0.6, beta=0.4)
+        try:
+            options["sampler"] = data.PrioritizedSampler(rows, alpha=0.6, beta=0.4)
+        except RuntimeError:
+            print("TorchRL is left out: its priority trees are not built for this torch.")
+            return {}
     buffer = data.ReplayBuffer(storage=storage, **options)
     if errors is not None:
         buffer.update_priority(torch.arange(rows), torch.ones(rows))

@@ -39,7 +39,10 @@ def ours(
 
 def compare(load: Workload, rows: int, device: torch.device, prioritized: bool) -> list[dict]:
     on_gpu = device.type == "cuda"
-    makers: dict[str, Callable[..., dict[str, Mode]]] = {"cpprb": peers.cpprb, "TorchRL": peers.torchrl}
+    makers: dict[str, Callable[..., dict[str, Mode]]] = {
+        "cpprb": peers.cpprb,
+        "TorchRL": peers.torchrl,
+    }
     storages = ["pinned"] if on_gpu else ["host"]
     sizes, extra = load.batches, []
     if prioritized:
@@ -53,8 +56,10 @@ def compare(load: Workload, rows: int, device: torch.device, prioritized: bool) 
         makers[ON_DEVICE] = functools.partial(peers.torchrl, home=device)
     makers |= {name: functools.partial(ours, storage=name) for name in storages}
     with ThreadPoolExecutor(len(makers)) as pool:  # filling is mostly page faults
-        filling = {name: pool.submit(make, load, rows, device, *extra) for name, make in makers.items()}
-    contenders = {name: future.result() for name, future in filling.items()}
+        filling = {
+            name: pool.submit(make, load, rows, device, *extra) for name, make in makers.items()
+        }
+    contenders = {name: job.result() for name, job in filling.items() if job.result()}
 
     table = []
     for size in sizes:
@@ -65,7 +70,7 @@ def compare(load: Workload, rows: int, device: torch.device, prioritized: bool) 
             if name in ("pinned", "device"):
                 times[f"{name}, captured"] = _fastest(name, [captured(calls[0])], load, device)
         row: dict[str, Any] = {"rows": load.name, "batch": size, **times}
-        best = min(times[name] for name in host_peers)
+        best = min(times[name] for name in host_peers if name in times)
         for storage in storages[:2]:
             peer = times[ON_DEVICE] if storage == "device" else best
             mine = [times[name] for name in (storage, f"{storage}, captured") if name in times]

@@ -93,7 +93,9 @@ def main() -> None:
 
     table = [row("bytes for each transition", *sizes, sizes[0] / sizes[1])]
     for batch_size in (32, 256):
-        turns = [[steps_per_second(m, batch_size, arguments.steps) for m in models] for _ in range(5)]
+        turns = [
+            [steps_per_second(m, batch_size, arguments.steps) for m in models] for _ in range(5)
+        ]
         theirs, mine = map(statistics.median, zip(*turns, strict=True))
         table.append(row(f"steps a second, batch {batch_size}", theirs, mine, mine / theirs))
     print_table(f"{ENVS} environments, 4 updates for each vector step", table)

@@ -63,7 +63,7 @@ def print_table(title: str, rows: Sequence[dict[str, Any]]) -> None:
 
 def print_machine() -> None:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    print(f"{gpu}, {os.cpu_count()} cores, Python {platform.python_version()}, torch {torch.__version__}")
+    print(gpu, f"{os.cpu_count()} cores", platform.python_version(), torch.__version__, sep=", ")
 
 
 def memory_bytes(kind: str = "VmRSS") -> int:

@@ -1,4 +1,4 @@
-"""The rows that the benchmarks store. A step's reward is its number, so any sample can be checked."""
+"""The rows that benchmarks store. A step's reward is its number, so a sample can be checked."""
 
 from collections.abc import Iterator
 from typing import Any

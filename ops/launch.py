@@ -29,7 +29,9 @@ class Launcher:
     than the launch. This finds it once, so each tensor must keep its dtype from call to call.
     """
 
-    def __init__(self, kernel: Any, device: torch.device, *, num_warps: int = 4, **constants: Any):
+    def __init__(
+        self, kernel: Any, device: torch.device, *, num_warps: int = 4, **constants: Any
+    ) -> None:
         self._kernel = kernel
         self._constants = tuple(constants[name] for name in kernel.arg_names if name in constants)
         self._gpu = device.index if device.type == "cuda" else None

@@ -25,7 +25,9 @@ def profiled(function):
             function()
         torch.cuda.synchronize()
     events = profiler.events()
-    span = next(e.time_range for e in events if e.name == "under_test" and e.device_type.name == "CPU")
+    span = next(
+        e.time_range for e in events if e.name == "under_test" and e.device_type.name == "CPU"
+    )
     inside = [e.name for e in events if span.start <= e.time_range.start <= span.end]
     assert any(e.device_type.name == "CUDA" for e in events), "the profiler saw no GPU work"
     copies = sum("Memcpy HtoD" in event.name for event in events)

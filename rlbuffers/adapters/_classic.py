@@ -60,8 +60,8 @@ class Classic:
         truncated = self._timeouts(infos) if self.handle_timeout_termination else done * 0
         truncated = np.logical_and(done, truncated)
         obs, next_obs = self._observation(obs, "obs"), self._observation(next_obs, "next_obs")
-        if truncated.any():
-            next_obs = self._final_observation(obs, next_obs, truncated)
+        if done.any():
+            next_obs = self._final_observation(obs, next_obs, done != 0)
         action = self._per_env(action, "action", self._fields["action"].shape)
         reward = self._per_env(reward, "reward", ())
         self.arena.add(obs, action, reward, next_obs, done * ~truncated, truncated)
@@ -75,7 +75,7 @@ class Classic:
         dones = batch.terminated.float().unsqueeze(1)
         return batch.obs, batch.action, batch.next_obs, dones, batch.reward.unsqueeze(1)
 
-    def _final_observation(self, obs: Any, next_obs: Any, truncated: np.ndarray) -> Any:
+    def _final_observation(self, obs: Any, next_obs: Any, ended: np.ndarray) -> Any:
         return next_obs
 
     def _timeouts(self, infos: Any) -> Any:
@@ -89,7 +89,7 @@ class Classic:
         return filled(nest, (self._per_env(value, n, field.shape) for (n, field), value in pairs))
 
     def _per_env(self, value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """These libraries add and drop axes of size 1 freely. Any other shape is left to be refused."""
+        """These libraries add and drop axes of size 1 freely. `add` refuses other shapes."""
         array, wanted = as_array(value, name), (self.n_envs, *shape)
         if array.shape == wanted:
             return array

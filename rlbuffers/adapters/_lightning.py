@@ -58,7 +58,7 @@ class Collect:
         if isinstance(envs, gym.Env):
             if autoreset_of(envs):
                 raise ValueError("Collect resets a single environment itself. Drop its Autoreset.")
-            envs = gym.vector.SyncVectorEnv([lambda env=envs: env], autoreset_mode="Disabled")  # type: ignore[misc]
+            envs = gym.vector.SyncVectorEnv([lambda env=envs: env], autoreset_mode="Disabled")
         if (envs.num_envs, autoreset_of(envs)) != (buffer.num_envs or 1, buffer.autoreset):
             raise ValueError(
                 f"There are {envs.num_envs} environments with autoreset {autoreset_of(envs)!r}, but "
@@ -74,7 +74,7 @@ class Collect:
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not callable(getattr(pl_module, "act", None)):
-            raise ValueError(f"Collect needs a method act(obs), and {type(pl_module).__name__} has none.")
+            raise ValueError(f"{type(pl_module).__name__} needs act(obs) for Collect.")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         base = int(torch.randint(2**30, (), device="cpu")) if self._seed is None else self._seed
@@ -90,7 +90,10 @@ class Collect:
         for _step in range(self._steps_per_batch):
             values = leaf_values(self._nest, self._rollout.obs, "obs")
             fields = (field for _, field in named_fields(self._nest, "obs"))
-            tensors = (torch.tensor(v, dtype=f.dtype, device="cpu") for v, f in zip(values, fields, strict=True))
+            tensors = (
+                torch.tensor(v, dtype=f.dtype, device="cpu")
+                for v, f in zip(values, fields, strict=True)
+            )
             with torch.no_grad():
                 action = pl_module.act(transfer(filled(self._nest, tensors), pl_module.device))
             parts = (as_array(a, "action") for a in leaf_values(self._actions, action, "action"))

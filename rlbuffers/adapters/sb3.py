@@ -65,7 +65,8 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             handle_timeout_termination, store=store, storage=storage, seed=seed, **options,
         )  # fmt: skip
         self.observation_space, self.action_space = observation_space, action_space
-        self.obs_shape, self.action_dim = get_obs_shape(observation_space), get_action_dim(action_space)  # type: ignore[assignment]
+        self.obs_shape: Any = get_obs_shape(observation_space)
+        self.action_dim = get_action_dim(action_space)
         self.optimize_memory_usage = optimize_memory_usage
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
@@ -78,16 +79,21 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         else:  # each reward is clipped before they are summed
             batch = _returns(arena.sample_sequences(batch_size, arena.n_step), arena.gamma, env)
         if env is not None and env.norm_obs:
-            batch.obs, batch.next_obs = _normalized(batch.obs, env), _normalized(batch.next_obs, env)
+            batch.obs, batch.next_obs = (
+                _normalized(batch.obs, env),
+                _normalized(batch.next_obs, env),
+            )
         # SB3 applies `dones` itself, and its own gamma where there are no discounts.
-        discounts = None if arena.n_step == 1 else (arena.gamma**batch.steps).to(self.device)[:, None]
+        discounts = (
+            None if arena.n_step == 1 else (arena.gamma**batch.steps).to(self.device)[:, None]
+        )
         is_dict = isinstance(self.observation_space, spaces.Dict)
         kind = DictReplayBufferSamples if is_dict else ReplayBufferSamples
         return kind(*self._columns(batch), discounts)
 
     def reset(self) -> None:
         old = self.arena
-        options = {"n_step": old.n_step, "gamma": old.gamma, "storage": old.storage}
+        options: dict[str, Any] = {"n_step": old.n_step, "gamma": old.gamma, "storage": old.storage}
         old.close()
         self.arena = ReplayBuffer(
             old.capacity, self._fields, num_envs=self.n_envs, device=old.device, **options
@@ -102,7 +108,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         raise NotImplementedError("_get_samples takes positions. Use arena.get(arena.keys()).")
 
-    def _final_observation(self, obs: Any, next_obs: Any, truncated: np.ndarray) -> Any:
+    def _final_observation(self, obs: Any, next_obs: Any, ended: np.ndarray) -> Any:
         """Under `VecNormalize`, SB3 normalises a final observation and then undoes that, with
         rounding and clipping. Its older frames are known exactly from `obs`."""
 
@@ -112,7 +118,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             new = new.copy()
             before, after = (np.moveaxis(stack, field.stack_axis + 1, 1) for stack in (old, new))
             frame = before.shape[1] // field.stack
-            after[truncated, :-frame] = before[truncated, frame:]
+            after[ended, :-frame] = before[ended, frame:]
             return new
 
         return pytree.tree_map(restored, self._fields["obs"], obs, next_obs)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rlbuffers.adapters._extras import needs_extra
@@ -80,7 +79,9 @@ class ArenaReplayBuffer:
         for t in range(done.shape[1]):
             envs = slice(None) if real[:, t].all() else np.flatnonzero(real[:, t])
             at = {key: array[envs, t] for key, array in arrays.items()}
-            groups = {g: {name: at[key] for name, key in keys.items()} for g, keys in self._keys.items()}
+            groups = {
+                g: {name: at[key] for name, key in keys.items()} for g, keys in self._keys.items()
+            }
             next_obs = {name: at["next", *key] for name, key in self._keys["obs"].items()}
             arena.add(
                 groups.pop("obs"), groups.pop("action")["action"], at["next", "reward"], next_obs,
@@ -111,22 +112,27 @@ class ArenaReplayBuffer:
         self.arena.update_priorities(index, priority)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """From the `priority_key` that a loss module wrote. Of several values, the largest counts."""
+        """From the `priority_key` that a loss wrote. Of several values, the largest counts."""
         error = data[self.priority_key].reshape(len(data), -1).abs().amax(1)
         self.update_priority(data["index"], error)
 
     def _lay_out(self, tensors: Mapping[Key, Tensor]) -> ReplayBuffer:
         keys = sorted(_data_keys(tensors) - {("action",)})
         obs = [key for key in keys if ("next", *key) in keys]
-        others = [key for key in keys if key not in obs and not (key[0] == "next" and key[1:] in obs)]
+        others = [
+            key for key in keys if key not in obs and not (key[0] == "next" and key[1:] in obs)
+        ]
         if self._options.get("n_step", 1) != 1 and (late := [k for k in others if k[0] == "next"]):
             raise ValueError(f"n_step cannot be honoured for {late}, which only 'next' has.")
         if not obs:
             raise ValueError('The steps have no observation: no key is also under "next".')
-        groups = {"obs": obs, "action": [("action",)], "others": others}
+        groups: dict[str, list[Key]] = {"obs": obs, "action": [("action",)], "others": others}
         named = {g: {".".join(key): key for key in keys} for g, keys in groups.items() if keys}
         fields: dict[str, Any] = {
-            group: {name: Field(tensors[key].shape[2:], tensors[key].dtype) for name, key in keys.items()}
+            group: {
+                name: Field(tensors[key].shape[2:], tensors[key].dtype)
+                for name, key in keys.items()
+            }
             for group, keys in named.items()
         }
         fields["action"] = fields["action"]["action"]
@@ -146,5 +152,7 @@ def _data_keys(tensors: Mapping[Key, Tensor]) -> set[Key]:
 
 def _flat(flags: np.ndarray) -> np.ndarray:
     if flags[0, 0].size != 1:
-        raise ValueError(f"done has the shape {flags.shape[2:]} for one step, but must be one flag.")
+        raise ValueError(
+            f"done has the shape {flags.shape[2:]} for one step, but must be one flag."
+        )
     return flags.reshape(flags.shape[:2])

@@ -30,8 +30,12 @@ class ActorCritic(Agent):
         tau: float,
     ) -> None:
         super().__init__()
-        continuous = isinstance(action_space, spaces.Box) and action_space.dtype.kind == "f"  # type: ignore[union-attr]
-        if not isinstance(action_space, spaces.Box) or not continuous or not action_space.is_bounded():
+        continuous = isinstance(action_space, spaces.Box) and action_space.dtype.kind == "f"
+        if (
+            not isinstance(action_space, spaces.Box)
+            or not continuous
+            or not action_space.is_bounded()
+        ):
             raise ValueError(
                 f"{type(self).__name__} needs a bounded Box of floats as its action space, but "
                 f"this one is {action_space}. For a Discrete, use DQN (agent=dqn)."

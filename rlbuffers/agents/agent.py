@@ -49,7 +49,7 @@ class Agent(nn.Module):
 
         By default, those that are attributes of the agent, alone or in a list, tuple or dict.
         """
-        found = []
+        found: list[Any] = []
         for value in vars(self).values():
             parts = value.values() if isinstance(value, dict) else value
             found += parts if isinstance(value, dict | list | tuple) else [value]

@@ -70,7 +70,9 @@ class Encoder(nn.Module):
             self.parts.append(nn.Sequential(*layers))
             features += math.prod(shape)
         if convolutions and not images:
-            raise ValueError(f"This network has convolutions, but {space} has no image. Use an MLP.")
+            raise ValueError(
+                f"This network has convolutions, but {space} has no image. Use an MLP."
+            )
         self.hidden = nn.Sequential()
         for size in hidden:
             size = whole_number(size, "each hidden width", 1)

@@ -73,7 +73,7 @@ class QLearner(Agent):
         return action + self.first_action if self.first_action else action
 
     def _taken(self, values: Tensor, action: Tensor) -> Tensor:
-        """The entries of `values`, [..., actions, atoms], for actions as the environment has them."""
+        """The entries of `values`, [..., actions, atoms], for the environment's actions."""
         index = action.long()
         return pick(values, index - self.first_action if self.first_action else index)
 

@@ -38,7 +38,10 @@ class RecurrentDQN(QLearner):
         **options: Any,
     ) -> None:
         super().__init__(action_space, **options)
-        self.memory, self.n_step = whole_number(memory, "memory", 1), whole_number(n_step, "n_step", 1)
+        self.memory, self.n_step = (
+            whole_number(memory, "memory", 1),
+            whole_number(n_step, "n_step", 1),
+        )
         self.burn_in = whole_number(burn_in, "burn_in", 0)
         self.sequence_length = self.burn_in + whole_number(unroll, "unroll", 1)
         self._adopt(_Recurrent(network(observation_space), self.memory, self.actions, dueling))
@@ -46,7 +49,9 @@ class RecurrentDQN(QLearner):
     def initial_state(self, num_envs: int) -> Tensor:
         return self.epsilon.new_zeros(num_envs, self.memory)
 
-    def act(self, obs: Any, state: Tensor, is_first: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
+    def act(
+        self, obs: Any, state: Tensor, is_first: Tensor, explore: bool
+    ) -> tuple[Tensor, Tensor]:
         steps = pytree.tree_map(lambda leaf: leaf[:, None], obs)
         values, state = self.online(steps, state * ~is_first[:, None])
         return self._choose(values[:, 0, :, 0], explore), state
@@ -61,7 +66,9 @@ class RecurrentDQN(QLearner):
             rated = self.target(obs, state)[0][:, 1:]
             choosing = values[:, 1:] if self.double_q else rated
             following = pick(rated, choosing[..., 0].argmax(-1))[..., 0]
-            target = sequence_targets(batch.reward, batch.discount, following, batch.mask, self.n_step)
+            target = sequence_targets(
+                batch.reward, batch.discount, following, batch.mask, self.n_step
+            )
         action = batch.action.masked_fill(~batch.mask, self.first_action)
         q = self._taken(values[:, :-1], action)[..., 0]
         burnt_in = torch.arange(q.shape[1], device=q.device) >= self.burn_in

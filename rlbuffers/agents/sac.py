@@ -44,7 +44,9 @@ class SAC(ActorCritic):
         with torch.no_grad():
             temperature = self.log_temperature.exp()
             action, log_chance = self._draw(batch.next_obs)
-            soft = rate(self.target_critics, batch.next_obs, action).amin(0) - temperature * log_chance
+            soft = (
+                rate(self.target_critics, batch.next_obs, action).amin(0) - temperature * log_chance
+            )
             target = torch.addcmul(batch.reward, batch.discount, soft)
         q = rate(self.critics, batch.obs, self._from_env(batch.action))
         error = q - target

@@ -47,7 +47,10 @@ class TD3(ActorCritic):
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
-            action, limit = self.target_actor(batch.next_obs).float().tanh(), self.target_noise_limit
+            action, limit = (
+                self.target_actor(batch.next_obs).float().tanh(),
+                self.target_noise_limit,
+            )
             noise = (self.target_noise * torch.randn_like(action)).clamp(-limit, limit)
             value = rate(self.target_critics, batch.next_obs, (action + noise).clamp(-1, 1)).amin(0)
             target = torch.addcmul(batch.reward, batch.discount, value)

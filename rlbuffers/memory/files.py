@@ -63,7 +63,7 @@ class MemoryFile(io.RawIOBase):
 
     def readinto(self, target: Any) -> int:
         data = self.array[self._position : self._position + len(target)]
-        target[: len(data)] = memoryview(data)
+        target[: len(data)] = data.data
         self._position += len(data)
         return len(data)
 

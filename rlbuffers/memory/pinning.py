@@ -62,7 +62,9 @@ def resolve_device(device: Any) -> torch.device:
     if resolved.type != "cuda":
         return torch.device("cpu") if resolved.type == "cpu" else resolved
     if not torch.cuda.is_available():
-        raise ValueError(f'device="{device}" was asked for, but torch finds no CUDA GPU. Use "cpu".')
+        raise ValueError(
+            f'device="{device}" was asked for, but torch finds no CUDA GPU. Use "cpu".'
+        )
     index = torch.cuda.current_device() if resolved.index is None else resolved.index
     if index >= torch.cuda.device_count():
         raise ValueError(f"{device} was asked for, but there are {torch.cuda.device_count()} GPUs.")

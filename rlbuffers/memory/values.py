@@ -83,10 +83,8 @@ def _to_float(array: np.ndarray, field: Field, name: str, envs: Any) -> np.ndarr
     worst = np.argmax(np.where(beyond, abs(exact), 0))
     wider = "float32 or bfloat16" if field.store == torch.float16 else "a wider type"
     end = "65504" if field.store == torch.float16 else f"{limit:.4g}"
-    _refuse(
-        array, int(worst), name, envs,
-        f"{type_name(field.store)} ends at {end}.\nStore it as {wider}, or pass overflow=\"clamp\".",
-    )  # fmt: skip
+    remedy = f'Store it as {wider}, or pass overflow="clamp".'
+    _refuse(array, int(worst), name, envs, f"{type_name(field.store)} ends at {end}.\n{remedy}")
 
 
 @np.errstate(over="raise", under="ignore", invalid="ignore")
@@ -119,7 +117,9 @@ def _to_integer(array: np.ndarray, field: Field, name: str, envs: Any) -> np.nda
         remedy = 'Store it as a wider type, or pass overflow="clamp".'
         if dtype == np.bool_:
             _refuse(array, int(outside.argmax()), name, envs, "it must be 0 or 1.")
-        _refuse(array, int(outside.argmax()), name, envs, f"{kind} holds {low} to {high}.\n{remedy}")
+        _refuse(
+            array, int(outside.argmax()), name, envs, f"{kind} holds {low} to {high}.\n{remedy}"
+        )
     inside = np.where(outside, 0, array) if outside.any() else array
     if inside.dtype.kind in "fO":
         broken = np.asarray(inside % 1 != 0, bool)

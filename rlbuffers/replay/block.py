@@ -38,7 +38,9 @@ _FIXED: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
     "is_last": (torch.bool, ()),
 }
 # The numbers of the columns that every block begins with.
-PLAN, KEY, STEPS, DISCOUNT, WEIGHT, TERMINATED, TRUNCATED, MASK, IS_FIRST, IS_LAST, REWARD = range(11)
+PLAN, KEY, STEPS, DISCOUNT, WEIGHT, TERMINATED, TRUNCATED, MASK, IS_FIRST, IS_LAST, REWARD = range(
+    11
+)
 
 _ANY_NEST: Nest = Field((), "bool")
 

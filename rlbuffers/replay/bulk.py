@@ -34,7 +34,9 @@ def fields_of(data: Mapping[str, Any]) -> dict[str, Nest]:
         if isinstance(value, tuple):
             return tuple(read(part, f"{name}.{i}") for i, part in enumerate(value))
         array = value if isinstance(value, torch.Tensor) else as_array(value, name)
-        return Field(tuple(array.shape[1:]), "float32" if name == "reward" else kept_as(array.dtype))
+        return Field(
+            tuple(array.shape[1:]), "float32" if name == "reward" else kept_as(array.dtype)
+        )
 
     skipped = ("next_obs", "terminated", "truncated")
     return {name: read(value, name) for name, value in data.items() if name not in skipped}
@@ -48,7 +50,7 @@ class Steps:
         scalars = dict.fromkeys(("reward", "terminated", "truncated"), _SCALAR)
         nests = {**schema.nests, "next_obs": schema.nests["obs"], **scalars}
         require_keys(data, nests, "The data")
-        self._data, lengths = {}, {}
+        self._data, lengths = {}, dict[str, int]()
         for name, nest in nests.items():
             values = zip(named_fields(nest, name), leaf_values(nest, data[name], name), strict=True)
             arrays = {
@@ -59,7 +61,9 @@ class Steps:
             self._data[name] = filled(nest, iter(arrays.values()))
         self._length = lengths.get("reward", 0)
         if not self._length or set(lengths.values()) != {self._length}:
-            raise ValueError(f"Every argument needs one entry for each step, but they have {lengths}.")
+            raise ValueError(
+                f"Every argument needs one entry for each step, but they have {lengths}."
+            )
         for name in ("terminated", "truncated"):
             if name not in lengths:  # a single flag is that of the last step
                 self._data[name] = np.append(np.zeros(self._length - 1, bool), self._data[name])
@@ -80,5 +84,6 @@ class Steps:
             steps = range(start, min(start + size, self._length))
             parts = [leaf[start : steps.stop] if leaf.ndim else leaf for leaf in leaves]
             chunk = pytree.tree_unflatten(parts, structure)
-            self._inbox.fill(steps, *(chunk.pop(name) for name in _ARGUMENTS), chunk)
+            step: list[Any] = [*(chunk.pop(name) for name in _ARGUMENTS), chunk]
+            self._inbox.fill(steps, *step)
             yield self._inbox, steps

@@ -94,7 +94,11 @@ def _stored(value: Any, field: Field, name: str, shape: tuple[int, ...]) -> Tens
         value = value.detach()
         if holds_exactly(field.store, value.dtype):
             return value.to(field.store)
-        if field.overflow == "clamp" and field.store.is_floating_point and value.is_floating_point():
+        if (
+            field.overflow == "clamp"
+            and field.store.is_floating_point
+            and value.is_floating_point()
+        ):
             limit = torch.finfo(field.store).max
             wide = value.to(torch.promote_types(value.dtype, torch.float32))
             return torch.where(wide.isinf(), wide, wide.clamp(-limit, limit)).to(field.store)

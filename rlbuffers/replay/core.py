@@ -216,7 +216,7 @@ class Core:
 
     @guarded
     def stats(self) -> dict[str, int]:
-        """`size`, `added`, `evicted`, `episodes` begun, `breaks`, and whether all rings are `full`."""
+        """`size`, `added`, `evicted`, `episodes`, `breaks`, and whether every ring is `full`."""
         rings, size = self._writer.rings, len(self)
         added, episodes, breaks = rings.totals.tolist()
         full = bool(rings.envs[:, ix.HEAD].min() >= self._spec.ring)

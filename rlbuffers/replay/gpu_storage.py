@@ -102,7 +102,9 @@ class GpuStorage(Storage):
         block = torch.empty(shaped.nbytes, dtype=torch.uint8, device=self.spec.device)
         if shaped.slots:
             plan(self._tables, self.state if keys is None else self._moved(keys), block, lead)
-            gather(self.arena, self._mirror, self.state, block, shaped.slots, lead[0] * draw.numbers)
+            gather(
+                self.arena, self._mirror, self.state, block, shaped.slots, lead[0] * draw.numbers
+            )
         return layout.batch(block, shaped)
 
     def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
@@ -168,7 +170,9 @@ class GpuStorage(Storage):
         memory = self._host_memory(count * size)
         slots = []
         for start in range(0, count * size, size):
-            views = [view_bytes(memory, *p, start + at) for p, at in zip(parts, offsets, strict=True)]
+            views = [
+                view_bytes(memory, *p, start + at) for p, at in zip(parts, offsets, strict=True)
+            ]
             journal = ix.Journal._make([*(view.numpy() for view in views), np.zeros(3, np.int64)])
             slots.append(_Slot(journal, tuple(views[:3]), views[3]))
         return slots

@@ -72,7 +72,9 @@ def relabel(batch: Batch, hindsight: Hindsight) -> Batch:
         result = function(batch.next_obs["achieved_goal"], batch.next_obs["desired_goal"])
         if not isinstance(result, Tensor) or result.shape != like.shape:
             got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
-            raise ValueError(f"{name} must return a tensor of shape {tuple(like.shape)}, not {got}.")
+            raise ValueError(
+                f"{name} must return a tensor of shape {tuple(like.shape)}, not {got}."
+            )
         return result.detach().to(like.device, like.dtype)
 
     for obs in (batch.obs, batch.next_obs):

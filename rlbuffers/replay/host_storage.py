@@ -29,7 +29,8 @@ class HostStorage(Storage):
         self._tables = (self.index, self.state.numpy(), self.tree.numpy())
         targets, patches, touched = spec.journal_sizes
         self._journal = ix.Journal(
-            self.arena.numpy(), *(np.zeros(n, np.int64) for n in (targets, (patches, 2), touched, 3))
+            self.arena.numpy(),
+            *(np.zeros(n, np.int64) for n in (targets, (patches, 2), touched, 3)),
         )
         self._layouts: dict[Draw, tuple[col.BlockLayout, np.ndarray]] = {}
         self._staged = spec.device != _CPU

@@ -125,7 +125,11 @@ class Inbox:
         nest, name = self._schema.nests["obs"], 'info["final_obs"]'
 
         def entry(each: Any, name: str) -> Any:
-            size = len(each) if isinstance(each, Sized) and getattr(each, "ndim", 1) else None
+            size = (
+                len(each)
+                if isinstance(each, Sized) and getattr(each, "shape", None) != ()
+                else None
+            )
             if size != len(envs):
                 raise ValueError(f"{name} must have an entry for each of {len(envs)} environments.")
             return each[i]

@@ -48,7 +48,9 @@ class Schema:
             given = list(fields) if isinstance(fields, Mapping) else fields
             raise ValueError(f'fields must be a dict with "obs" and "action", but is {given!r}.')
         self.reward = _checked_reward(fields.get("reward", Field((), "float32")))
-        extras = [_checked_extra(name) for name in fields if name not in ("obs", "action", "reward")]
+        extras = [
+            _checked_extra(name) for name in fields if name not in ("obs", "action", "reward")
+        ]
         self.nests: dict[str, Nest] = {
             name: checked_nest(fields[name], name) for name in ("obs", "action", *extras)
         }

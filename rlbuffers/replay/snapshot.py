@@ -55,7 +55,7 @@ def write(buffer: Core, file: Any) -> None:
     def put_all(*parts: Any) -> None:
         for part in parts:
             for chunk in _chunks(torch.as_tensor(part, device=getattr(part, "device", "cpu"))):
-                put(memoryview(chunk.numpy(force=True)))
+                put(chunk.numpy(force=True).data)
 
     header = _encoded_header(buffer)
     put(_PREFIX.pack(MAGIC, VERSION, len(header)) + header)
@@ -170,7 +170,7 @@ class _Reader:
     def _read_into(self, target: Tensor) -> None:
         for chunk in _chunks(target):
             host = chunk if chunk.is_cpu else torch.empty_like(chunk, device="cpu")
-            self._fill(memoryview(host.numpy()))
+            self._fill(host.numpy().data)
             if host is not chunk:
                 chunk.copy_(host)
 
@@ -188,11 +188,13 @@ class _Reader:
         try:
             yield
         except ValueError as error:
-            raise ValueError(f"{self._source} cannot be loaded: {str(error).rstrip('.')}.") from None
+            raise ValueError(
+                f"{self._source} cannot be loaded: {str(error).rstrip('.')}."
+            ) from None
 
 
 def _checked_rows(header: Header, tables: _Tables, used: list[slice]) -> np.ndarray:
-    """The row of each record. A checksum cannot show that the tables agree, and kernels trust them."""
+    """The row of each record. Kernels trust the tables to agree, which no checksum shows."""
 
     def require(condition: Any, what: str) -> None:
         if not np.all(condition):
@@ -222,7 +224,12 @@ def _checked_rows(header: Header, tables: _Tables, used: list[slice]) -> np.ndar
 
 
 def _install(buffer: Core, reader: _Reader) -> None:
-    storage, rings, spec, tables = buffer._storage, buffer._writer.rings, buffer._spec, reader.tables
+    storage, rings, spec, tables = (
+        buffer._storage,
+        buffer._writer.rings,
+        buffer._spec,
+        reader.tables,
+    )
     index, records = storage.index, ix.records(storage.index)
     rings.envs[:], rings.totals[:], rings.last_obs[:] = tables.envs, tables.totals, tables.last_obs
     records[:] = 0

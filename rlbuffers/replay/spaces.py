@@ -79,7 +79,7 @@ def autoreset_of(env: Any) -> str | None:
 
 
 def _stores(store: Mapping[str, Any], leaves: Mapping[str, Field]) -> dict[str, Any]:
-    """A type given for a whole nest goes to those of its leaves that it narrows, within their kind."""
+    """A type given for a whole nest goes to the leaves that it narrows, within their kind."""
     stores = {}
     for path, dtype in _paths(store):
         named = _under(path, leaves, "store")

@@ -1,8 +1,8 @@
 """The layout of the priority tree.
 
-Each node has FAN children: those of node n are FAN * (n + 1) onwards, and nodes 0 to FAN - 1 are the
-top. The leaf of a row is node FIRST_LEAF + row. One float64 array holds the lowest priority under
-each inner node, and then the sum under every node. Zero means that there is no transition.
+Each node has FAN children: those of node n are FAN * (n + 1) onwards, and nodes 0 to FAN - 1 are
+the top. The leaf of a row is node FIRST_LEAF + row. One float64 array holds the lowest priority
+under each inner node, and then the sum under every node. Zero means that there is no transition.
 
 A node is always worked out afresh from its children, never adjusted by a difference, so sums do
 not drift.

@@ -1,4 +1,4 @@
-"""`Actor`: asks an agent for actions. On a GPU, the copy in, `act` and the copy out are one graph."""
+"""`Actor`: asks an agent for actions. On a GPU, `act` and its copies are one graph."""
 
 from typing import Any
 
@@ -86,7 +86,9 @@ class Actor:
         for target, part in zip(self._actions, parts, strict=True):
             if not isinstance(part, Tensor) or part.shape != target.shape:
                 got = tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__
-                raise ValueError(f"act must return a tensor of shape {tuple(target.shape)}, not {got}.")
+                raise ValueError(
+                    f"act must return a tensor of shape {tuple(target.shape)}, not {got}."
+                )
             target.copy_(part, non_blocking=self._done is not None)
         if self._state is not None:
             _copy_nest(self._state, result[1])
@@ -112,6 +114,8 @@ def _batched(nest: Nest, count: int) -> Nest:
 
 
 def _copy_nest(targets: Any, sources: Any) -> None:
-    for target, source in zip(pytree.tree_leaves(targets), pytree.tree_leaves(sources), strict=True):
+    for target, source in zip(
+        pytree.tree_leaves(targets), pytree.tree_leaves(sources), strict=True
+    ):
         if target is not None:
             target.copy_(source, non_blocking=source.is_cuda)

@@ -95,7 +95,7 @@ def step_of(folder: Path) -> int:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """Raises `ValueError` if the manifest or the model is damaged; `UsageError` if it is too new."""
+    """Raises `ValueError` if it or the model is damaged, and `UsageError` if it is too new."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text())
         later = manifest["format"] > FORMAT
@@ -104,7 +104,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{folder} is damaged: {error}.") from None
     if later:
-        raise UsageError(f"{folder} has format {manifest['format']}, so rlbuffers needs an upgrade.")
+        raise UsageError(
+            f"{folder} has format {manifest['format']}, so rlbuffers needs an upgrade."
+        )
     return manifest
 
 

@@ -50,7 +50,9 @@ def _dispatch(arguments: list[str]) -> None:
         if key in ("resume", "evaluate") and value not in ("auto", "null"):
             _open_run(key, value.strip("'\""), arguments)
             return
-    is_helper = any(os.environ.get(name, "0") != "0" for name in ("RANK", "NODE_RANK", "SLURM_PROCID"))
+    is_helper = any(
+        os.environ.get(name, "0") != "0" for name in ("RANK", "NODE_RANK", "SLURM_PROCID")
+    )
     if is_helper:  # rank 0 tells it the folder
         sys.argv += ["hydra.run.dir=.", "hydra.output_subdir=null"]
     hydra.main(f"pkg://{_CONFIGS}", "config", version_base="1.3")(_job)()

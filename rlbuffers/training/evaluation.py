@@ -43,7 +43,7 @@ class Evaluator:
         actor.reset()
         # Each environment owes a fixed number. Taking the first to end would favour short ones.
         owed = np.bincount(np.arange(episodes) % rollout.envs.num_envs).tolist()
-        returns, quiet, steps = [], 0, 0
+        returns, quiet, steps = list[float](), 0, 0
         while len(returns) < episodes:
             if on_step:
                 on_step(rollout)

@@ -52,7 +52,9 @@ class Learner:
         self._sums.zero_()
         self._absences.clear()
         self._updates = 0
-        return {n: s / count for n, s, count in zip(self._names, sums, counts, strict=True) if count}
+        return {
+            n: s / count for n, s, count in zip(self._names, sums, counts, strict=True) if count
+        }
 
     def _draw(self) -> Batch:
         length = self._agent.sequence_length
@@ -71,7 +73,9 @@ class Learner:
     def _learn(self, batch: Batch) -> Tensor | None:
         """Returns `td_error`."""
         outputs = self._agent.update(batch)
-        if not isinstance(outputs, dict) or not all(isinstance(v, Tensor) for v in outputs.values()):
+        if not isinstance(outputs, dict) or not all(
+            isinstance(v, Tensor) for v in outputs.values()
+        ):
             raise ValueError(f"update must return a dict of tensors, but returned {outputs!r}.")
         scalars = {name: value for name, value in outputs.items() if value.dim() == 0}
         self._add_up(scalars)

@@ -116,9 +116,11 @@ class OffPolicy(LightningModule):
         end = min(config.total_steps, *((progress.env_steps // n + 1) * n for n in intervals if n))
         if self._first_beta is not None and config.final_beta is not None:
             share = progress.env_steps / config.total_steps
-            self.buffer.sampler.beta = self._first_beta + share * (config.final_beta - self._first_beta)
+            self.buffer.sampler.beta = self._first_beta + share * (
+                config.final_beta - self._first_beta
+            )
         try:
-            # Ranks must take the same number of steps, so they heed a signal only between stretches.
+            # Ranks must take equal numbers of steps, so they heed signals only between stretches.
             while progress.env_steps < end and not (self.stop_signal and self.ranks.size == 1):
                 self._vector_step()
         except Exception:
@@ -130,7 +132,7 @@ class OffPolicy(LightningModule):
         self.tick()
 
     def _vector_step(self) -> None:
-        """The action is queued first and waited for alone, so the GPU learns while the CPU steps."""
+        """The action is queued first and waited for alone: the GPU learns while the CPU steps."""
         progress, rollout, actor = self.progress, self.rollout, self.actor
         steps = progress.env_steps
         times = [perf_counter()]

@@ -28,7 +28,12 @@ from rlbuffers.training.envs import make_envs
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.evaluation import Evaluator
 from rlbuffers.training.parts import build_agent
-from rlbuffers.training.run import accelerator_of, apply_process_settings, final_episodes, setting_up
+from rlbuffers.training.run import (
+    accelerator_of,
+    apply_process_settings,
+    final_episodes,
+    setting_up,
+)
 from rlbuffers.training.video import Recorder
 
 

@@ -22,6 +22,10 @@ def prefill(buffer: ReplayBuffer, source: str, ranks: Ranks) -> None:
             if number % ranks.size == ranks.rank:
                 buffer.add_episode(*step, **{name: held[name] for name in extras & held.keys()})
                 if buffer.stats()["evicted"]:
-                    raise ValueError(f"it does not fit in {buffer.capacity:,} rows. Raise buffer.capacity.")
+                    raise ValueError(
+                        f"it does not fit in {buffer.capacity:,} rows. Raise buffer.capacity."
+                    )
     except (ValueError, ImportError, FileNotFoundError) as error:
-        raise UsageError(f"prefill={source} is neither a snapshot nor a dataset that can be used: {error}") from None
+        raise UsageError(
+            f"prefill={source} is neither a snapshot nor a dataset that can be used: {error}"
+        ) from None

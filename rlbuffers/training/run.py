@@ -102,7 +102,9 @@ def _assemble(
     options = _trainer_options(config, folder, stack)
     # Rank and device decide the seeds and the buffer, so a first, empty trainer finds them.
     placement = {k: v for k, v in options.items() if k in ("accelerator", "devices", "num_nodes")}
-    probe = Trainer(**placement, strategy=_strategy(config), logger=False, enable_checkpointing=False)
+    probe = Trainer(
+        **placement, strategy=_strategy(config), logger=False, enable_checkpointing=False
+    )
     ranks, device = Ranks(probe.global_rank, probe.world_size), probe.strategy.root_device
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -140,7 +142,9 @@ def _assemble(
     return Trainer(**options, strategy=_strategy(config), callbacks=callbacks), run
 
 
-def _trainer_options(config: RunConfig, folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
+def _trainer_options(
+    config: RunConfig, folder: Path, stack: contextlib.ExitStack
+) -> dict[str, Any]:
     given = {key: value for key, value in config.trainer.items() if value is not None}
     known = typed.parameters(Trainer)[0]
     for key in given:

@@ -135,7 +135,7 @@ class Saving(Checkpoint):
             ) from None
 
     def _restore(self, trainer: Trainer) -> bool:
-        """Takes the newest checkpoint that is whole for every rank. False if there never was one."""
+        """Takes the newest checkpoint that is whole for every rank. False if there is none yet."""
         ranks = self._run.ranks
         candidates = ranks.gather(self._folder.newest_first("step"))[0]
         for position, folder in enumerate(candidates):
@@ -150,14 +150,20 @@ class Saving(Checkpoint):
                 fault = str(error)
             faults = [found for found in ranks.gather(fault) if found]
             if ranks.rank == 0:
-                news = f"Passing over {folder.name}: {faults[0]}" if faults else f"Resuming from {folder}."
+                news = (
+                    f"Passing over {folder.name}: {faults[0]}"
+                    if faults
+                    else f"Resuming from {folder}."
+                )
                 print(news, file=sys.stderr)
             if not faults:
                 for damaged in candidates[:position] if ranks.rank == 0 else []:
                     self._folder.set_aside(damaged)
                 return True
         if candidates:
-            raise UsageError(f"No checkpoint in {self._folder.path} is whole. All were left as they are.")
+            raise UsageError(
+                f"No checkpoint in {self._folder.path} is whole. All were left as they are."
+            )
         return False
 
     def _load(self, trainer: Trainer, folder: Path) -> None:
@@ -166,7 +172,7 @@ class Saving(Checkpoint):
         if len(saved["random_states"]) != run.ranks.size:
             raise UsageError(
                 f"This run has {len(saved['random_states'])} ranks, each with a buffer of its own, "
-                f"so it cannot resume on {run.ranks.size}. Set trainer.devices and num_nodes to match."
+                f"so it cannot resume on {run.ranks.size}. Set trainer.devices and num_nodes."
             )
         load_agent(run.agent, model)
         n_step, gamma = run.buffer.n_step, run.buffer.gamma
@@ -190,7 +196,9 @@ class Saving(Checkpoint):
 def _load_optimizer(optimizer: Any, state: Any, first_then: Any, first_now: Any) -> None:
     before = [dict(group) for group in optimizer.param_groups]
     optimizer.load_state_dict(state)
-    for group, own, then, now in zip(optimizer.param_groups, before, first_then, first_now, strict=True):
+    for group, own, then, now in zip(
+        optimizer.param_groups, before, first_then, first_now, strict=True
+    ):
         # A schedule's values come back, but not over a setting that has been overridden since.
         group.update({key: value for key, value in now.items() if value != then.get(key)})
         # The agent may hold a tensor, such as a learning rate, that it changes in place.

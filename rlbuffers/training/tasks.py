@@ -19,7 +19,9 @@ def blind_cartpole(**options: Any) -> gym.Env:
 
     env = CartPoleEnv(**options)
     limits = np.array([env.x_threshold, env.theta_threshold_radians], np.float32)
-    return gym.wrappers.TransformObservation(env, lambda obs: obs[::2] / limits, spaces.Box(-2, 2, (2,)))
+    return gym.wrappers.TransformObservation(
+        env, lambda obs: obs[::2] / limits, spaces.Box(-2, 2, (2,))
+    )
 
 
 class BitFlip(gym.Env):

@@ -89,7 +89,11 @@ def convert(value: Any, hint: Any, path: str) -> Any:
     if origin is Literal:
         return _require(value in parts, value, f"one of {list(parts)}", path)
     if origin is collections.abc.Callable:
-        return locate(value, path) if isinstance(value, str) else _require(False, value, "a dotted name", path)
+        return (
+            locate(value, path)
+            if isinstance(value, str)
+            else _require(False, value, "a dotted name", path)
+        )
     if origin in (list, collections.abc.Sequence):
         _require(isinstance(value, list), value, "a list", path)
         return [convert(item, parts[0], f"{path}[{i}]") for i, item in enumerate(value)]
@@ -104,7 +108,9 @@ def convert(value: Any, hint: Any, path: str) -> Any:
     if hint is float:
         return float(_require(type(value) in (int, float), value, "a number", path))
     if hint in (bool, str):
-        return _require(type(value) is hint, value, "text" if hint is str else "true or false", path)
+        return _require(
+            type(value) is hint, value, "text" if hint is str else "true or false", path
+        )
     return value
 
 

@@ -38,7 +38,10 @@ def test_the_online_network_picks_and_the_target_rates(double, error):
     set_values(agent.target, [10.0, 4.0])
     assert agent.act(torch.ones(1, 1), None, t([True]), explore=False)[0].tolist() == [6]
     outputs = agent.update(transitions(t([5]), weight=0.5))
-    assert (outputs["td_error"].tolist(), outputs["td_loss"].item()) == ([error], 0.5 * (error - 0.5))
+    assert (outputs["td_error"].tolist(), outputs["td_loss"].item()) == (
+        [error],
+        0.5 * (error - 0.5),
+    )
 
 
 def test_the_target_is_copied_every_period():
@@ -51,17 +54,28 @@ def test_the_target_is_copied_every_period():
 
 
 def test_epsilon_and_the_learning_rate_fall():
-    agent = DQN(VECTOR, spaces.Discrete(4), epsilon_end=0.2, epsilon_steps=100, learning_rate=0.1, decay_steps=200)
+    agent = DQN(
+        VECTOR,
+        spaces.Discrete(4),
+        epsilon_end=0.2,
+        epsilon_steps=100,
+        learning_rate=0.1,
+        decay_steps=200,
+    )
     agent.on_step(50)
     assert agent.optimizer.param_groups[0]["lr"].item() == pytest.approx(0.075)
     torch.manual_seed(0)
-    greedy, explored = (agent.act(torch.ones(4000, 1), None, None, explore)[0] for explore in (False, True))
+    greedy, explored = (
+        agent.act(torch.ones(4000, 1), None, None, explore)[0] for explore in (False, True)
+    )
     assert (explored != greedy).float().mean() == pytest.approx(0.6 * 3 / 4, abs=0.03)
 
 
 def test_a_distribution_is_shifted_shrunk_and_clamped():
     probabilities = t([[0.5, 0.0, 0.5]] * 3)
-    target = categorical_target(t([0.25, 0.0, 5.0]), t([0.5, 0.0, 1.0]), probabilities, t([-1.0, 0, 1]))
+    target = categorical_target(
+        t([0.25, 0.0, 5.0]), t([0.5, 0.0, 1.0]), probabilities, t([-1.0, 0, 1])
+    )
     assert target.tolist() == [[0.125, 0.5, 0.375], [0, 1, 0], [0, 0, 1]]
 
 
@@ -115,7 +129,9 @@ def test_td3_moves_its_actor_at_every_second_update(device):
     assert agent.actor_optimizer.state[agent.actor[1].bias]["step"] == 2
 
 
-@pytest.mark.parametrize(("starts_episode", "reached"), [(False, [False, False, True, True]), (True, [True] * 4)])
+@pytest.mark.parametrize(
+    ("starts_episode", "reached"), [(False, [False, False, True, True]), (True, [True] * 4)]
+)
 def test_no_gradient_reaches_the_burn_in(starts_episode, reached):
     agent = RecurrentDQN(VECTOR, spaces.Discrete(2), network=bare, burn_in=2, unroll=2)
     obs = torch.ones(1, 4, 1, requires_grad=True)
@@ -132,7 +148,9 @@ def test_a_recurrent_agent_forgets_at_an_episodes_start():
 
 
 def test_tables_take_their_sizes_from_the_space():
-    space = spaces.Dict(cell=spaces.Discrete(3, start=-1), pair=spaces.MultiDiscrete([2, 9]), speed=VECTOR)
+    space = spaces.Dict(
+        cell=spaces.Discrete(3, start=-1), pair=spaces.MultiDiscrete([2, 9]), speed=VECTOR
+    )
     encoder = Encoder(space, hidden=(), embedding_size=4)
     obs = {"cell": t([-1]), "pair": t([[1, 8]]), "speed": t([[0.5]])}
     assert encoder(obs).shape == (1, encoder.out_features) == (1, 13)
@@ -142,7 +160,10 @@ def test_tables_take_their_sizes_from_the_space():
 
 def test_an_image_may_have_its_channels_first_or_last():
     image = torch.randint(256, (2, 3, 9, 9), dtype=torch.uint8)
-    first, last = (Encoder(spaces.Box(0, 255, s, np.uint8), hidden=(), convolutions=[[4, 3, 2]]) for s in ((3, 9, 9), (9, 9, 3)))
+    first, last = (
+        Encoder(spaces.Box(0, 255, s, np.uint8), hidden=(), convolutions=[[4, 3, 2]])
+        for s in ((3, 9, 9), (9, 9, 3))
+    )
     last.load_state_dict(first.state_dict())
     conv = first.parts[0][0].layers[0]
     expected = torch.conv2d(image / 255, conv.weight, conv.bias, 2).relu().movedim(1, -1).flatten(1)

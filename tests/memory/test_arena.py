@@ -104,10 +104,18 @@ def test_transfer_keeps_gradients(device):
         ("0::/job", {"job/memory.max": "max", "job/memory.current": "5"}, 8_192_000),
         (
             "0::/job/step",
-            {"job/memory.max": "9000", "job/memory.current": "4000", "job/memory.stat": "inactive_file 500"},
+            {
+                "job/memory.max": "9000",
+                "job/memory.current": "4000",
+                "job/memory.stat": "inactive_file 500",
+            },
             5500,
         ),
-        ("7:cpu:/a\n4:memory:/docker/1", {"memory/memory.limit_in_bytes": "700", "memory/memory.usage_in_bytes": "100"}, 600),
+        (
+            "7:cpu:/a\n4:memory:/docker/1",
+            {"memory/memory.limit_in_bytes": "700", "memory/memory.usage_in_bytes": "100"},
+            600,
+        ),
     ],
 )
 def test_free_memory_heeds_containers(tmp_path, group, files, left):

@@ -67,7 +67,9 @@ def test_a_wrong_range_is_refused(shape, offset, message):
         view_bytes(sixteen("cpu"), torch.float32, shape, offset)
 
 
-@pytest.mark.parametrize("block", [torch.zeros(4), sixteen("cpu").view(4, 4), sixteen("cpu")[::2], b""])
+@pytest.mark.parametrize(
+    "block", [torch.zeros(4), sixteen("cpu").view(4, 4), sixteen("cpu")[::2], b""]
+)
 def test_a_block_is_contiguous_bytes(block):
     with pytest.raises(ValueError, match="1-D uint8"):
         view_bytes(block, torch.uint8, (1,))
@@ -92,7 +94,9 @@ def test_compiled_views_see_writes_to_their_block(device):
 
 def test_compiled_code_checks_the_address():
     odd = torch.from_numpy(np.zeros(17, np.uint8)[1:])
-    compiled = torch.compile(lambda block: view_bytes(block, torch.float32, (2,)) + 1, fullgraph=True)
+    compiled = torch.compile(
+        lambda block: view_bytes(block, torch.float32, (2,)) + 1, fullgraph=True
+    )
     with pytest.raises(ValueError, match="not aligned"):
         compiled(odd)
 

@@ -13,7 +13,9 @@ from tests.replay.exercise import exercise
 
 
 def compile_only(self, programs, *arguments):
-    compiled = self._kernel.warmup(*arguments, *self._constants, grid=(1,), num_warps=self._num_warps)
+    compiled = self._kernel.warmup(
+        *arguments, *self._constants, grid=(1,), num_warps=self._num_warps
+    )
     # A launcher keeps the first form that it gets, so no later call may need another.
     assert self._compiled in (None, compiled)
     self._compiled = compiled

@@ -22,7 +22,9 @@ def exercise(storage):
     for strategy in ("final", "episode"):
         relabel = Hindsight(lambda achieved, desired: achieved[:, 0], strategy=strategy)
         World(storage, GOALS, 0, ring=30, n_step=1, relabel=relabel).run(40).buffer.sample(5)
-    atari = build(storage, 6, {"obs": Field((4, 84, 84), "uint8", stack=4), "action": Field((), "int64")})
+    atari = build(
+        storage, 6, {"obs": Field((4, 84, 84), "uint8", stack=4), "action": Field((), "int64")}
+    )
     black = np.zeros((4, 84, 84), np.uint8)
     for _ in range(8):
         atari.add(black, 0, 0, black, False, False)

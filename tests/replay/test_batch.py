@@ -1,5 +1,6 @@
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -27,7 +28,7 @@ def test_fields_are_contiguous_parts_of_one_block_that_never_overlap(batch):
     assert len({leaf.untyped_storage().data_ptr() for leaf in leaves}) == 1
     assert all(leaf.is_contiguous() and leaf.data_ptr() % 16 == 0 for leaf in leaves)
     spans = sorted((leaf.data_ptr(), leaf.data_ptr() + leaf.nbytes) for leaf in leaves)
-    assert all(end <= start for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
+    assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
     types = [batch[name].dtype for name in ("reward", "discount", "weight", "terminated", "key")]
     assert types == [torch.float32] * 3 + [torch.bool, torch.int64]
 
@@ -59,7 +60,11 @@ def test_a_batch_can_be_saved_pickled_and_moved(batch):
 def test_reading_assigning_and_slicing():
     batch = Batch(x=torch.arange(6), nest={"y": torch.arange(12).view(6, 2)})
     batch["z"], batch.x = batch.x + 1, batch["x"] * 2
-    assert (len(batch), list(batch), batch.z.tolist()) == (6, ["x", "nest", "z"], [1, 2, 3, 4, 5, 6])
+    assert (len(batch), list(batch), batch.z.tolist()) == (
+        6,
+        ["x", "nest", "z"],
+        [1, 2, 3, 4, 5, 6],
+    )
     assert batch[1::3].nest["y"].tolist() == [[2, 3], [8, 9]]
     assert batch[1::3].x.is_contiguous()
     assert [part.x.tolist() for part in batch.split(2)] == [[0, 2, 4], [6, 8, 10]]
@@ -86,5 +91,8 @@ def test_compiled_code_can_sample_and_read_a_batch(make_buffer):
     def target(batch):
         return batch.reward + batch.discount * batch["next_obs"]
 
-    assert torch.compile(target, fullgraph=True, backend="aot_eager")(buffer.sample(2)).tolist() == [3.5] * 2
+    assert (
+        torch.compile(target, fullgraph=True, backend="aot_eager")(buffer.sample(2)).tolist()
+        == [3.5] * 2
+    )
     assert torch.compile(lambda: target(buffer.sample(2)), backend="eager")().tolist() == [3.5] * 2

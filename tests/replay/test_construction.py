@@ -25,7 +25,7 @@ def python(*arguments):
 
 
 def test_importing_loads_no_trainer_no_compiler_and_no_cuda():
-    heavy = "lightning hydra gymnasium numba triton cudnn torch._dynamo".split()
+    heavy = ["lightning", "hydra", "gymnasium", "numba", "triton", "cudnn", "torch._dynamo"]
     code = f"import sys, torch, rlbuffers; print([m for m in {heavy} if m in sys.modules])"
     assert python("-c", f"{code}; print(torch.cuda.is_initialized())").split() == ["[]", "False"]
 
@@ -98,7 +98,9 @@ class Drawing(torch.utils.data.IterableDataset):
 def test_dataloader_workers_get_an_error_and_never_a_stale_copy(start):
     buffer = build("host")
     play(buffer, [1])
-    loader = torch.utils.data.DataLoader(Drawing(buffer), num_workers=1, multiprocessing_context=start)
+    loader = torch.utils.data.DataLoader(
+        Drawing(buffer), num_workers=1, multiprocessing_context=start
+    )
     with pytest.raises(RuntimeError, match="num_workers=0"):
         next(iter(loader))
 

@@ -29,7 +29,13 @@ class Counting(gym.Env):
 
     def step(self, action):
         self.t += 1
-        return {"count": np.array([100.0 * self.episode + self.t])}, 1, self.t == self.length, False, {}
+        return (
+            {"count": np.array([100.0 * self.episode + self.t])},
+            1,
+            self.t == self.length,
+            False,
+            {},
+        )
 
 
 def collect(envs, buffer, steps):

@@ -57,7 +57,9 @@ def test_a_writer_that_laps_the_ring_tears_no_queued_sample(storage, captured, s
         if captured:
             graph.replay()
         batch = static if captured else buffer.sample(64)
-        queued.append((newest, [batch[name].clone() for name in ("action", "obs", "next_obs", "reward")]))
+        queued.append(
+            (newest, [batch[name].clone() for name in ("action", "obs", "next_obs", "reward")])
+        )
         add_frames(buffer, range(newest + 1, newest + 11))
     assert not torch.cuda.current_stream().query(), "the samples must still have been waiting"
     for newest, (action, obs, next_obs, reward) in queued:
@@ -98,7 +100,11 @@ def test_drawing_and_updating_are_one_graph(storage):
     graph.replay()
     buffer.sampler.beta = 2
     graph.replay()
-    assert set(zip(batch.action.tolist(), batch.weight.tolist(), strict=True)) == {(0, 1), (1, 1), (2, 0.25)}
+    assert set(zip(batch.action.tolist(), batch.weight.tolist(), strict=True)) == {
+        (0, 1),
+        (1, 1),
+        (2, 0.25),
+    }
     state = buffer.state_dict()
     graph.replay()
     drawn = batch.key.clone()
@@ -116,7 +122,9 @@ def test_hindsight_and_sequences_can_be_captured():
         ({"relabel": relabel}, lambda buffer: buffer.sample(32)),
         ({}, lambda buffer: buffer.sample_sequences(8, 3, full=True, across_episodes=True)),
     ]:
-        gpu, cpu = (World(s, GOALS, 0, ring=30, n_step=1, **options).run(30) for s in ("pinned", "host"))
+        gpu, cpu = (
+            World(s, GOALS, 0, ring=30, n_step=1, **options).run(30) for s in ("pinned", "host")
+        )
         graph, batch = capture(lambda draw=draw, gpu=gpu: draw(gpu.buffer))
         for _ in range(2):
             graph.replay()
@@ -134,8 +142,14 @@ def test_host_storage_cannot_be_captured():
 @pytest.mark.parametrize(
     ("trouble", "cause"),
     [
-        (mock.patch("rlbuffers.memory.pinning._register", side_effect=PinningError("no pages")), "no pages"),
-        (mock.patch.dict(sys.modules, {"rlbuffers.replay.gpu_storage": None}), "Triton cannot be imported"),
+        (
+            mock.patch("rlbuffers.memory.pinning._register", side_effect=PinningError("no pages")),
+            "no pages",
+        ),
+        (
+            mock.patch.dict(sys.modules, {"rlbuffers.replay.gpu_storage": None}),
+            "Triton cannot be imported",
+        ),
     ],
     ids=["pinning", "triton"],
 )
@@ -193,9 +207,17 @@ def test_rows_past_four_gigabytes():
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_compute_sanitizer_finds_nothing():
-    command = ["compute-sanitizer", "--error-exitcode=9", sys.executable, "-m", "tests.replay.exercise"]
+    command = [
+        "compute-sanitizer",
+        "--error-exitcode=9",
+        sys.executable,
+        "-m",
+        "tests.replay.exercise",
+    ]
     with mock.patch.dict("os.environ", PYTORCH_NO_CUDA_MEMORY_CACHING="1"):  # exact bounds
-        done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=Path(__file__).parents[2], capture_output=True, text=True
+        )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert "every kernel ran" in done.stdout
     assert "ERROR SUMMARY: 0 errors" in done.stdout

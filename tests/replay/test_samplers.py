@@ -153,14 +153,20 @@ def test_what_a_sequence_holds(make_buffer):
     assert alone.discount == [0.5, 0, 0, 0]
 
     across = sequence_from_zero(buffer, 4, across_episodes=True)
-    assert (across.obs, across.is_first, across.is_last) == ([0, 1, 10, 0], [1, 0, 1, 0], [0, 1, 0, 0])
+    assert (across.obs, across.is_first, across.is_last) == (
+        [0, 1, 10, 0],
+        [1, 0, 1, 0],
+        [0, 1, 0, 0],
+    )
 
     world = sequence_from_zero(buffer, 4, across_episodes=True, final_step=True)
     assert (world.obs, world.action, world.mask) == ([0, 1, 2, 10], [0, 1, 0, 10], [1] * 4)
     assert (world.is_last, world.key[2]) == ([0, 0, 1, 0], -1)
 
 
-@pytest.mark.parametrize("sampler", [None, Prioritized(alpha=1, eps=0)], ids=["uniform", "prioritized"])
+@pytest.mark.parametrize(
+    "sampler", [None, Prioritized(alpha=1, eps=0)], ids=["uniform", "prioritized"]
+)
 @pytest.mark.parametrize("short_episodes", [2, 900], ids=["common", "rare"])
 def test_full_windows_keep_their_shares_however_rare(make_buffer, storage, sampler, short_episodes):
     buffer = make_buffer(capacity=2000, sampler=sampler)
@@ -230,7 +236,11 @@ def test_the_goals_of_the_second_step_of_four(make_buffer, strategy, shares):
 
 def test_a_stacked_goal_repeats_one_frame(make_buffer):
     batch = goal_buffer(make_buffer, stack=2, strategy="final", ratio=1).sample(3)
-    assert batch.obs["desired_goal"].tolist() == batch.next_obs["desired_goal"].tolist() == [[4, 4]] * 3
+    assert (
+        batch.obs["desired_goal"].tolist()
+        == batch.next_obs["desired_goal"].tolist()
+        == [[4, 4]] * 3
+    )
 
 
 def test_hindsight_says_what_it_needs(make_buffer):

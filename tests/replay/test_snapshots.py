@@ -97,7 +97,9 @@ def test_a_refused_state_changes_nothing():
     play(buffer, [4], start=2)
     with pytest.raises(ValueError, match="the checksum of its rows"):
         buffer.load_state_dict(damaged)
-    with pytest.raises(ValueError, match=r"obs is Field\(\(2,\).* there .* capacity is 32 there and 64"):
+    with pytest.raises(
+        ValueError, match=r"obs is Field\(\(2,\).* there .* capacity is 32 there and 64"
+    ):
         buffer.load_state_dict(other.state_dict())
     assert transitions(buffer).reward == [1, 2, 4]
 

@@ -224,7 +224,9 @@ def test_bulk_loads_hold_what_adds_would(make_buffer, storage):
     flags = random.random((2, len(kept))) < 0.05
     data = (stacks[kept], kept, random.normal(size=len(kept)), stacks[kept + 1], *flags)
     with storage_options(storage) as placed:
-        loaded = ReplayBuffer.from_transitions(*data, fields={"obs": FRAMES["obs"]}, n_step=3, gamma=0.5, **placed)
+        loaded = ReplayBuffer.from_transitions(
+            *data, fields={"obs": FRAMES["obs"]}, n_step=3, gamma=0.5, **placed
+        )
     added = make_buffer(loaded.capacity, FRAMES, n_step=3)
     for step in zip(*data, strict=True):
         added.add(*step)

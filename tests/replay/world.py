@@ -80,7 +80,9 @@ class World:
 
     def fresh(self, name):
         def draw(field):  # whole numbers that every type holds exactly
-            return np.asarray(self.random.integers(2 if field.store == torch.bool else 120, size=field.shape))
+            return np.asarray(
+                self.random.integers(2 if field.store == torch.bool else 120, size=field.shape)
+            )
 
         return pytree.tree_map(draw, self.fields[name])
 
@@ -134,7 +136,14 @@ class World:
                 self.obs[env] = self.fresh("obs")
                 shown = self.obs[env] if self.autoreset == "same_step" else shown
         flags = {"terminated": terminated, "truncated": truncated}
-        return {"obs": obs, **fields, "reward": reward, "next_obs": shown, **flags, "final_obs": next_obs}
+        return {
+            "obs": obs,
+            **fields,
+            "reward": reward,
+            "next_obs": shown,
+            **flags,
+            "final_obs": next_obs,
+        }
 
     def run(self, steps):
         for _ in range(steps):

@@ -27,8 +27,15 @@ def assert_equal_weights_and_different_buffers(folder):
 
 def test_two_nodes_learn_cartpole_and_resume(command, tmp_path):
     lengths = ["total_steps=16000", "learning_starts=1000", "log_every=2000", "eval.every=8000"]
-    settings = ["batch_size=64", "buffer.capacity=2e4", "eval.final_episodes=20", "trainer.num_nodes=2"]
-    for node in start_nodes(*lengths, *settings, callback("Keep", folder=tmp_path), f"hydra.run.dir={tmp_path}"):
+    settings = [
+        "batch_size=64",
+        "buffer.capacity=2e4",
+        "eval.final_episodes=20",
+        "trainer.num_nodes=2",
+    ]
+    for node in start_nodes(
+        *lengths, *settings, callback("Keep", folder=tmp_path), f"hydra.run.dir={tmp_path}"
+    ):
         finish(node)
     assert_equal_weights_and_different_buffers(tmp_path)
     assert result_of(tmp_path)["eval_return"] > 100  # a random policy gets 22
@@ -45,7 +52,11 @@ def test_two_nodes_learn_cartpole_and_resume(command, tmp_path):
 
 @pytest.mark.parametrize("how", ["devices", "torchrun"])
 def test_other_ways_to_start_ranks(tmp_path, how):
-    arguments = ["experiment=pendulum_sac", callback("Keep", folder=tmp_path), f"hydra.run.dir={tmp_path}"]
+    arguments = [
+        "experiment=pendulum_sac",
+        callback("Keep", folder=tmp_path),
+        f"hydra.run.dir={tmp_path}",
+    ]
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     if how == "devices":
         finish(start(*arguments, "trainer.devices=2", **loopback))
@@ -78,7 +89,11 @@ def test_nccl_averages_gradients_inside_the_graph(tmp_path):
     kept = {}
     for strategy in ("ddp", "auto"):
         folder = tmp_path / strategy
-        options = [f"trainer.strategy={strategy}", "trainer.accelerator=cuda", f"hydra.run.dir={folder}"]
+        options = [
+            f"trainer.strategy={strategy}",
+            "trainer.accelerator=cuda",
+            f"hydra.run.dir={folder}",
+        ]
         loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "VERSION"}
         output = finish(start(*options, callback("Keep", folder=folder), **loopback))
         assert ("NCCL version" in output) == (strategy == "ddp")

@@ -32,7 +32,9 @@ def buffer_of(folder):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in (folder / "checkpoints").rglob("*") if path.is_file()}
+    return {
+        path: path.read_bytes() for path in (folder / "checkpoints").rglob("*") if path.is_file()
+    }
 
 
 def test_a_resumed_run_learns_exactly_what_an_unbroken_one_does(command, tmp_path, device):
@@ -44,15 +46,26 @@ def test_a_resumed_run_learns_exactly_what_an_unbroken_one_does(command, tmp_pat
     assert command(*common, "total_steps=120", f"hydra.run.dir={parts}")[0] == 0
     assert command(f"resume={parts}", "total_steps=280")[0] == 0
     for name in ("state_dict", "optimizers"):
-        first, second = (model_of(f)["rlbuffers"].get(name) or model_of(f)[name] for f in (whole, parts))
-        states = [[o["state"] for o in each] if name == "optimizers" else each for each in (first, second)]
+        first, second = (
+            model_of(f)["rlbuffers"].get(name) or model_of(f)[name] for f in (whole, parts)
+        )
+        states = [
+            [o["state"] for o in each] if name == "optimizers" else each for each in (first, second)
+        ]
         torch.testing.assert_close(*states, rtol=0, atol=0)
-    assert (newest(whole) / "buffer_0.rlbuffer").read_bytes() == (newest(parts) / "buffer_0.rlbuffer").read_bytes()
+    assert (newest(whole) / "buffer_0.rlbuffer").read_bytes() == (
+        newest(parts) / "buffer_0.rlbuffer"
+    ).read_bytes()
     assert result_of(whole)["updates"] == result_of(parts)["updates"]
 
 
-@pytest.mark.parametrize(("name", "code", "saved"), [("SIGTERM", 143, [100, 120]), ("SIGINT", 130, [100, 120]), ("SIGKILL", -9, [100])])
-def test_a_stopped_run_goes_on_with_the_same_charts_and_schedule(command, tmp_path, name, code, saved):
+@pytest.mark.parametrize(
+    ("name", "code", "saved"),
+    [("SIGTERM", 143, [100, 120]), ("SIGINT", 130, [100, 120]), ("SIGKILL", -9, [100])],
+)
+def test_a_stopped_run_goes_on_with_the_same_charts_and_schedule(
+    command, tmp_path, name, code, saved
+):
     stop = callback("Signal", step=120, name=name, folder=tmp_path)
     settings = [STEPS, "+env.kwargs.length=7", "checkpoint.every_steps=100", "checkpoint.keep=9"]
     finish(start(*settings, stop, "total_steps=320", f"hydra.run.dir={tmp_path}"), code)
@@ -92,7 +105,9 @@ def test_checkpoints_can_come_by_the_minute(run, tmp_path):
 
 
 @pytest.mark.parametrize("part", ["agent.ckpt", "buffer_0.rlbuffer", "manifest.json"])
-def test_a_damaged_checkpoint_is_passed_over_and_the_charts_are_not_doubled(command, tmp_path, part):
+def test_a_damaged_checkpoint_is_passed_over_and_the_charts_are_not_doubled(
+    command, tmp_path, part
+):
     command("checkpoint.every_steps=120")
     path = newest(tmp_path) / part
     data = bytearray(path.read_bytes())
@@ -113,13 +128,21 @@ def test_auto_starts_and_then_continues_but_a_plain_start_overwrites_nothing(com
     assert command("resume=auto", "total_steps=240")[0] == 0
     first = result_of(tmp_path)
     assert command("resume=auto", "total_steps=240")[0] == 0
-    assert (checkpoints(tmp_path), result_of(tmp_path)["eval_return"]) == ([200, 240], first["eval_return"])
+    assert (checkpoints(tmp_path), result_of(tmp_path)["eval_return"]) == (
+        [200, 240],
+        first["eval_return"],
+    )
     assert steps_of(tmp_path, "eval/return") == [80, 160, 200, 240]
 
 
 def test_overrides_apply_to_the_saved_config(command, tmp_path):
     command("experiment=pendulum_sac", "total_steps=60")
-    again = ["experiment=pendulum_sac", "total_steps=80", "agent.tau=0.1", "agent.learning_rate=0.5"]
+    again = [
+        "experiment=pendulum_sac",
+        "total_steps=80",
+        "agent.tau=0.1",
+        "agent.learning_rate=0.5",
+    ]
     assert command(f"resume={tmp_path}", *again, "buffer.n_step=2")[0] == 0
     assert model_of(tmp_path)["rlbuffers"]["optimizers"][0]["param_groups"][0]["lr"] == 0.5
     assert buffer_of(tmp_path).n_step == 2
@@ -135,7 +158,9 @@ def test_overrides_apply_to_the_saved_config(command, tmp_path):
         ("totl_steps=5", "Did you mean total_steps"),
     ],
 )
-def test_a_resume_that_changes_shapes_says_which_and_loses_nothing(command, tmp_path, override, message):
+def test_a_resume_that_changes_shapes_says_which_and_loses_nothing(
+    command, tmp_path, override, message
+):
     command()
     before = contents(tmp_path), (tmp_path / "config.yaml").read_text()
     code, output = command(f"resume={tmp_path}", override)
@@ -157,12 +182,25 @@ def test_two_processes_cannot_write_one_run(command, tmp_path):
     ("overrides", "message"),
     [
         (["agent._target_=tests.training.outside.Diverging"], "At step 160, td_loss is nan"),
-        (["agent._target_=tests.training.outside.Diverging", "buffer/sampler=prioritized"], "td_loss is nan"),
-        ([STEPS, "+env.kwargs.crash_at=36"], "crashed at step 140: OSError('the simulator is gone')"),
+        (
+            ["agent._target_=tests.training.outside.Diverging", "buffer/sampler=prioritized"],
+            "td_loss is nan",
+        ),
+        (
+            [STEPS, "+env.kwargs.crash_at=36"],
+            "crashed at step 140: OSError('the simulator is gone')",
+        ),
     ],
 )
-def test_a_failure_names_its_cause_and_replaces_no_checkpoint(command, tmp_path, device, overrides, message):
-    code, output = command(*overrides, "checkpoint.every_steps=40", "checkpoint.keep=1", f"trainer.accelerator={device.type}")
+def test_a_failure_names_its_cause_and_replaces_no_checkpoint(
+    command, tmp_path, device, overrides, message
+):
+    code, output = command(
+        *overrides,
+        "checkpoint.every_steps=40",
+        "checkpoint.keep=1",
+        f"trainer.accelerator={device.type}",
+    )
     assert (code, message in output) == (1, True), output
     assert checkpoints(tmp_path) == [120]
     assert all(tensor.isfinite().all() for tensor in model_of(tmp_path)["state_dict"].values())
@@ -222,5 +260,7 @@ def test_a_snapshot_prefills_a_run(command, tmp_path):
     snapshot = newest(tmp_path / "first") / "buffer_0.rlbuffer"
     assert command(STEPS, f"prefill={snapshot}", "env.num_envs=2", "total_steps=40")[0] == 0
     assert (len(buffer_of(tmp_path)), buffer_of(tmp_path).stats()["episodes"]) == (240, 48)
-    code, output = command(STEPS, f"prefill={snapshot}", "buffer.capacity=100", f"hydra.run.dir={tmp_path}/small")
+    code, output = command(
+        STEPS, f"prefill={snapshot}", "buffer.capacity=100", f"hydra.run.dir={tmp_path}/small"
+    )
     assert (code, "does not fit in 100 rows" in output) == (2, True)

@@ -20,7 +20,9 @@ def weights_after(folder, *overrides):
 def test_the_default_command_learns_cartpole_and_charts_it(tmp_path):
     lengths = ["total_steps=12000", "learning_starts=1000", "log_every=1000", "eval.every=4000"]
     settings = ["batch_size=64", "buffer.capacity=2e4", "eval.final_episodes=20"]
-    output = finish(start(*lengths, *settings, "trainer.enable_progress_bar=true", f"hydra.run.dir={tmp_path}"))
+    output = finish(
+        start(*lengths, *settings, "trainer.enable_progress_bar=true", f"hydra.run.dir={tmp_path}")
+    )
     result = result_of(tmp_path)
     assert json.loads(output.splitlines()[-1]) == result
     assert (result["env_steps"], result["updates"]) == (12000, 2749)
@@ -42,23 +44,35 @@ def test_every_experiment_trains(run, tmp_path, experiment, device):
 
 
 @pytest.mark.parametrize("sampler", ["prioritized", "loss_adjusted"])
-@pytest.mark.parametrize("experiment", ["cartpole_dqn", "pendulum_sac", "pendulum_td3", "blind_cartpole_drqn"])
+@pytest.mark.parametrize(
+    "experiment", ["cartpole_dqn", "pendulum_sac", "pendulum_td3", "blind_cartpole_drqn"]
+)
 def test_every_agent_sets_priorities(run, tmp_path, experiment, sampler):
     run(f"experiment={experiment}", f"buffer/sampler={sampler}", "total_steps=120")
     buffer = ReplayBuffer.load(next(tmp_path.glob("checkpoints/step_*/buffer_0.*")), device="cpu")
     assert len(buffer._storage.tree[-1008:].unique()) > 3
     if sampler == "prioritized":
-        assert [beta for _, beta in charts(tmp_path)["buffer/beta"]] == pytest.approx([0.4, 0.6, 0.8])
+        assert [beta for _, beta in charts(tmp_path)["buffer/beta"]] == pytest.approx(
+            [0.4, 0.6, 0.8]
+        )
 
 
 def test_three_optimisers_count_environment_steps(run, tmp_path, device):
-    result = run(*agent("ThreeOptimizers"), "total_steps=1e3", "log_every=250", "eval.every=null", f"trainer.accelerator={device.type}")
+    result = run(
+        *agent("ThreeOptimizers"),
+        "total_steps=1e3",
+        "log_every=250",
+        "eval.every=null",
+        f"trainer.accelerator={device.type}",
+    )
     assert result["env_steps"] == 1000
     assert steps_of(tmp_path, "losses/loss_2") == [252, 500, 752, 1000]
 
 
 def test_the_seed_decides_the_run_and_zero_is_one(tmp_path):
-    first, again, other = (weights_after(tmp_path / name, f"seed={name[0]}")["weights"] for name in ("0a", "0b", "1"))
+    first, again, other = (
+        weights_after(tmp_path / name, f"seed={name[0]}")["weights"] for name in ("0a", "0b", "1")
+    )
     torch.testing.assert_close(first, again, rtol=0, atol=0)
     assert not torch.equal(first["online.1.linear.bias"], other["online.1.linear.bias"])
 
@@ -104,13 +118,18 @@ def test_lightnings_own_limits_and_precision_apply(run):
 def test_torchs_layers_are_the_same_network(tmp_path):
     grid = ["experiment=minigrid_dqn", "total_steps=60", "eval.final_episodes=1"]
     ours = weights_after(tmp_path / "ours", *grid)["weights"]
-    theirs = weights_after(tmp_path / "theirs", *grid, "network/conv=torch", "network/embedding=torch")
+    theirs = weights_after(
+        tmp_path / "theirs", *grid, "network/conv=torch", "network/embedding=torch"
+    )
     torch.testing.assert_close(ours, theirs["weights"], rtol=0, atol=1e-4)
 
 
 def test_multirun_gives_each_job_a_folder(command, tmp_path):
-    assert command("--multirun", "seed=0,1", "total_steps=40,80", f"hydra.sweep.dir={tmp_path}")[0] == 0
-    assert [result_of(tmp_path / str(job))["env_steps"] for job in range(4)] == [40, 80, 40, 80]
+    assert (
+        command("--multirun", "seed=0,1", "total_steps=40,80", f"hydra.sweep.dir={tmp_path}")[0]
+        == 0
+    )
+    assert [result_of(tmp_path / str(job))["env_steps"] for job in range(4)] == [40, 40, 80, 80]
 
 
 @pytest.mark.parametrize(
@@ -157,9 +176,13 @@ def test_cuda_where_there_is_none(command):
     [("pong_dqn", "ale_py", "atari"), ("halfcheetah_sac", "mujoco", "mujoco")],
 )
 def test_a_missing_extra_is_named(tmp_path, experiment, package, extra):
-    (tmp_path / f"{package}.py").write_text(f"raise ModuleNotFoundError('No module named {package}')")
+    (tmp_path / f"{package}.py").write_text(
+        f"raise ModuleNotFoundError('No module named {package}')"
+    )
     path = f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
-    output = finish(start(f"experiment={experiment}", f"hydra.run.dir={tmp_path}", PYTHONPATH=path), 2)
+    output = finish(
+        start(f"experiment={experiment}", f"hydra.run.dir={tmp_path}", PYTHONPATH=path), 2
+    )
     assert f'pip install ".[{extra}]"' in output
     assert "Traceback" not in output
 
@@ -188,7 +211,9 @@ def test_an_id_outside_the_space_stops_the_run_with_the_layers_name(command, dev
 )
 def test_capture_changes_nothing_that_is_learned(tmp_path, overrides):
     common = [*overrides.split(), "trainer.accelerator=cuda"]
-    captured, eager = (weights_after(tmp_path / c, f"capture={c}", *common) for c in ("true", "false"))
+    captured, eager = (
+        weights_after(tmp_path / c, f"capture={c}", *common) for c in ("true", "false")
+    )
     assert (captured["captured"], eager["captured"]) == (True, False)
     torch.testing.assert_close(captured["weights"], eager["weights"], rtol=0, atol=1e-6)
 

@@ -39,31 +39,37 @@ def programs_for(count: int, tile: int) -> int:
 
 
 @triton.jit
-def column(block, slots, BEFORE: tl.constexpr, NUMBER: tl.constexpr, DTYPE: tl.constexpr):
+def column(
+    block: tl.tensor,
+    slots: tl.tensor,
+    BEFORE: tl.constexpr,
+    NUMBER: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
     """A typed pointer to a column of the block: see `block.column_offset`."""
     start = (slots * BEFORE // ALIGNMENT + NUMBER) * ALIGNMENT
     return (block + start).to(tl.pointer_type(DTYPE))
 
 
 @triton.jit
-def setting(words, WORD: tl.constexpr):
+def setting(words: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
     """A float64 word of the header or the state."""
     return tl.load(words + WORD).to(tl.float64, bitcast=True)
 
 
 @triton.jit
-def record(index, row):
+def record(index: tl.tensor, row: tl.tensor) -> tl.tensor:
     """A pointer to the row's record."""
     return index + HEADER + row * tl.load(index + RECORD)
 
 
 @triton.jit
-def age_of(index, row, mask):
+def age_of(index: tl.tensor, row: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(record(index, row).to(tl.pointer_type(tl.int32)) + AGE, mask=mask, other=0)
 
 
 @triton.jit
-def shifted(index, row, by):
+def shifted(index: tl.tensor, row: tl.tensor, by: tl.tensor) -> tl.tensor:
     """The row `by` rows on in the same ring. `by` is at most one lap, either way."""
     ring = tl.load(index + RING)
     place = (row.to(tl.int32) % ring.to(tl.int32)).to(tl.int64) + by
@@ -71,7 +77,7 @@ def shifted(index, row, by):
 
 
 @triton.jit
-def holds(index, key, mask):
+def holds(index: tl.tensor, key: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Whether the key names a transition that is still there."""
     mask = mask & (key >= 0)
     mark = tl.load(record(index, key % tl.load(index + ROWS)), mask=mask, other=0)

@@ -56,7 +56,15 @@ class Job(NamedTuple):
 
 
 @kernel
-def _gather(arena, index, state, block, slots: tl.int64, drawn: tl.int64, JOBS: tl.constexpr):
+def _gather(
+    arena: tl.tensor,
+    index: tl.tensor,
+    state: tl.tensor,
+    block: tl.tensor,
+    slots: tl.int64,
+    drawn: tl.int64,
+    JOBS: tl.constexpr,
+) -> None:
     program = tl.program_id(0).to(tl.int64)
     if program == 0:  # the plan is made, so its random numbers are used up
         tl.store(state + DRAWN, tl.load(state + DRAWN) + drawn)
@@ -66,13 +74,29 @@ def _gather(arena, index, state, block, slots: tl.int64, drawn: tl.int64, JOBS: 
 
 @triton.jit
 def _copy(
-    arena, index, block, slots, program,
-    STORED: tl.constexpr, WANTED: tl.constexpr, OFFSET: tl.constexpr, ROW_WORDS: tl.constexpr,
-    WORDS: tl.constexpr, INNER: tl.constexpr, STACK: tl.constexpr, SOURCE: tl.constexpr,
-    BEFORE: tl.constexpr, NUMBER: tl.constexpr, NEXT_BEFORE: tl.constexpr,
-    NEXT_NUMBER: tl.constexpr, FRAMES: tl.constexpr, REACH: tl.constexpr, TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr, CHUNKS: tl.constexpr,
-):  # fmt: skip
+    arena: tl.tensor,
+    index: tl.tensor,
+    block: tl.tensor,
+    slots: tl.tensor,
+    program: tl.tensor,
+    STORED: tl.constexpr,
+    WANTED: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
+    WORDS: tl.constexpr,
+    INNER: tl.constexpr,
+    STACK: tl.constexpr,
+    SOURCE: tl.constexpr,
+    BEFORE: tl.constexpr,
+    NUMBER: tl.constexpr,
+    NEXT_BEFORE: tl.constexpr,
+    NEXT_NUMBER: tl.constexpr,
+    FRAMES: tl.constexpr,
+    REACH: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> tl.tensor:
     """Does the job's share of `program`, and returns its number among the later jobs' programs."""
     programs = (slots + TILE_ROWS - 1) // TILE_ROWS * FRAMES * CHUNKS
     if (program >= 0) & (program < programs):
@@ -111,8 +135,16 @@ def _copy(
 
 @triton.jit
 def _store(
-    out, slot, place, word, value, used, WORDS: tl.constexpr, INNER: tl.constexpr, STACK: tl.constexpr
-):
+    out: tl.tensor,
+    slot: tl.tensor,
+    place: tl.tensor,
+    word: tl.tensor,
+    value: tl.tensor,
+    used: tl.tensor,
+    WORDS: tl.constexpr,
+    INNER: tl.constexpr,
+    STACK: tl.constexpr,
+) -> None:
     within = word if INNER == WORDS else word // INNER * (STACK * INNER) + word % INNER
     start = slot * (STACK * WORDS) + place * INNER
     inside = (used & (place >= 0) & (place < STACK))[:, None] & (word < WORDS)
@@ -126,7 +158,7 @@ def _bits(number: int) -> Any:
 
 
 @triton.jit
-def _widened(value, STORED: tl.constexpr, WANTED: tl.constexpr):
+def _widened(value: tl.tensor, STORED: tl.constexpr, WANTED: tl.constexpr) -> tl.tensor:
     if STORED != WANTED:
         if STORED == _BFLOAT16:
             value = (value.to(tl.uint32) << 16).to(tl.float32, bitcast=True)

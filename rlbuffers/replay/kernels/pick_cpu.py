@@ -27,7 +27,9 @@ def random_fraction(state: np.ndarray, number: int) -> float:
 
 
 @inlined
-def pick_row(index: np.ndarray, state: np.ndarray, tree: np.ndarray, source: int, number: int) -> int:
+def pick_row(
+    index: np.ndarray, state: np.ndarray, tree: np.ndarray, source: int, number: int
+) -> int:
     if source != PRIORITY:
         return index[index[ix.LIST] + random_bits(state, number) % index[ix.COUNT]]
     first_leaf = index[ix.FIRST_LEAF]

@@ -17,7 +17,7 @@ from rlbuffers.replay.kernels.common_gpu import (
 
 
 @triton.jit
-def random_bits(state, number):
+def random_bits(state: tl.tensor, number: tl.tensor) -> tl.tensor:
     """63 random bits: those at `number` in the unused part of the stream, which is SplitMix64."""
     z = (tl.load(state + DRAWN) + number).to(tl.uint64, bitcast=True) * 0x9E3779B97F4A7C15
     z += tl.load(state + SEED).to(tl.uint64, bitcast=True)
@@ -27,13 +27,15 @@ def random_bits(state, number):
 
 
 @triton.jit
-def random_fraction(state, number):
+def random_fraction(state: tl.tensor, number: tl.tensor) -> tl.tensor:
     """From 0 up to 1."""
     return (random_bits(state, number) >> 10).to(tl.float64) * (2.0**-53)
 
 
 @triton.jit
-def pick_row(index, state, tree, SOURCE: tl.constexpr, number):
+def pick_row(
+    index: tl.tensor, state: tl.tensor, tree: tl.tensor, SOURCE: tl.constexpr, number: tl.tensor
+) -> tl.tensor:
     """A live row for each entry of the vector `number`. In an empty buffer, row 0."""
     if SOURCE == PRIORITY:
         first_leaf = tl.load(index + FIRST_LEAF)
@@ -52,7 +54,9 @@ def pick_row(index, state, tree, SOURCE: tl.constexpr, number):
 
 
 @triton.jit
-def descend(tree, first_leaf, node, left):
+def descend(
+    tree: tl.tensor, first_leaf: tl.tensor, node: tl.tensor, left: tl.tensor
+) -> tuple[tl.tensor, ...]:
     """The child in whose share `left` falls, and what is left within it.
 
     Where rounding leaves too much, it is the last child that has a share: never an empty one.
@@ -67,12 +71,12 @@ def descend(tree, first_leaf, node, left):
 
 
 @triton.jit
-def priority_of(index, tree, row):
+def priority_of(index: tl.tensor, tree: tl.tensor, row: tl.tensor) -> tl.tensor:
     return tl.load(tree + 2 * tl.load(index + FIRST_LEAF) + row)
 
 
 @triton.jit
-def weight_of(index, tree, SOURCE: tl.constexpr, row):
+def weight_of(index: tl.tensor, tree: tl.tensor, SOURCE: tl.constexpr, row: tl.tensor) -> tl.tensor:
     if SOURCE == PRIORITY:
         lows = tl.load(tree + tl.arange(0, FAN))
         lowest = tl.min(tl.where(lows > 0, lows, float("inf")), 0)

@@ -78,7 +78,11 @@ def plan_transitions(
             out.reward[slot * rewards + j] = sums[j]
 
         stand_in, goal = mark & ix.STAND_IN != 0, -1
-        if relabel and not stand_in and random_fraction(state, slot * numbers + 1) < settings[ix.RATIO]:
+        if (
+            relabel
+            and not stand_in
+            and random_fraction(state, slot * numbers + 1) < settings[ix.RATIO]
+        ):
             goal = _goal_row(index, row, relabel, random_bits(state, slot * numbers + 2))
         terminated = mark & ix.TERMINATED != 0 and goal < 0
         _set_plan(out, slot, shifted(index, row, -1), row, goal, steps - stand_in, False)

@@ -58,11 +58,11 @@ _TRIES = tl.constexpr(draws.TRIES)
 
 @kernel
 def _plan_transitions(
-    index,
-    state,
-    tree,
-    given_keys,
-    block,
+    index: tl.tensor,
+    state: tl.tensor,
+    tree: tl.tensor,
+    given_keys: tl.tensor,
+    block: tl.tensor,
     samples: tl.int64,
     BEFORE: tl.constexpr,
     REWARDS: tl.constexpr,
@@ -70,7 +70,7 @@ def _plan_transitions(
     RELABEL: tl.constexpr,
     NUMBERS: tl.constexpr,
     TILE: tl.constexpr,
-):
+) -> None:
     slot = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     used = slot < samples
     if SOURCE == GIVEN:
@@ -114,10 +114,10 @@ def _plan_transitions(
 
 @kernel
 def _plan_sequences(
-    index,
-    state,
-    tree,
-    block,
+    index: tl.tensor,
+    state: tl.tensor,
+    tree: tl.tensor,
+    block: tl.tensor,
     samples: tl.int64,
     length: tl.int64,
     BEFORE: tl.constexpr,
@@ -128,13 +128,15 @@ def _plan_sequences(
     FINAL_STEP: tl.constexpr,
     NUMBERS: tl.constexpr,
     TILE: tl.constexpr,
-):
+) -> None:
     sample = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     used = sample < samples
     slots = samples * length
     if FULL:  # TILE is 1: the lanes are the tries of one sample
         number = tl.program_id(0).to(tl.int64) * NUMBERS
-        row = sample * 0 + _pick_full(index, state, tree, SOURCE, ACROSS, FINAL_STEP, length, number)
+        row = sample * 0 + _pick_full(
+            index, state, tree, SOURCE, ACROSS, FINAL_STEP, length, number
+        )
     else:
         row = pick_row(index, state, tree, SOURCE, sample)
     weight = tl.where(row >= 0, weight_of(index, tree, SOURCE, tl.maximum(row, 0)), 0.0)
@@ -166,7 +168,13 @@ def _plan_sequences(
 
 
 @triton.jit
-def _following(index, row, final, ACROSS: tl.constexpr, FINAL_STEP: tl.constexpr):
+def _following(
+    index: tl.tensor,
+    row: tl.tensor,
+    final: tl.tensor,
+    ACROSS: tl.constexpr,
+    FINAL_STEP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """The next slot of a sequence: its row or -1, whether it is a final observation, and whether
     its obs is this slot's next_obs."""
     mark = tl.load(record(index, row), mask=row >= 0, other=0)
@@ -182,7 +190,13 @@ def _following(index, row, final, ACROSS: tl.constexpr, FINAL_STEP: tl.constexpr
 
 
 @triton.jit
-def _fits(index, row, length, ACROSS: tl.constexpr, FINAL_STEP: tl.constexpr):
+def _fits(
+    index: tl.tensor,
+    row: tl.tensor,
+    length: tl.tensor,
+    ACROSS: tl.constexpr,
+    FINAL_STEP: tl.constexpr,
+) -> tl.tensor:
     final = row < -1
     left = length - 1
     while (left > 0) & (tl.max(row, 0) >= 0):
@@ -193,15 +207,15 @@ def _fits(index, row, length, ACROSS: tl.constexpr, FINAL_STEP: tl.constexpr):
 
 @triton.jit
 def _pick_full(
-    index,
-    state,
-    tree,
+    index: tl.tensor,
+    state: tl.tensor,
+    tree: tl.tensor,
     SOURCE: tl.constexpr,
     ACROSS: tl.constexpr,
     FINAL_STEP: tl.constexpr,
-    length,
-    number,
-):
+    length: tl.tensor,
+    number: tl.tensor,
+) -> tl.tensor:
     """The first row of a full window, or -1 if a captured draw finds that none is left."""
     lane = tl.arange(0, _TRIES)
     tries = pick_row(index, state, tree, SOURCE, number + lane)
@@ -231,14 +245,16 @@ def _pick_full(
 
 
 @triton.jit
-def _goal_row(index, row, RELABEL: tl.constexpr, bits):
+def _goal_row(
+    index: tl.tensor, row: tl.tensor, RELABEL: tl.constexpr, bits: tl.tensor
+) -> tl.tensor:
     ahead = _reach(index, row, 1)
     behind = _reach(index, row, -1) if RELABEL == EPISODE else ahead * 0
     return shifted(index, row, ahead if RELABEL == FINAL else bits % (behind + ahead + 1) - behind)
 
 
 @triton.jit
-def _reach(index, row, DIRECTION: tl.constexpr):
+def _reach(index: tl.tensor, row: tl.tensor, DIRECTION: tl.constexpr) -> tl.tensor:
     """How many later (1) or earlier (-1) steps of the row's episode can give a goal."""
     mark, age = tl.load(record(index, row)), age_of(index, row, row >= 0)
     span = tl.minimum(tl.load(index + LONGEST), tl.load(index + RING))
@@ -258,14 +274,23 @@ def _reach(index, row, DIRECTION: tl.constexpr):
 
 
 @triton.jit
-def _rewards(index, row, mask, REWARDS: tl.constexpr):
+def _rewards(index: tl.tensor, row: tl.tensor, mask: tl.tensor, REWARDS: tl.constexpr) -> tl.tensor:
     j = tl.arange(0, triton.next_power_of_2(REWARDS))[None, :]
     floats = record(index, row).to(tl.pointer_type(tl.float32))[:, None]
     return tl.load(floats + REWARD + j, mask=mask[:, None] & (j < REWARDS), other=0.0)
 
 
 @triton.jit
-def _set_plan(block, slot, used, obs_row, step_row, goal_row, ahead, joined):
+def _set_plan(
+    block: tl.tensor,
+    slot: tl.tensor,
+    used: tl.tensor,
+    obs_row: tl.tensor,
+    step_row: tl.tensor,
+    goal_row: tl.tensor,
+    ahead: tl.tensor,
+    joined: tl.tensor,
+) -> None:
     plan = block.to(tl.pointer_type(tl.int32)) + slot * PLAN_WORDS
     tl.store(plan + OBS_ROW, obs_row.to(tl.int32), mask=used)
     tl.store(plan + STEP_ROW, step_row.to(tl.int32), mask=used)
@@ -276,9 +301,20 @@ def _set_plan(block, slot, used, obs_row, step_row, goal_row, ahead, joined):
 
 @triton.jit
 def _set_step(
-    block, slots, slot, used, key, steps, discount, terminated, truncated, mask, rewards,
-    BEFORE: tl.constexpr, REWARDS: tl.constexpr,
-):  # fmt: skip
+    block: tl.tensor,
+    slots: tl.tensor,
+    slot: tl.tensor,
+    used: tl.tensor,
+    key: tl.tensor,
+    steps: tl.tensor,
+    discount: tl.tensor,
+    terminated: tl.tensor,
+    truncated: tl.tensor,
+    mask: tl.tensor,
+    rewards: tl.tensor,
+    BEFORE: tl.constexpr,
+    REWARDS: tl.constexpr,
+) -> None:
     _set(block, slots, slot, used, key, BEFORE, _KEY, tl.int64)
     _set(block, slots, slot, used, steps, BEFORE, _STEPS, tl.int64)
     _set(block, slots, slot, used, discount, BEFORE, _DISCOUNT, tl.float32)
@@ -292,8 +328,15 @@ def _set_step(
 
 @triton.jit
 def _set(
-    block, slots, at, used, value, BEFORE: tl.constexpr, NUMBER: tl.constexpr, DTYPE: tl.constexpr
-):
+    block: tl.tensor,
+    slots: tl.tensor,
+    at: tl.tensor,
+    used: tl.tensor,
+    value: tl.tensor,
+    BEFORE: tl.constexpr,
+    NUMBER: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> None:
     tl.store(column(block, slots, BEFORE[NUMBER], NUMBER, DTYPE) + at, value.to(DTYPE), mask=used)
 
 
@@ -321,7 +364,7 @@ class Plan:
     def __call__(
         self, tables: tuple[Tensor, ...], keys: Tensor, block: Tensor, lead: tuple[int, ...]
     ) -> None:
-        """`tables` is the index, the state and the tree. `lead` is (samples,) or (samples, length)."""
+        """`tables` is the index, state and tree. `lead` is (samples,) or (samples, length)."""
         programs = programs_for(lead[0], self._tile)
         if self._sequences:
             self._launch(programs, *tables, block, *lead)

@@ -45,19 +45,19 @@ _NOT_FINITE = faults.register(_describe)
 
 @kernel
 def _set_priorities(
-    index,
-    state,
-    tree,
-    given_keys,
-    given_errors,
-    given_fault,
+    index: tl.tensor,
+    state: tl.tensor,
+    tree: tl.tensor,
+    given_keys: tl.tensor,
+    given_errors: tl.tensor,
+    given_fault: tl.tensor,
     site: tl.int64,
     count: tl.int64,
     first_phase: tl.int64,
     end_phase: tl.int64,
     RESET: tl.constexpr,
     TILE: tl.constexpr,
-):
+) -> None:
     first_leaf = tl.load(index + FIRST_LEAF)
     # Positive floats order as their bits do, so integer atomics find the largest.
     leaves = tree.to(tl.pointer_type(tl.int64)) + 2 * first_leaf
@@ -94,7 +94,14 @@ def _set_priorities(
 
 
 @triton.jit
-def _record_first(fault, site, entry, error, bad, count):
+def _record_first(
+    fault: tl.tensor,
+    site: tl.tensor,
+    entry: tl.tensor,
+    error: tl.tensor,
+    bad: tl.tensor,
+    count: tl.tensor,
+) -> None:
     first = tl.min(tl.where(bad, entry, count), 0)
     if first < count:  # noqa: SIM102 - Triton's `and` would evaluate the claim either way
         if claim(fault, site):
@@ -103,7 +110,7 @@ def _record_first(fault, site, entry, error, bad, count):
 
 
 @triton.jit
-def _priority_bits(index, error):
+def _priority_bits(index: tl.tensor, error: tl.tensor) -> tl.tensor:
     base, alpha = tl.abs(error) + setting(index, EPS), setting(index, ALPHA)
     power = tl.exp(alpha * tl.log(tl.where(base > 0, base, 1.0)))
     power = tl.where((base == 0) & (base + alpha > 0), 0.0, power)  # 0 ** 0 is 1
@@ -112,7 +119,9 @@ def _priority_bits(index, error):
 
 
 @triton.jit
-def _refresh_ancestor(tree, first_leaf, row, mask, height):
+def _refresh_ancestor(
+    tree: tl.tensor, first_leaf: tl.tensor, row: tl.tensor, mask: tl.tensor, height: tl.tensor
+) -> None:
     node = first_leaf + tl.where(mask, row, 0)
     climbed = height * 0
     while climbed < height:

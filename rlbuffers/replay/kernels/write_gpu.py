@@ -12,18 +12,18 @@ _PATCH_TILE = 256
 
 @kernel
 def _write_journal(
-    arena,
-    index,
-    rows,
-    targets,
-    patches,
+    arena: tl.tensor,
+    index: tl.tensor,
+    rows: tl.tensor,
+    targets: tl.tensor,
+    patches: tl.tensor,
     row_count: tl.int64,
     patch_count: tl.int64,
     WORDS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     PATCH_TILE: tl.constexpr,
-):
+) -> None:
     CHUNKS: tl.constexpr = (WORDS + TILE_COLUMNS - 1) // TILE_COLUMNS
     program = tl.program_id(0).to(tl.int64)
     row_programs = (row_count + TILE_ROWS - 1) // TILE_ROWS * CHUNKS
@@ -46,17 +46,17 @@ def _write_journal(
 
 @kernel
 def _rewrite(
-    arena,
-    index,
-    given_keys,
-    given_values,
+    arena: tl.tensor,
+    index: tl.tensor,
+    given_keys: tl.tensor,
+    given_values: tl.tensor,
     count: tl.int64,
     row_bytes: tl.int64,
     offset: tl.int64,
     BYTES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
-):
+) -> None:
     CHUNKS: tl.constexpr = (BYTES + TILE_COLUMNS - 1) // TILE_COLUMNS
     program = tl.program_id(0).to(tl.int64)
     entry = program // CHUNKS * TILE_ROWS + tl.arange(0, TILE_ROWS)

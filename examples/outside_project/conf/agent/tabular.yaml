@@ -1,0 +1,2 @@
+_target_: corridor.Tabular
+rate: 0.01

@@ -1,0 +1,5 @@
+defaults:
+  - gymnasium
+  - _self_
+
+id: corridor:Corridor-v0

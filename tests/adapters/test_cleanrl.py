@@ -1,0 +1,62 @@
+import gymnasium as gym
+import numpy as np
+import torch
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium import spaces
+
+from rlbuffers.adapters.cleanrl import ReplayBuffer
+
+
+def run_script(envs, rb, steps):
+    """The calls of a newer script: it restores the final observation on truncation alone."""
+    obs, _ = envs.reset(seed=0)
+    for _ in range(steps):
+        actions = envs.action_space.sample()
+        next_obs, rewards, terminations, truncations, infos = envs.step(actions)
+        stored = next_obs.copy()
+        for i in truncations.nonzero()[0]:
+            stored[i] = infos["final_obs"][i]
+        rb.add(obs, stored, actions, rewards, terminations, infos)
+        obs = next_obs
+
+
+def test_the_atari_script_gets_a_frame_stack_without_asking(device):
+    envs = AtariVectorEnv("breakout", 1, episodic_life=True, autoreset_mode="SameStep")
+    rb = ReplayBuffer(
+        1000, envs.single_observation_space, envs.single_action_space, device,
+        optimize_memory_usage=True, handle_timeout_termination=False,
+    )  # fmt: skip
+    run_script(envs, rb, 150)
+    data = rb.sample(300)
+    assert rb.arena.nbytes < 7100 * 1000
+    assert (data.actions.shape, data.actions.dtype) == ((300, 1), torch.int64)
+    assert (data.dones.shape, data.dones.dtype, data.rewards.shape) == (
+        (300, 1),
+        torch.float32,
+        (300, 1),
+    )
+    going = data.dones[:, 0] == 0
+    assert 0 < going.sum() < 300
+    assert torch.equal(data.observations[going, 1:], data.next_observations[going, :-1])
+
+
+def test_a_time_limit_that_is_never_passed_is_seen_all_the_same():
+    envs = gym.make_vec(
+        "Pendulum-v1", 2, "sync", {"autoreset_mode": "SameStep"}, max_episode_steps=10
+    )
+    rb = ReplayBuffer(100, envs.single_observation_space, envs.single_action_space, "cpu", n_envs=2)
+    run_script(envs, rb, 25)
+    data = rb.sample(500)
+    assert (rb.size(), rb.arena.stats()["breaks"], data.dones.sum()) == (25, 4, 0)
+    assert (data.next_observations - data.observations)[
+        :, :2
+    ].abs().max() < 0.41  # 8 rad/s for 0.05 s
+
+
+def test_four_channels_that_are_no_frames():
+    rb = ReplayBuffer(
+        10, spaces.Box(0, 255, (4, 2, 2), np.uint8), spaces.Discrete(2), frame_stack=1
+    )
+    obs = np.arange(32, dtype=np.uint8).reshape(2, 1, 4, 2, 2)
+    rb.add(obs[0], obs[1], np.array([1]), np.array([0.0]), np.array([False]), {})
+    assert rb.sample(1).next_observations.tolist() == obs[1].tolist()
