@@ -1,0 +1,28 @@
+# Each target first sets up .venv with the tested versions. Example: make train ARGS="seed=3"
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test lint wheel-check
+
+train: .venv/.train
+	$(BIN)/python train.py $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel-check: .venv/.dev
+	.ci/install-check $(BIN)/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.train: EXTRAS := atari,mujoco,minigrid,cudnn,video
+.venv/.dev: EXTRAS := dev
+.venv/.train .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@
