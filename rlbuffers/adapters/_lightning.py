@@ -61,7 +61,7 @@ class Collect:
             envs = gym.vector.SyncVectorEnv([lambda env=envs: env], autoreset_mode="Disabled")
         if (envs.num_envs, autoreset_of(envs)) != (buffer.num_envs or 1, buffer.autoreset):
             raise ValueError(
-                f"There are {envs.num_envs} environments with autoreset {autoreset_of(envs)!r}, but "
+                f"{envs.num_envs} environments have autoreset {autoreset_of(envs)!r}, but "
                 f"the buffer is for {buffer.num_envs or 1} with {buffer.autoreset!r}. "
                 f"Make it with ReplayBuffer.for_env."
             )

@@ -88,7 +88,8 @@ def test_compiled_views_see_writes_to_their_block(device):
     other = torch.tensor([7.0, 8.0, 9.0, 10.0], device=device).view(torch.uint8)
     blocks = sixteen(device), sixteen(device)
     compiled = torch.compile(read_write_read, fullgraph=True)
-    torch.testing.assert_close(compiled(blocks[0], other), read_write_read(blocks[1], other))
+    got, right = compiled(blocks[0], other), read_write_read(blocks[1], other)
+    assert [part.tolist() for part in got] == [part.tolist() for part in right]
     assert torch.equal(*blocks)
 
 

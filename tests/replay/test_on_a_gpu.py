@@ -51,7 +51,7 @@ def test_a_writer_that_laps_the_ring_tears_no_queued_sample(storage, captured, s
     buffer = build(storage, 8, FRAMES, sampler=sampler)
     add_frames(buffer, range(6))
     graph, static = capture(lambda: buffer.sample(64)) if captured else (None, None)
-    queued = []
+    queued, lapped = [], 0
     for newest in range(5, 400, 10):
         keep_busy(10)
         if captured:
@@ -60,8 +60,11 @@ def test_a_writer_that_laps_the_ring_tears_no_queued_sample(storage, captured, s
         queued.append(
             (newest, [batch[name].clone() for name in ("action", "obs", "next_obs", "reward")])
         )
-        add_frames(buffer, range(newest + 1, newest + 11))
-    assert not torch.cuda.current_stream().query(), "the samples must still have been waiting"
+        sampled = torch.cuda.current_stream().record_event()
+        add_frames(buffer, range(newest + 1, newest + 9))
+        lapped += not sampled.query()
+        add_frames(buffer, range(newest + 9, newest + 11))
+    assert lapped > 10, "the writer must have lapped the ring while samples were waiting"
     for newest, (action, obs, next_obs, reward) in queued:
         assert set(action.tolist()) == set(range(newest - 5, newest + 1))
         frames = action[:, None, None] + torch.arange(2, device="cuda")[:, None]
