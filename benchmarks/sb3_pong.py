@@ -78,7 +78,7 @@ def steps_per_second(model: DQN, batch_size: int, steps: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=64_000)
+    parser.add_argument("--rows", type=int, default=48_000)
     parser.add_argument("--steps", type=int, default=640, help="of each timed turn")
     arguments = parser.parse_args()
     print_machine()

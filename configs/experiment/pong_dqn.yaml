@@ -3,7 +3,7 @@ defaults:
   - override /env: atari
   - override /network: nature_cnn
 
-total_steps: 500_000
+total_steps: 480_000
 learning_starts: 10_000
 batch_size: 256
 replay_ratio: 0.125
@@ -19,4 +19,4 @@ buffer:
   capacity: 131_072
   n_step: 3
 eval:
-  every: 250_000
+  every: 240_000

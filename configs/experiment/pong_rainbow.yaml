@@ -4,10 +4,10 @@ defaults:
   - override /buffer/sampler: prioritized
   - _self_
 
+total_steps: 800_000
+eval:
+  every: 200_000
 agent:
   atoms: 51
   noisy: true
   epsilon_steps: 50_000
-buffer:
-  sampler:
-    alpha: 0.5

@@ -59,7 +59,9 @@ class BufferFiles:
                 f"The checkpoint's buffer, {path}, is missing. Copy it along with the checkpoint, "
                 f"or pass save_buffer=False to start with an empty one."
             )
+        n_step, gamma = self._buffer.n_step, self._buffer.gamma
         self._buffer.restore(path)
+        self._buffer.n_step, self._buffer.gamma = n_step, gamma  # the program has the say
 
 
 def _remove_files(checkpoint: Path, rank: int, but: Path | None = None) -> None:

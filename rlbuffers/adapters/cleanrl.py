@@ -1,5 +1,6 @@
 """The buffer of CleanRL's DQN, SAC and TD3 scripts. Only the import changes."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -50,6 +51,18 @@ class ReplayBuffer(Classic):
             handle_timeout_termination, frame_stack=frame_stack, stack_axis=stack_axis, store=store,
             storage=storage, seed=seed,
         )  # fmt: skip
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        finals = ("final_obs", "final_observation", "final_info")
+        if isinstance(infos, Mapping) and np.any(done) and not any(key in infos for key in finals):
+            warnings.warn(
+                "An episode ended, but infos has no final observation. Under Gymnasium's next-step "
+                "autoreset, the script goes on to store a step from it to a first observation. "
+                'Give the vector environment autoreset_mode="SameStep".',
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        super().add(obs, next_obs, action, reward, done, infos)
 
     def sample(self, batch_size: int) -> ReplayBufferSamples:
         return ReplayBufferSamples(*self._columns(self.arena.sample(batch_size)))

@@ -67,7 +67,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape: Any = get_obs_shape(observation_space)
         self.action_dim = get_action_dim(action_space)
-        self.optimize_memory_usage = optimize_memory_usage
+        self.optimize_memory_usage, self._seed = optimize_memory_usage, seed
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         arena = self.arena
@@ -93,11 +93,10 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
 
     def reset(self) -> None:
         old = self.arena
-        options: dict[str, Any] = {"n_step": old.n_step, "gamma": old.gamma, "storage": old.storage}
+        options: dict[str, Any] = {"n_step": old.n_step, "gamma": old.gamma, "seed": self._seed}
+        options |= {"num_envs": self.n_envs, "device": old.device, "storage": old.storage}
         old.close()
-        self.arena = ReplayBuffer(
-            old.capacity, self._fields, num_envs=self.n_envs, device=old.device, **options
-        )
+        self.arena = ReplayBuffer(old.capacity, self._fields, **options)
         self.pos, self.full = 0, False
 
     @property

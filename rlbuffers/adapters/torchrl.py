@@ -60,6 +60,10 @@ class ArenaReplayBuffer:
         """Time is the last batch axis. If a step is refused, those before it stay added."""
         if not isinstance(steps, TensorDictBase) or not steps.batch_dims:
             raise ValueError("extend takes a TensorDict whose last batch axis is time.")
+        if "steps_to_next_obs" in steps.keys():  # noqa: SIM118
+            raise ValueError("MultiStep cannot be honoured. Drop it, and give the buffer n_step.")
+        if (real := steps.get(("collector", "mask"), None)) is not None:
+            steps = steps[real]  # split trajectories are padded, and their number varies
         steps = steps.reshape(-1, steps.batch_size[-1])
         tensors = {(key,) if isinstance(key, str) else key: v for key, v in steps.items(True, True)}
         for key in (("action",), ("next", "reward"), ("next", "done")):
@@ -74,18 +78,15 @@ class ArenaReplayBuffer:
         arrays = {key: as_array(value, ".".join(key)) for key, value in tensors.items()}
         done = _flat(arrays["next", "done"])
         terminated = _flat(arrays.get(("next", "terminated"), arrays["next", "done"]))
-        # A collector that splits trajectories pads them, and marks the real steps.
-        real = arrays.get(("collector", "mask"), np.ones(done.shape, bool))
         for t in range(done.shape[1]):
-            envs = slice(None) if real[:, t].all() else np.flatnonzero(real[:, t])
-            at = {key: array[envs, t] for key, array in arrays.items()}
+            at = {key: array[:, t] for key, array in arrays.items()}
             groups = {
                 g: {name: at[key] for name, key in keys.items()} for g, keys in self._keys.items()
             }
             next_obs = {name: at["next", *key] for name, key in self._keys["obs"].items()}
             arena.add(
                 groups.pop("obs"), groups.pop("action")["action"], at["next", "reward"], next_obs,
-                terminated[envs, t], done[envs, t], env_ids=np.arange(len(done))[envs], **groups,
+                terminated[:, t], done[:, t], **groups,
             )  # fmt: skip
 
     def sample(self, batch_size: int | None = None) -> TensorDict:

@@ -59,6 +59,8 @@ class QLearner(Agent):
         if self.decay_steps:  # a graph reads a tensor anew at each replay, but not a float
             left = max(1 - env_steps / self.decay_steps, _LOWEST_RATE)
             self.optimizer.param_groups[0]["lr"] = self.rate.fill_(self.learning_rate * left)
+        elif isinstance(self.optimizer.param_groups[0]["lr"], Tensor):  # restored, from a decay
+            self.optimizer.param_groups[0]["lr"] = self.learning_rate
 
     def _adopt(self, online: nn.Module) -> None:
         self.online, self.target = online, target_of(online)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -52,10 +53,14 @@ class Arena:
         }
         require_free(nbytes, torch.device("cpu"), "This arena", "Use smaller fields.")
         pin = torch.cuda.is_available() if pin is None else pin
+        if pin and not torch.cuda.is_available():
+            raise ValueError("pin=True needs a CUDA GPU, and torch finds none. Leave pin out.")
         self._adopt(pinned_bytes(nbytes, resolve_device("cuda")) if pin else host_bytes(nbytes))
+        self._pinned_by = os.getpid() if pin else None
 
     def _adopt(self, block: Tensor) -> None:
         self._block: Tensor | None = block
+        self._pinned_by = None
         # For each stream that has copied from the block: an event after its latest copy.
         self._copies: dict[torch.cuda.Stream, torch.cuda.Event] = {}
         self._captured_on: set[torch.device] = set()
@@ -65,6 +70,8 @@ class Arena:
         """All bytes, as 1-D uint8."""
         if self._block is None:
             raise ValueError("This arena is closed.")
+        if self._pinned_by is not None and self._pinned_by != os.getpid():
+            raise RuntimeError("A fork cannot use a pinned arena. For one that it can: pin=False.")
         return self._block
 
     @property

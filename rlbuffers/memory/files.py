@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,6 +23,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     with _locked(draft) as file:
         try:
             file.truncate(0)
+            with contextlib.suppress(OSError):  # there may be no file yet
+                shutil.copymode(path, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())

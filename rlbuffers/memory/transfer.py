@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -71,6 +72,12 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout == torch.strided and not special
 
 
+def _holds_tensor(nest: Any) -> bool:
+    found: list[Tensor] = []
+    _map_tensors(lambda tensor: found.append(tensor) or tensor, nest)  # type: ignore[func-returns-value]
+    return bool(found)
+
+
 def _map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -81,11 +88,16 @@ def _map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
                 part = _map_tensors(function, getattr(leaf, field.name))
                 object.__setattr__(result, field.name, part)  # frozen ones too
             return result
-        if isinstance(leaf, dict) or (isinstance(leaf, MutableMapping) and hasattr(leaf, "data")):
-            result = copy.copy(leaf)  # a subclass of dict or UserDict, which pytree leaves whole
-            for key, part in leaf.items():
-                result[key] = _map_tensors(function, part)
+        # pytree leaves subclasses whole.
+        if isinstance(leaf, Mapping) and any(map(_holds_tensor, leaf.values())):
+            mapped = {key: _map_tensors(function, part) for key, part in leaf.items()}
+            if not isinstance(leaf, dict | UserDict):
+                return type(leaf)(mapped)  # type: ignore[call-arg]
+            result = copy.copy(leaf)
+            result.update(mapped)
             return result
+        if isinstance(leaf, list | tuple) and any(map(_holds_tensor, leaf)):
+            return type(leaf)(_map_tensors(function, part) for part in leaf)
         return leaf
 
     return pytree.tree_map(visit, nest)

@@ -19,7 +19,7 @@ class Batch:
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("keys", "values", "items", "to", "split", "cat"):
+        if name in ("keys", "get", "values", "items", "to", "split", "cat"):
             raise ValueError(f"{name!r} is a method of Batch, so it cannot be a field.")
         super().__setattr__(name, value)
 
@@ -50,6 +50,9 @@ class Batch:
 
     def keys(self) -> KeysView[str]:
         return self.__dict__.keys()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.__dict__.get(name, default)
 
     def values(self) -> ValuesView[Any]:
         return self.__dict__.values()

@@ -11,6 +11,7 @@ import torch
 
 from rlbuffers.memory.files import MemoryFile, replacing
 from rlbuffers.memory.nest import Nest
+from rlbuffers.memory.values import as_array
 from rlbuffers.replay import snapshot
 from rlbuffers.replay.core import Core, guarded
 from rlbuffers.replay.hindsight import Hindsight
@@ -43,6 +44,7 @@ class ReplayBuffer(Core):
         frame_stack: int | Mapping[Any, Any] = 1,
         stack_axis: int | Mapping[Any, Any] = 0,
         extras: Mapping[str, Nest] | None = None,
+        overflow: str = "raise",
         **options: Any,
     ) -> Self:
         """A buffer with the spaces, `num_envs` and `autoreset` of a Gymnasium Env or VectorEnv.
@@ -53,7 +55,8 @@ class ReplayBuffer(Core):
         """
         from rlbuffers.replay.spaces import read_env  # loads Gymnasium
 
-        return cls(capacity, **read_env(env, store, frame_stack, stack_axis, extras) | options)
+        read = read_env(env, extras, store, frame_stack, stack_axis, overflow)
+        return cls(capacity, **read | options)
 
     @classmethod
     def from_transitions(
@@ -79,6 +82,8 @@ class ReplayBuffer(Core):
         from rlbuffers.replay import bulk  # loads Numba
 
         data = bulk.named(obs, action, reward, next_obs, terminated, truncated, extras or {})
+        if "reward" not in (fields or {}) and np.shape(reward)[1:] == (1,):
+            data["reward"] = as_array(reward, "reward")[:, 0]  # [B, 1] would broadcast with [B]
         fields = {**bulk.fields_of(data), **(fields or {})}
         steps = bulk.Steps(fields, data)
         if capacity is None:
@@ -103,7 +108,7 @@ class ReplayBuffer(Core):
 
         `terminated` and `truncated` may also be single flags, for the last step. An episode that
         has not ended is closed as truncated, and so is the ring's open one. It goes to the ring of
-        `env`, by default the one with the most room. A call that raises changes nothing.
+        `env`, by default the one with the most room. A refused call changes nothing.
         """
         from rlbuffers.replay import bulk  # loads Numba
 

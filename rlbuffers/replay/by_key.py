@@ -22,7 +22,7 @@ def as_keys(keys: Any) -> Tensor:
         array = as_array(keys, "keys")
         if array.size and array.dtype.kind not in "iu":
             raise ValueError(f"keys must be the int64 keys of a batch, but are {array.dtype}.")
-        return torch.from_numpy(array.astype(np.int64))
+        return torch.from_numpy(array.astype(np.int64, order="C"))
     if keys.dtype != torch.int64:
         raise ValueError(f"keys must be the int64 keys of a batch, but are {keys.dtype}.")
     return keys.contiguous()

@@ -45,6 +45,8 @@ def guarded(method: Callable[Concatenate[B, P], R]) -> Callable[Concatenate[B, P
         with self._lock:
             if self._closed:
                 raise ValueError("This buffer is closed.")
+            if self._storage.pending is not None:
+                self._storage.commit()
             return inner(self, *args, **kwargs)
 
     return call
@@ -101,6 +103,7 @@ class Core:
         with torch.inference_mode(False):
             self._storage = open_storage(storage, self._spec)
         self._writer = Writer(schema, self._storage, self._num_envs, autoreset)
+        self._window = 0  # where in the list a full sequence was last found
         self._storage_name = self._storage.name
         self._pid, self._lock, self._closed = os.getpid(), threading.RLock(), False
 
@@ -167,7 +170,7 @@ class Core:
         full: draws only runs without padding.
         final_step: gives each final observation a slot of its own, with a zero action.
         """
-        from rlbuffers.replay.kernels.plan_cpu import has_full_window
+        from rlbuffers.replay.kernels.plan_cpu import find_full_window
 
         length = whole_number(length, "length", 1)
         if length > self._spec.ring:
@@ -177,7 +180,9 @@ class Core:
         lead = (self._drawable(batch_size), length)
         options = map(bool, (across_episodes, full, final_step))
         draw = Draw(self._draw.source, NO_RELABEL, True, *options)
-        if full and not has_full_window(self._storage.index, length, draw):
+        if full:
+            self._window = find_full_window(self._storage.index, length, draw, self._window)
+        if full and self._window < 0:
             raise ValueError(
                 f"full=True needs a run of {length} steps, and the buffer holds none. Add more, "
                 f"shorten the length, or pass across_episodes=True."

@@ -68,24 +68,8 @@ class GpuStorage(Storage):
             raise KernelError(f"Triton could not build a kernel: {error}") from error
         self.wait()
 
-    def journal(self) -> ix.Journal:
-        if capturing():
-            raise RuntimeError(
-                "Adding to a buffer and changing its settings work on the host, which a CUDA "
-                "graph cannot record. Do so between replays: the graph will see the change."
-            )
-        if self._slots[self._slot].journal.counts[ix.PATCHES]:
-            self.commit()  # the last call was interrupted before it got that far
-        return self._slots[self._slot].journal
-
-    def commit(self) -> None:
-        slot = self._slots[self._slot]
-        rows, patches, touched = slot.journal.counts.tolist()
-        if not patches:
-            return
-        self._write(self.arena, self._mirror, slot.changes, rows, patches)
-        if touched and self._priorities:
-            self._priorities.reset(slot.touched, touched)
+    def _next_journal(self) -> ix.Journal:
+        _refuse_capture()
         following = (self._slot + 1) % len(self._slots)
         half, place = divmod(following, len(self._slots) // 2)
         if place == 0 and self._halves:
@@ -93,7 +77,16 @@ class GpuStorage(Storage):
             self._halves[1 - half].record(torch.cuda.current_stream(self.spec.device))
             self._halves[half].synchronize()
         self._slot = following
-        slot.journal.counts.fill(0)
+        return self._slots[following].journal
+
+    def _carry_out(self, journal: ix.Journal) -> None:
+        _refuse_capture()
+        slot = self._slots[self._slot]
+        rows, patches, touched = journal.counts.tolist()
+        if patches:
+            self._write(self.arena, self._mirror, slot.changes, rows, patches)
+        if touched and self._priorities:
+            self._priorities.reset(slot.touched, touched)
 
     def batch(self, draw: Draw, lead: tuple[int, ...], keys: Tensor | None = None) -> Batch:
         self._note_capture()
@@ -109,13 +102,13 @@ class GpuStorage(Storage):
 
     def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
         assert self._priorities
-        if not self._note_capture():
-            faults.poll(self.spec.device)
+        self._note_capture()
         if self._cuda and not errors.is_cuda:  # on the host, a bad error can be refused at once
             bad = (~errors.isfinite() & (keys.cpu() >= 0)).nonzero()
             if len(bad):
                 raise not_finite(int(bad[0]), float(errors[bad[0]]), skipped=False)
         self._priorities.set(self._moved(keys), self._moved(errors))
+        faults.poll(self.spec.device)  # afterwards, so that an old fault costs this call nothing
 
     def rewrite(self, keys: Tensor, values: list[tuple[Leaf, Tensor]]) -> None:
         self._note_capture()
@@ -131,17 +124,15 @@ class GpuStorage(Storage):
             rewrite(self.arena, self._mirror, keys, self._moved(value), leaf.offset)
 
     def wait(self) -> None:
-        self.commit()
         if self._cuda:
             torch.cuda.synchronize(self.spec.device)
 
     def index_changed(self) -> None:
         self._mirror.copy_(torch.from_numpy(self.index))
 
-    def _note_capture(self) -> bool:
-        if captured := capturing():
+    def _note_capture(self) -> None:
+        if capturing():
             held_for_graphs.add(self)
-        return captured
 
     def _moved(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.spec.device)
@@ -176,3 +167,11 @@ class GpuStorage(Storage):
             journal = ix.Journal._make([*(view.numpy() for view in views), np.zeros(3, np.int64)])
             slots.append(_Slot(journal, tuple(views[:3]), views[3]))
         return slots
+
+
+def _refuse_capture() -> None:
+    if capturing():
+        raise RuntimeError(
+            "Adding to a buffer and changing its settings work on the host, which a CUDA graph "
+            "cannot record. Do so between replays: the graph will see the change."
+        )

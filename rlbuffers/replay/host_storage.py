@@ -36,15 +36,13 @@ class HostStorage(Storage):
         self._staged = spec.device != _CPU
         self._pin = spec.device.type == "cuda"
 
-    def journal(self) -> ix.Journal:
+    def _next_journal(self) -> ix.Journal:
         return self._journal
 
-    def commit(self) -> None:
-        counts = self._journal.counts
+    def _carry_out(self, journal: ix.Journal) -> None:
         if self.spec.prioritized:
-            touched = self._journal.touched[: counts[ix.TOUCHED]]
+            touched = journal.touched[: journal.counts[ix.TOUCHED]]
             priorities_cpu.reset_priorities(*self._tables, touched)
-        counts.fill(0)
 
     def batch(self, draw: Draw, lead: tuple[int, ...], keys: Tensor | None = None) -> Batch:
         self._refuse_capture()

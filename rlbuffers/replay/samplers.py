@@ -25,6 +25,11 @@ class Sampler:
     def _arguments(self) -> dict[str, float]:
         return {"alpha": self._alpha}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and not hasattr(type(self), name):
+            raise AttributeError(f"{type(self).__name__} has no setting {name!r}.")
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_watchers": []}
 
@@ -75,7 +80,11 @@ class LossAdjusted(Sampler):
 
 
 def not_finite(position: int, error: float, skipped: bool) -> ValueError:
-    outcome = "That entry was skipped" if skipped else "No priority was changed"
+    outcome = (
+        "That entry of this or an earlier call was skipped"
+        if skipped
+        else "No priority was changed"
+    )
     return ValueError(
         f"update_priorities got the error {error} at position {position}, but errors must be "
         f"finite. {outcome}."

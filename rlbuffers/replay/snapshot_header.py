@@ -43,7 +43,7 @@ def encode(buffer: Core, used_rows: int) -> bytes:
         "n_step": buffer.n_step,
         "gamma": buffer.gamma,
         "autoreset": buffer.autoreset,
-        "sampler": sampler and {"kind": type(sampler).__name__, **sampler._arguments()},
+        "sampler": sampler and {"kind": _kind(sampler), **sampler._arguments()},
         "relabel": relabel and {"strategy": relabel.strategy, "ratio": relabel.ratio},
         "fields": _encode_nest(buffer.fields),
         "row": _row_layout(buffer._schema),
@@ -86,7 +86,7 @@ def differences(header: Header, buffer: Core) -> list[str]:
     def describe(fields: Any, sampler: Any, **rest: Any) -> dict[str, Any]:
         leaves = (leaf for name, nest in fields.items() for leaf in named_fields(nest, name))
         fixed = sampler and {k: v for k, v in sampler._arguments().items() if k != "beta"}
-        return {**dict(leaves), **rest, "sampler": sampler and f"{type(sampler).__name__}{fixed}"}
+        return {**dict(leaves), **rest, "sampler": sampler and f"{_kind(sampler)}{fixed}"}
 
     options = header.options
     saved = describe(
@@ -105,6 +105,10 @@ def differences(header: Header, buffer: Core) -> list[str]:
     if not found and _row_layout(header.schema) != _row_layout(buffer._schema):
         found.append("the fields are in another order")
     return found
+
+
+def _kind(sampler: Any) -> str:
+    return next(name for name, kind in _SAMPLERS.items() if isinstance(sampler, kind))
 
 
 def _row_layout(schema: Schema) -> dict[str, Any]:

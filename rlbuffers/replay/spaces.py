@@ -12,10 +12,8 @@ from rlbuffers.memory.nest import Nest, filled, named_fields
 _MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": None}
 
 
-def read_env(
-    env: Any, store: Any, frame_stack: Any, stack_axis: Any, extras: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    """The `fields`, `num_envs` and `autoreset` of a buffer for `env`."""
+def read_env(env: Any, extras: Mapping[str, Any] | None, *options: Any) -> dict[str, Any]:
+    """The `fields`, `num_envs` and `autoreset` for `env`. The options are `with_options`'s."""
     if isinstance(env, gym.vector.VectorEnv):
         obs, action, num_envs = env.single_observation_space, env.single_action_space, env.num_envs
     elif isinstance(env, gym.Env):
@@ -25,27 +23,29 @@ def read_env(
     fields = {"obs": fields_of(obs, "obs"), "action": fields_of(action, "action")}
     if taken := sorted(fields.keys() & (extras or {}).keys()):
         raise ValueError(f"extras may not have {taken}, which the environment's spaces give.")
-    fields = with_options(fields, store, frame_stack, stack_axis) | dict(extras or {})
+    fields = with_options(fields, *options) | dict(extras or {})
     return {"fields": fields, "num_envs": num_envs, "autoreset": autoreset_of(env)}
 
 
 def with_options(
-    fields: Mapping[str, Nest], store: Any, frame_stack: Any, stack_axis: Any
+    fields: Mapping[str, Nest],
+    store: Any,
+    frame_stack: Any,
+    stack_axis: Any,
+    overflow: str = "raise",
 ) -> dict[str, Any]:
     """The fields with the options of `for_env` applied to the leaves that they name."""
     if store is not None and not isinstance(store, Mapping):
         raise ValueError(f'store must be a mapping such as {{"obs": "float16"}}, not {store!r}.')
     leaves = dict(leaf for name, nest in fields.items() for leaf in named_fields(nest, name))
-    stacks = _by_leaf({"obs": frame_stack}, leaves, "frame_stack")
+    stacks = _by_leaf({"obs": 1 if frame_stack is None else frame_stack}, leaves, "frame_stack")
     axes = _by_leaf({"obs": stack_axis}, leaves, "stack_axis")
     stores = _stores(store or {}, leaves)
     changed = []
     for name, field in leaves.items():
-        stack, axis = stacks.get(name) or 1, axes.get(name, 0)
+        stack, axis = stacks.get(name, 1), axes.get(name, 0)
         try:
-            changed.append(
-                Field(field.shape, field.dtype, stores.get(name), stack=stack, stack_axis=axis)
-            )
+            changed.append(Field(field.shape, field.dtype, stores.get(name), overflow, stack, axis))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
     return filled(fields, iter(changed))

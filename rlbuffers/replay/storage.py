@@ -68,6 +68,7 @@ class Storage(ABC):
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
+        self.pending: ix.Journal | None = None
         self.index = index = host_bytes(8 * spec.index_words).numpy().view(np.int64)
         index[ix.ROWS], index[ix.RING], index[ix.STACK] = spec.rows, spec.ring, spec.schema.stack
         index[ix.REWARDS] = spec.schema.rewards
@@ -82,13 +83,26 @@ class Storage(ABC):
         journal.patches[0], journal.counts[ix.PATCHES] = (word, self.index[word]), 1
         self.commit()
 
-    @abstractmethod
     def journal(self) -> ix.Journal:
-        """An empty journal."""
+        """An empty journal. It is `pending` until `commit` has carried it out."""
+        journal = self._next_journal()
+        journal.counts.fill(0)
+        self.pending = journal
+        return journal
+
+    def commit(self) -> None:
+        """Ctrl-C can come between the writer and this call. The buffer's next call makes it."""
+        if self.pending is not None:
+            self._carry_out(self.pending)
+            self.pending = None
 
     @abstractmethod
-    def commit(self) -> None:
-        """Carries out the journal."""
+    def _next_journal(self) -> ix.Journal:
+        """One that is free to be written."""
+
+    @abstractmethod
+    def _carry_out(self, journal: ix.Journal) -> None:
+        """Doing so twice in a row is the same as once."""
 
     @abstractmethod
     def batch(self, draw: Draw, lead: tuple[int, ...], keys: Tensor | None = None) -> Batch:

@@ -8,12 +8,14 @@ A node is always worked out afresh from its children, never adjusted by a differ
 not drift.
 """
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from rlbuffers.memory.layout import round_up
 
 FAN = 16
 CEILING = 1e250  # priorities are capped here, so that no sum overflows
+_CHUNK = 1 << 20
 
 
 def inner_levels(rows: int) -> int:
@@ -36,16 +38,16 @@ def leaves_of(rows: int) -> slice:
     return slice(2 * first_leaf(rows), 2 * first_leaf(rows) + rows)
 
 
-def rebuild(tree: np.ndarray, rows: int) -> None:
-    """Works out every inner node from the leaves."""
+def rebuild(tree: Tensor, rows: int) -> None:
+    """Works out every inner node from the leaves, a chunk at a time."""
     start = first_leaf(rows)
     lows, sums = tree[:start], tree[start:]
-    below_sums = below_lows = sums[start:]
+    below_lows, end = sums, len(sums)
     while start:
-        start = start // FAN - 1
-        level = slice(start, start + len(below_sums) // FAN)
-        sums[level] = below_sums.reshape(-1, FAN).sum(axis=1)
-        lowest = np.where(below_lows > 0, below_lows, np.inf).reshape(-1, FAN).min(axis=1)
-        lows[level] = np.where(lowest < np.inf, lowest, 0)
-        padded = slice(start, round_up(level.stop, FAN))
-        below_sums, below_lows = sums[padded], lows[padded]
+        for first in range(start, end, _CHUNK):
+            children = slice(first, min(first + _CHUNK, end))
+            nodes = slice(first // FAN - 1, children.stop // FAN - 1)
+            sums[nodes] = sums[children].view(-1, FAN).sum(1)
+            low = below_lows[children].view(-1, FAN)
+            lows[nodes] = low.where(low > 0, torch.inf).amin(1).nan_to_num(posinf=0)
+        below_lows, start, end = lows, start // FAN - 1, round_up(end // FAN - 1, FAN)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlbuffers.memory.field import whole_number
 from rlbuffers.memory.values import as_array
 from rlbuffers.replay import index as ix
 from rlbuffers.replay.bulk import Steps
@@ -53,7 +54,13 @@ class Writer:
 
     def add_steps(self, steps: Steps, env: int | None) -> None:
         """Writes the steps to one ring as episodes of their own, whatever the autoreset mode."""
-        env = int(self.rings.envs[:, ix.HEAD].argmin()) if env is None else self._envs([env])[0]
+        env = (
+            int(self.rings.envs[:, ix.HEAD].argmin())
+            if env is None
+            else whole_number(env, "env", 0)
+        )
+        if env >= len(self._all_envs):
+            raise ValueError(f"env is {env}, but the last one is {len(self._all_envs) - 1}.")
         if steps.rows > (ring := self._storage.spec.ring):
             raise ValueError(
                 f"These steps take {steps.rows:,} rows, and a ring has {ring:,}, so they would "
@@ -100,5 +107,5 @@ class Writer:
                 f"ends an episode as truncated, which cuts n-step returns short and takes extra "
                 f"rows. Is obs = next_obs missing, or do environments share a ring?",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=6,
             )

@@ -9,6 +9,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from rlbuffers.adapters._rollout import seed_for
+from rlbuffers.ops import BadIndexError
+from rlbuffers.training.errors import RunFailed
 from rlbuffers.training.evaluation import Evaluator
 from rlbuffers.training.module import OffPolicy
 from rlbuffers.training.saving import Saving
@@ -82,8 +84,10 @@ class Evaluations(Callback):
         run, progress = self._run, self._run.progress
         seconds = run.tick() if progress.env_steps > self._first_step else progress.seconds
         self._saving.save(trainer)
-        self._saving.release_signals()
         eval_return = self._evaluate(trainer, self._final_episodes, FINAL)
+        self._saving.release_signals()
+        if eval_return is None:
+            self._saving.exit_for(run.ranks.gather(run.stop_signal)[0])
         result = {
             "env_steps": progress.env_steps,
             "updates": progress.updates,
@@ -94,15 +98,37 @@ class Evaluations(Callback):
         self._report(result)
         run.ranks.leave()
 
-    def _evaluate(self, trainer: Trainer, episodes: int, kind: int) -> float:
+    def _evaluate(self, trainer: Trainer, episodes: int, kind: int) -> float | None:
+        """None where a signal cuts it short."""
         run, steps = self._run, self._run.progress.env_steps
         seed = seed_for(run.config.seed, steps, kind, 0)
-        mean = run.ranks.gather(self._evaluator and self._evaluator.mean_return(episodes, seed))[0]
+        mean = run.ranks.gather(self._play(episodes, seed))[0]
+        if mean is None:
+            return None
         if steps > self._charted_step:
             chart(trainer, {"eval/return": mean}, steps)
             self._charted_step = steps
         self._saving.save_if_best(trainer, mean)
         return mean
+
+    def _play(self, episodes: int, seed: int) -> float | None:
+        run = self._run
+        if self._evaluator is None:
+            return None
+
+        def heed_signals(_: Any) -> None:
+            if run.stop_signal:
+                raise InterruptedError
+
+        try:
+            return self._evaluator.mean_return(episodes, seed, heed_signals)
+        except Exception as error:
+            if run.stop_signal:  # it may also have ended a worker
+                return None
+            if isinstance(error, RunFailed | BadIndexError):
+                raise
+            steps, name = run.progress.env_steps, run.config.env.id
+            raise RunFailed(f"Evaluating on {name} crashed at step {steps:,}: {error!r}") from error
 
 
 class StepBar(TQDMProgressBar):

@@ -36,6 +36,9 @@ class CheckpointFolder:
         found = [p for p in self.path.glob(f"{kind}_*") if re.fullmatch(rf"{kind}_\d+", p.name)]
         return sorted(found, key=step_of, reverse=True)
 
+    def is_used(self) -> bool:
+        return bool(self.newest_first("step") or self.newest_first("best"))
+
     def begin(self) -> None:
         self.clear_leftovers()
         self.draft.mkdir(parents=True)

@@ -1,10 +1,12 @@
 """The command line: `python train.py`, installed as `rlbuffers-train`."""
 
+import contextlib
 import json
 import os
 import re
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,33 +31,37 @@ _CONFIGS = "rlbuffers.configs"
 def main() -> None:
     asked = os.environ.get("HYDRA_FULL_ERROR")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
+    if "" not in sys.path:
+        sys.path.append("")  # an installed command finds the user's modules as a script would
+
+    def job(config: DictConfig) -> float:
+        with _reporting(asked == "1"):
+            return _job(config)
+
     try:
-        _dispatch(sys.argv[1:])
-    except (UsageError, HydraException, OmegaConfBaseException, YAMLError) as error:
-        _fail(_explained(error), 2, error if asked == "1" else None)
-    except (RunFailed, BadIndexError) as error:
-        _fail(str(error), 1, error if asked == "1" else error.__cause__)
-    except KeyboardInterrupt:
-        sys.exit(130)
+        with _reporting(asked == "1"):
+            arguments = sys.argv[1:]
+            for argument in [] if any(a.startswith("-") for a in arguments) else arguments:
+                key, _, value = argument.partition("=")
+                if key in ("resume", "evaluate") and value not in ("auto", "null"):
+                    _open_run(key, value.strip("'\""), arguments)
+                    return
+            hydra.main(f"pkg://{_CONFIGS}", "config", version_base="1.3")(job)()
     finally:
         if asked is None:
             del os.environ["HYDRA_FULL_ERROR"]
 
 
-def _dispatch(arguments: list[str]) -> None:
-    if "" not in sys.path:
-        sys.path.append("")  # an installed command finds the user's modules as a script would
-    for argument in arguments if not any(a.startswith("-") for a in arguments) else []:
-        key, _, value = argument.partition("=")
-        if key in ("resume", "evaluate") and value not in ("auto", "null"):
-            _open_run(key, value.strip("'\""), arguments)
-            return
-    is_helper = any(
-        os.environ.get(name, "0") != "0" for name in ("RANK", "NODE_RANK", "SLURM_PROCID")
-    )
-    if is_helper:  # rank 0 tells it the folder
-        sys.argv += ["hydra.run.dir=.", "hydra.output_subdir=null"]
-    hydra.main(f"pkg://{_CONFIGS}", "config", version_base="1.3")(_job)()
+@contextlib.contextmanager
+def _reporting(in_full: bool) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, HydraException, OmegaConfBaseException, YAMLError, UnicodeError) as error:
+        _fail(_explained(error), 2, error if in_full else None)
+    except (RunFailed, BadIndexError) as error:
+        _fail(str(error), 1, error if in_full else error.__cause__)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def _job(config: DictConfig) -> float:
@@ -66,12 +72,16 @@ def _job(config: DictConfig) -> float:
             return _open_run(key, str(config[key]), list(hydra_config.overrides.task))
     if config.get("evaluate"):
         raise UsageError("evaluate needs the folder of a run. Only resume can be auto.")
-    if hydra_config.mode == RunMode.MULTIRUN and config.trainer.get("devices", 1) != 1:
+    sweeping = hydra_config.mode == RunMode.MULTIRUN
+    if sweeping and config.trainer.get("devices", 1) != 1:
         raise UsageError("--multirun cannot start several ranks. Run each setting on its own.")
+    place = "sweep" if sweeping else "run"
+    if config.get("resume") and "${now" in str(getattr(hydra_config, place)):
+        raise UsageError(f"resume=auto needs the same folder each time. Set hydra.{place}.dir.")
     choices = hydra_config.runtime.choices
     with open_dict(config):
         config.choices = {key: choices[key] for key in choices if not key.startswith("hydra")}
-    return _announce(train(config, hydra_config.runtime.output_dir))
+    return train(config, hydra_config.runtime.output_dir)["eval_return"]
 
 
 def _open_run(verb: str, path: str, overrides: list[str]) -> float:
@@ -80,11 +90,14 @@ def _open_run(verb: str, path: str, overrides: list[str]) -> float:
     if verb == "resume" and folder != Path(path).expanduser().resolve():
         raise UsageError(f"resume takes the folder of a run, and finds the checkpoint: {folder}")
     saved: Any = OmegaConf.load(folder / run_folder.CONFIG)
-    choices, kept = saved.get("choices", {}), []
+    choices = saved.get("choices", {})
+    kept = ["trainer.accelerator=auto"] if verb == "evaluate" else []
     for line in overrides:
         key, _, value = line.lstrip("+").partition("=")
         if key == "debug":
             kept.append(f"++debug.sync={value == 'sync'}")
+        elif key == "eval.episodes" and verb == "evaluate":
+            kept.append(f"eval.final_episodes={value}")
         elif key in choices and value != choices[key]:
             raise UsageError(f"This run has {key}={choices[key]}, so it cannot take {line}.")
         elif key == "hydra.run.dir" and verb == "resume" and Path(value).resolve() != folder:
@@ -97,18 +110,15 @@ def _open_run(verb: str, path: str, overrides: list[str]) -> float:
     with hydra.initialize_config_dir(str(folder), version_base="1.3"):
         config = hydra.compose(run_folder.CONFIG, kept)
     if verb == "evaluate":
-        return _announce(evaluate(config, path))
+        print(json.dumps(result := evaluate(config, path)))
+        return result["eval_return"]
     config.resume = "auto"
-    return _announce(train(config, folder))
-
-
-def _announce(result: dict[str, Any]) -> float:
-    if all(os.environ.get(name, "0") == "0" for name in ("RANK", "NODE_RANK", "LOCAL_RANK")):
-        print(json.dumps(result))
-    return result["eval_return"]
+    return train(config, folder)["eval_return"]
 
 
 def _explained(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return f"A config file is not UTF-8, so save it as that: {error}"
     if isinstance(error, MissingConfigException) and error.options:
         return f"There is no {error.missing_cfg_file}. Choose from: {', '.join(error.options)}."
     match = re.match(r"Could not override '([^']+)'\.\s+To append", str(error))
@@ -123,7 +133,7 @@ def _explained(error: Exception) -> str:
 def _known_keys() -> list[str]:
     def walk(node: Any, prefix: str) -> list[str]:
         parts = node.items() if isinstance(node, dict) else []
-        return [name for k, v in parts for name in (f"{prefix}{k}", *walk(v, f"{prefix}{k}."))]
+        return [name for k, v in parts for name in walk(v, f"{prefix}{k}.") or [f"{prefix}{k}"]]
 
     GlobalHydra.instance().clear()
     with hydra.initialize_config_module(_CONFIGS, version_base="1.3"):

@@ -23,12 +23,30 @@ _PLUGINS = {
 }
 
 
-def make_envs(config: EnvConfig, count: int, **more: Any) -> VectorEnv:
+@contextlib.contextmanager
+def opened(config: EnvConfig, count: int, **options: Any) -> Iterator[VectorEnv]:
+    envs = make_envs(config, count, **options)
+    try:
+        yield envs
+    finally:
+        with contextlib.suppress(EOFError, OSError):  # a signal may have ended the workers
+            envs.close()
+
+
+def make_envs(config: EnvConfig, count: int, *, training: bool = False, **more: Any) -> VectorEnv:
+    """Only environments for `training` get the wrappers that change rewards."""
     spec = find_spec(config.id)
     wrappers = [
         typed.build({**node, "_partial_": True}, f"env.wrappers[{i}]")
         for i, node in enumerate(config.wrappers)
     ]
+    if any(_is_kind(wrapper, gym.wrappers.NormalizeObservation) for wrapper in wrappers):
+        raise UsageError(
+            "NormalizeObservation keeps statistics of its own in each environment, so evaluations "
+            "and resumed runs would see other observations. Normalise in the network instead."
+        )
+    shaping = (gym.RewardWrapper, gym.wrappers.NormalizeReward)
+    wrappers = [wrapper for wrapper in wrappers if training or not _is_kind(wrapper, shaping)]
     options: dict[str, Any] = {"vectorization_mode": "vector_entry_point"}
     if config.vectorization != "native":
         if config.frame_stack > 1:
@@ -38,8 +56,8 @@ def make_envs(config: EnvConfig, count: int, **more: Any) -> VectorEnv:
         options = {"vectorization_mode": config.vectorization, "vector_kwargs": same_step}
     elif spec.vector_entry_point is None or wrappers:
         raise UsageError(
-            f"env.vectorization=native needs an environment with a vector form of its own, and no "
-            f"wrappers. For {spec.id}, use env=gymnasium or env.vectorization=sync."
+            "env.vectorization=native needs an environment with a vector form of its own, and no "
+            "wrappers. For Atari, use an id like ALE/Breakout-v5; else, use env=gymnasium."
         )
     try:
         with _ignoring_stop_signals():
@@ -79,6 +97,10 @@ def is_mujoco(config: EnvConfig) -> bool:
 
 def has_long_episodes(config: EnvConfig) -> bool:
     return is_mujoco(config) or "ale_py" in str(find_spec(config.id).entry_point)
+
+
+def _is_kind(wrapper: functools.partial[Any], kinds: Any) -> bool:
+    return isinstance(wrapper.func, type) and issubclass(wrapper.func, kinds)
 
 
 def _missing_extra(name: str, extra: str, error: Exception) -> UsageError:

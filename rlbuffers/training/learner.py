@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from rlbuffers.agents import Agent
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.samplers import Prioritized
 from rlbuffers.training.graphs import Replayed
 
 
@@ -59,8 +60,13 @@ class Learner:
     def _draw(self) -> Batch:
         length = self._agent.sequence_length
         if length is None:
-            return self._buffer.sample(self._batch_size)
-        return self._buffer.sample_sequences(self._batch_size, length)
+            batch = self._buffer.sample(self._batch_size)
+        else:
+            batch = self._buffer.sample_sequences(self._batch_size, length)
+        if isinstance(self._buffer.sampler, Prioritized):
+            # One tiny priority in the buffer would shrink all gradients to below Adam's epsilon.
+            batch.weight /= batch.weight.max()
+        return batch
 
     def _draw_and_learn(self) -> None:
         batch = self._draw()

@@ -28,6 +28,9 @@ def build_agent(
 def build_buffer(
     config: RunConfig, agent: Agent, envs: VectorEnv, device: torch.device, seed: int
 ) -> ReplayBuffer:
+    for group in ("sampler", "relabel"):
+        if isinstance(name := config.buffer.get(group), str):
+            raise UsageError(f"A {group} is chosen with a slash: buffer/{group}={name}")
     state = state_fields(agent) if agent.sequence_length else None
     extras = None if state is None else {"state": state}
     buffer = typed.build(config.buffer, "buffer", envs, extras=extras, device=device, seed=seed)

@@ -24,7 +24,7 @@ from rlbuffers.training.actor import Actor
 from rlbuffers.training.callbacks import FINAL
 from rlbuffers.training.checkpoints import CheckpointFolder, load_agent, read_model
 from rlbuffers.training.config import RunConfig, checked_config, resolved
-from rlbuffers.training.envs import make_envs
+from rlbuffers.training.envs import opened
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.evaluation import Evaluator
 from rlbuffers.training.parts import build_agent
@@ -33,6 +33,7 @@ from rlbuffers.training.run import (
     apply_process_settings,
     final_episodes,
     setting_up,
+    will_capture,
 )
 from rlbuffers.training.video import Recorder
 
@@ -76,7 +77,7 @@ def load_policy(run: str | Path, *, device: Any = "cpu") -> Policy:
     """
     saved: Any = OmegaConf.load(run_folder.run_of(run) / run_folder.CONFIG)
     config, device = checked_config(resolved(saved)), resolve_device(device)
-    with contextlib.closing(make_envs(config.env, 1)) as envs, torch.random.fork_rng(devices=[]):
+    with opened(config.env, 1) as envs, torch.random.fork_rng(devices=[]):
         agent, _ = _saved_agent(config, run, envs, device)
         return Policy(agent, (envs.single_observation_space, envs.single_action_space), device)
 
@@ -90,10 +91,10 @@ def evaluate(given: DictConfig, run: str | Path) -> dict[str, Any]:
             device, episodes = resolve_device(accelerator_of(config)), final_episodes(config)
             recorder = Recorder(config) if config.eval.video else None
             count = min(config.eval.num_envs, episodes)
-            envs = stack.enter_context(contextlib.closing(make_envs(config.env, count)))
+            envs = stack.enter_context(opened(config.env, count))
             agent, steps = _saved_agent(config, run, envs, device)
         seed, limit = seed_for(config.seed, steps, FINAL, 0), config.eval.max_episode_steps
-        capture = config.capture and agent.capturable and device.type == "cuda"
+        capture = will_capture(config, agent, device)
         mean = Evaluator(agent, envs, device, capture, limit).mean_return(episodes, seed)
         if recorder:
             with contextlib.closing(recorder):

@@ -1,11 +1,13 @@
 """`train`: puts a run together, and hands it to Lightning."""
 
 import contextlib
+import json
 import logging
 import os
 import random
 import warnings
 from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +20,13 @@ from omegaconf import DictConfig
 
 from rlbuffers.adapters._rollout import seed_for
 from rlbuffers.adapters.lightning import CheckIndices
-from rlbuffers.ops import debug_enabled, set_debug
+from rlbuffers.agents import Agent
+from rlbuffers.ops import check, debug_enabled, set_debug
 from rlbuffers.training import run_folder, typed
 from rlbuffers.training.callbacks import Charts, Evaluations, StepBar
 from rlbuffers.training.checkpoints import CheckpointFolder
 from rlbuffers.training.config import RunConfig, checked_config, resolved
-from rlbuffers.training.envs import has_long_episodes, make_envs
+from rlbuffers.training.envs import has_long_episodes, opened
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.evaluation import Evaluator
 from rlbuffers.training.module import OffPolicy
@@ -39,6 +42,10 @@ _NOT_OURS = {
     "accumulate_grad_batches": "batch_size",
     "log_every_n_steps": "log_every",
     "val_check_interval": "eval.every",
+    "gradient_clip_algorithm": "agent.max_grad_norm",
+    "check_val_every_n_epoch": "eval.every",
+    "limit_val_batches": "eval.episodes",
+    "sync_batchnorm": "another kind of normalisation",
     "default_root_dir": "hydra.run.dir",
 }
 
@@ -51,9 +58,19 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
     folder, result = Path(folder).resolve(), dict[str, Any]()
     with contextlib.ExitStack() as stack:
         with setting_up():
-            plain = resolved(config)
-            trainer, run = _assemble(checked_config(plain), plain, folder, result, stack)
-        trainer.fit(run)
+            trainer, run = _assemble(
+                checked_config(resolved(config)), config, folder, result, stack
+            )
+        try:
+            trainer.fit(run)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                check()  # a fault that is still recorded would be blamed on the next run
+            raise
+    if not result:
+        raise UsageError("The trainer's limits, such as trainer.max_time, allow no step.")
+    if trainer.is_global_zero:
+        print(json.dumps(result))
     return result
 
 
@@ -64,12 +81,16 @@ def setting_up() -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (ValueError, MemoryError, MisconfigurationException) as error:
+    except (ValueError, MemoryError, OSError, MisconfigurationException) as error:
         raise UsageError(str(error)) from error
 
 
 def final_episodes(config: RunConfig) -> int:
     return config.eval.final_episodes or (10 if has_long_episodes(config.env) else 100)
+
+
+def will_capture(config: RunConfig, agent: Agent, device: torch.device) -> bool:
+    return config.capture and agent.capturable and device.type == "cuda" and not debug_enabled()
 
 
 def apply_process_settings(config: RunConfig, stack: contextlib.ExitStack) -> None:
@@ -93,11 +114,13 @@ def accelerator_of(config: RunConfig) -> str:
 
 def _assemble(
     config: RunConfig,
-    plain: dict[str, Any],
+    given: DictConfig,
     folder: Path,
     result: dict[str, Any],
     stack: contextlib.ExitStack,
 ) -> tuple[Trainer, OffPolicy]:
+    if config.eval.video:
+        raise UsageError("eval.video records a saved policy. Use it with evaluate=RUN.")
     apply_process_settings(config, stack)
     options = _trainer_options(config, folder, stack)
     # Rank and device decide the seeds and the buffer, so a first, empty trainer finds them.
@@ -110,23 +133,23 @@ def _assemble(
         torch.cuda.set_device(device)
     if ranks.rank == 0:
         stack.enter_context(run_folder.locked(folder))
-        if config.resume is None and CheckpointFolder(folder).newest_first("step"):
+        if config.resume is None and CheckpointFolder(folder).is_used():
             raise UsageError(
                 f"{folder} already holds a run. Continue it with resume=auto, or choose another "
                 f"hydra.run.dir."
             )
 
-    envs = stack.enter_context(contextlib.closing(make_envs(config.env, config.env.num_envs)))
+    envs = stack.enter_context(opened(config.env, config.env.num_envs, training=True))
     _seed_everything(seed_for(config.seed, ranks.rank))
     agent = build_agent(config, envs.single_observation_space, envs.single_action_space, device)
     buffer = build_buffer(config, agent, envs, device, seed_for(config.seed, ranks.rank, 0, 0, 0))
     stack.callback(buffer.close)
-    capture = config.capture and agent.capturable and device.type == "cuda" and not debug_enabled()
+    capture = will_capture(config, agent, device)
     run = OffPolicy(config, agent, buffer, envs, ranks, capture)
     evaluator = None
     if ranks.rank == 0:
         count = min(config.eval.num_envs, max(config.eval.episodes, final_episodes(config)))
-        others = stack.enter_context(contextlib.closing(make_envs(config.env, count)))
+        others = stack.enter_context(opened(config.env, count))
         evaluator = Evaluator(agent, others, device, capture, config.eval.max_episode_steps)
 
     def report(values: dict[str, Any]) -> None:
@@ -135,7 +158,7 @@ def _assemble(
             run_folder.write_result(folder, values)
 
     saving = Saving(run, folder, enabled=options.pop("enable_checkpointing", True))
-    callbacks = [_Start(run, folder, plain), CheckIndices(), Charts(run)]
+    callbacks = [_Start(run, folder, given), CheckIndices(), Charts(run)]
     callbacks += [Evaluations(run, evaluator, final_episodes(config), saving, report), saving]
     callbacks += [StepBar(run)] if options.get("enable_progress_bar", True) else []
     callbacks += options.pop("callbacks", [])
@@ -157,6 +180,10 @@ def _trainer_options(
             f"trainer.precision={given['precision']} cannot be honoured, since agents step their "
             f"own optimisers. Use bf16-mixed, or network.precision=bfloat16."
         )
+    if not isinstance(given.get("max_time", ""), str | dict):
+        raise UsageError(f"trainer.max_time must be DD:HH:MM:SS, but is {given['max_time']}.")
+    if isinstance(devices := given.get("devices"), str) and devices != "auto":
+        raise UsageError(f"trainer.devices must be a number, a list or auto, not {devices!r}.")
     given.pop("strategy", None)
     for key in ("callbacks", "logger", "plugins", "profiler"):
         if key in given:
@@ -186,7 +213,8 @@ def _strategy(config: RunConfig) -> Any:
     one = devices == 1 or (isinstance(devices, list) and len(devices) == 1)
     alone = one and (config.trainer.get("num_nodes") or 1) == 1
     launched = "TORCHELASTIC_RUN_ID" in os.environ
-    return "auto" if alone and asked == "auto" and not launched else RanksStrategy()
+    patience = timedelta(seconds=max(config.rank_timeout, 60))  # for ranks that never arrive
+    return "auto" if alone and asked == "auto" and not launched else RanksStrategy(timeout=patience)
 
 
 def _seed_everything(seed: int) -> None:
@@ -199,8 +227,8 @@ def _seed_everything(seed: int) -> None:
 class _Start(Callback):
     """Connects the ranks. Once a resume has been accepted, it writes the config."""
 
-    def __init__(self, run: OffPolicy, folder: Path, plain: dict[str, Any]) -> None:
-        self._run, self._folder, self._plain = run, folder, plain
+    def __init__(self, run: OffPolicy, folder: Path, given: DictConfig) -> None:
+        self._run, self._folder, self._given = run, folder, given
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if isinstance(trainer.strategy, RanksStrategy):
@@ -209,7 +237,7 @@ class _Start(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         run = self._run
         if trainer.is_global_zero:
-            run_folder.write_config(self._folder, self._plain)
+            run_folder.write_config(self._folder, self._given)
             if not run.finished:
                 (self._folder / run_folder.RESULT).unlink(missing_ok=True)
             how = f"{run.buffer.storage} storage" + (", CUDA graphs" if run.capture else "")

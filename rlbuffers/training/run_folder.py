@@ -3,16 +3,18 @@
 import contextlib
 import errno
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from rlbuffers.memory.files import replacing
 from rlbuffers.training.errors import UsageError
 
 CONFIG, RESULT = "config.yaml", "result.json"
+_REFERENCE = re.compile(r"\$\{(oc\.select:)?(?!hydra)[\w.,]+\}")
 
 
 @contextlib.contextmanager
@@ -33,7 +35,15 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def write_config(folder: Path, plain: dict[str, Any]) -> None:
+def write_config(folder: Path, config: DictConfig) -> None:
+    """References between keys stay, so that they follow an override on a resume."""
+
+    def kept(raw: Any, value: Any) -> Any:
+        if isinstance(raw, dict):
+            return {key: kept(raw[key], value[key]) for key in raw}
+        return raw if isinstance(raw, str) and _REFERENCE.fullmatch(raw) else value
+
+    plain = kept(*(OmegaConf.to_container(config, resolve=resolve) for resolve in (False, True)))
     with replacing(folder / CONFIG) as file:
         file.write(OmegaConf.to_yaml({**plain, "resume": None, "evaluate": None}).encode())
 

@@ -8,7 +8,7 @@ import sys
 import threading
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from rlbuffers.training.checkpoints import (
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.module import OffPolicy, Progress
 from rlbuffers.training.prefill import prefill
+from rlbuffers.training.run_folder import RESULT
 
 
 class Saving(Checkpoint):
@@ -46,7 +47,7 @@ class Saving(Checkpoint):
         if ranks.rank == 0:
             folder.clear_leftovers()
         if not (resuming and self._restore(trainer)) and run.config.prefill:
-            prefill(run.buffer, run.config.prefill, ranks)
+            prefill(run.buffer, run.config.prefill, ranks, run.config.env.clip_rewards)
         self._saved_step, self._saved_seconds = run.progress.env_steps, run.progress.seconds
         self._best = ranks.gather((ranks.rank == 0 and folder.best()) or (-math.inf,))[0][0]
 
@@ -91,7 +92,7 @@ class Saving(Checkpoint):
             self._write(trainer, "best", {"eval_return": eval_return})
             self._best = eval_return
 
-    def exit_for(self, number: int) -> None:
+    def exit_for(self, number: int) -> NoReturn:
         self._run.ranks.leave()
         if self._run.ranks.rank == 0:
             steps, folder = self._run.progress.env_steps, self._folder.path.parent
@@ -164,6 +165,10 @@ class Saving(Checkpoint):
             raise UsageError(
                 f"No checkpoint in {self._folder.path} is whole. All were left as they are."
             )
+        if (self._folder.path.parent / RESULT).exists():
+            raise UsageError("This run has ended and kept no checkpoint, so it cannot be resumed.")
+        if ranks.rank == 0:
+            print("There is no checkpoint yet, so the run starts at step 0.", file=sys.stderr)
         return False
 
     def _load(self, trainer: Trainer, folder: Path) -> None:

@@ -23,6 +23,8 @@ def build(node: Mapping[str, Any], path: str, /, *arguments: Any, **given: Any) 
     if not isinstance(node, Mapping) or "_target_" not in node:
         raise UsageError(f"{path} must name a class or function in `_target_`, but is {node!r}.")
     target = locate(node["_target_"], f"{path}._target_")
+    if taken := sorted(node.keys() & given.keys()):
+        raise UsageError(f"{path}.{taken[0]} is the trainer's to set. Leave it out.")
     values = checked_arguments(target, node, path) | given
     if node.get("_partial_"):
         return functools.partial(target, *arguments, **values)
@@ -125,7 +127,7 @@ def locate(name: Any, path: str) -> Any:
 
 
 def unknown_key(name: str, known: Iterable[str]) -> UsageError:
-    close = difflib.get_close_matches(name, list(known), n=2, cutoff=0.75)
+    close = difflib.get_close_matches(name, sorted(set(known)), n=2, cutoff=0.8)
     remedy = f"Did you mean {' or '.join(close)}?" if close else "--help lists them all."
     return UsageError(f"{name} is not a setting. {remedy}")
 

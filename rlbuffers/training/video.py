@@ -23,9 +23,8 @@ class Recorder:
             raise UsageError(f"eval.video must end in .gif or .webp, but is {self._path}.")
         # ALE's vector form cannot render, so there the clip shows what the agent sees.
         self._renders = "ALE/" not in config.env.id or config.env.vectorization != "native"
-        self.envs = make_envs(
-            config.env, 1, **{"render_mode": "rgb_array"} if self._renders else {}
-        )
+        options: dict[str, Any] = {"render_mode": "rgb_array"} if self._renders else {}
+        self.envs = make_envs(config.env, 1, **options)
         self._frames: list[Image.Image] = []
         if self._renders:
             try:

@@ -1,5 +1,6 @@
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
@@ -60,3 +61,10 @@ def test_four_channels_that_are_no_frames():
     obs = np.arange(32, dtype=np.uint8).reshape(2, 1, 4, 2, 2)
     rb.add(obs[0], obs[1], np.array([1]), np.array([0.0]), np.array([False]), {})
     assert rb.sample(1).next_observations.tolist() == obs[1].tolist()
+
+
+def test_next_step_autoreset_is_warned_of():
+    envs = gym.make_vec("CartPole-v1", 1, "sync")
+    rb = ReplayBuffer(500, envs.single_observation_space, envs.single_action_space)
+    with pytest.warns(RuntimeWarning, match="SameStep"):
+        run_script(envs, rb, 200)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
+from torchrl.data import MultiStep
 from torchrl.envs import CatFrames, GymEnv, SerialEnv, TransformedEnv
 from torchrl.objectives.value import TD0Estimator
 
@@ -54,4 +55,14 @@ def test_what_cannot_be_honoured_is_named():
     buffer.extend(first)
     with pytest.raises(ValueError, match="surprise"):
         buffer.extend(second.set("surprise", second["action"]))
+    with pytest.raises(ValueError, match="MultiStep cannot be honoured"):
+        buffer.extend(collected(postproc=MultiStep(0.9, 3))[0])
     assert len(buffer) == 20
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_split_trajectories_go_in_without_their_padding():
+    buffer = ArenaReplayBuffer(200, frame_stack=2)
+    for steps in collected(split_trajs=True):
+        buffer.extend(steps)
+    assert len(buffer) == 40

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import gc
+import types
 
 import pytest
 import torch
@@ -171,3 +172,21 @@ def test_refused_pinning_leaves_no_error_pending():
     with pytest.raises(pinning.PinningError, match="refused to pin 4,096 bytes"):
         pinning._register(block.data_ptr(), 4096, device)  # it is registered already
     assert torch.ones(2, device="cuda").sum().item() == 2
+
+
+def test_transfer_enters_subclasses_and_read_only_mappings():
+    class Row(list):
+        pass
+
+    moved = transfer(types.MappingProxyType({"row": Row([torch.ones(1)])}), "meta")
+    assert (type(moved["row"]), moved["row"][0].device.type) == (Row, "meta")
+
+
+@pytest.mark.gpu
+def test_a_fork_is_told_that_it_cannot_use_a_pinned_arena():
+    arena = make_arena()
+    loader = torch.utils.data.DataLoader(
+        [0], num_workers=1, collate_fn=lambda _: arena["a"], multiprocessing_context="fork"
+    )
+    with pytest.raises(RuntimeError, match="pin=False"):
+        next(iter(loader))

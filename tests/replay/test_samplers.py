@@ -1,5 +1,6 @@
 """Priorities, sequences, keys and hindsight, with values worked out on paper."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -113,12 +114,13 @@ def test_sums_do_not_drift(make_buffer, storage):
         keys = buffer.keys()[random.integers(600, size=size)]
         set_errors(buffer, (10.0 ** random.uniform(-30, 30, size)).tolist(), keys)
     set_errors(buffer, [0] * 599 + [1e-6])
-    nodes = buffer._storage.tree.cpu().numpy()
-    fresh = nodes.copy()
+    nodes = buffer._storage.tree.cpu()
+    fresh = nodes.clone()
+    fresh[: tree.leaves_of(700).start] = 0
     tree.rebuild(fresh, 700)
     np.testing.assert_allclose(nodes, fresh, rtol=1e-14)
     top = buffer._storage.index[index.FIRST_LEAF]
-    assert nodes[top : top + 16].sum() == pytest.approx(599e-12 + 1e-6, rel=1e-6, abs=0)
+    assert nodes[top : top + 16].sum().item() == pytest.approx(599e-12 + 1e-6, rel=1e-6, abs=0)
 
 
 def test_bad_arguments_change_no_priority(make_buffer):
@@ -252,3 +254,19 @@ def test_hindsight_says_what_it_needs(make_buffer):
         goal_buffer(make_buffer).n_step = 3
     with pytest.raises(ValueError, match=r"terminated_fn must return a tensor of shape \(2,\)"):
         goal_buffer(make_buffer, terminated_fn=torch.eq).sample(2)
+
+
+def test_a_recorded_fault_does_not_cost_the_next_update(make_buffer):
+    buffer = make_buffer(sampler=Prioritized(alpha=1, eps=0))
+    play(buffer, [0, 0])
+    for errors in ([1, math.nan], [5, 6]):
+        with contextlib.suppress(ValueError):
+            set_errors(buffer, errors)
+    with contextlib.suppress(ValueError):
+        check()
+    assert priorities(buffer) == pytest.approx([5, 6])
+
+
+def test_a_sampler_has_only_its_own_settings():
+    with pytest.raises(AttributeError, match="LossAdjusted has no setting 'beta'"):
+        LossAdjusted().beta = 0.7

@@ -3,6 +3,7 @@ import errno
 import json
 import pickle
 import struct
+import tracemalloc
 from pathlib import Path
 from unittest import mock
 
@@ -216,3 +217,19 @@ def test_ten_thousand_mutated_files_give_an_error_or_the_original(tmp_path):
         opened += 1
         assert loaded.state_dict()["snapshot"].numpy().tobytes() in originals
     assert 0 < opened < 2000
+
+
+def test_loading_many_small_rows_takes_little_beyond_the_buffer(tmp_path):
+    steps = np.arange(2_000_000)
+    data = (steps, steps, steps, steps + 1, False, True)
+    buffer = ReplayBuffer.from_transitions(*data, sampler=Prioritized(), device="cpu")
+    buffer.save(tmp_path / "saved")
+    (tmp_path / "saved").chmod(0o600)
+    buffer.save(tmp_path / "saved")
+    tracemalloc.start()
+    loaded = ReplayBuffer.load(tmp_path / "saved", device="cpu")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30e6  # the index alone is 48 MB
+    assert_same_batch(loaded.sample(100), buffer.sample(100))
+    assert (tmp_path / "saved").stat().st_mode & 0o777 == 0o600

@@ -1,13 +1,14 @@
 """Transitions worked out on paper. `gamma` is 0.5."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
 
-from rlbuffers import Field, ReplayBuffer
+from rlbuffers import Field, Prioritized, ReplayBuffer
 from tests.replay.conftest import SCALARS, storage_options
 from tests.replay.helpers import as_lists, assert_same_batch, play, transitions
 
@@ -250,3 +251,23 @@ def test_an_episode_goes_in_whole_or_not_at_all(make_buffer):
     held = transitions(buffer)
     assert (held.reward, held.discount) == ([1, 2, 3, 4, 5], [0.5, 0.5, 0, 0.5, 0.5])
     assert held.truncated == [False] * 4 + [True]
+
+
+def test_an_add_that_ctrl_c_cuts_short_is_finished_by_the_next_call(make_buffer):
+    buffer = make_buffer(capacity=4, sampler=Prioritized())
+    play(buffer, [0] * 6)
+    interrupt = mock.patch.object(buffer._storage, "_carry_out", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        play(buffer, [0], start=6)
+    batch = buffer.sample(64)
+    assert (batch.action.unique().tolist(), batch.obs.tolist()) == (
+        [4, 5, 6],
+        batch.action.tolist(),
+    )
+    buffer.load_state_dict(buffer.state_dict())  # this refuses priorities that do not agree
+
+
+def test_a_column_of_rewards_is_not_taken_for_a_vector():
+    column = np.zeros((3, 1))
+    buffer = ReplayBuffer.from_transitions(column, column, column, column, True, False)
+    assert buffer.sample(2).reward.shape == (2,)

@@ -68,7 +68,8 @@ class Steps(gym.Env):
 
     action_space = spaces.Discrete(2)
 
-    def __init__(self, length=5, crash_at=None, discrete=False, stray_at=None):
+    def __init__(self, length=5, crash_at=None, discrete=False, stray_at=None, stop_at=None):
+        self.stop_at = stop_at
         self.observation_space = spaces.Discrete(6) if discrete else spaces.Box(0, 1e9, (1,))
         self.length, self.crash_at, self.stray_at, self.total = length, crash_at, stray_at, 0
 
@@ -79,6 +80,8 @@ class Steps(gym.Env):
 
     def step(self, action):
         self.t, self.total = self.t + 1, self.total + 1
+        if self.total == self.stop_at:
+            os.kill(os.getpid(), signal.SIGTERM)
         if self.total == self.crash_at:
             raise OSError("the simulator is gone")
         return self.obs(), 2.0, self.t == self.length, False, {}

@@ -264,3 +264,43 @@ def test_a_snapshot_prefills_a_run(command, tmp_path):
         STEPS, f"prefill={snapshot}", "buffer.capacity=100", f"hydra.run.dir={tmp_path}/small"
     )
     assert (code, "does not fit in 100 rows" in output) == (2, True)
+
+
+@pytest.mark.parametrize(("every", "saved"), [(80, 80), ("null", 200)], ids=["along", "final"])
+def test_a_signal_does_not_wait_for_an_evaluation(command, tmp_path, every, saved):
+    endless = ["+env.kwargs.length=0", "+env.kwargs.stop_at=60", "eval.max_episode_steps=1e9"]
+    assert command(STEPS, *endless, "eval.num_envs=1", f"eval.every={every}")[0] == 143
+    assert checkpoints(tmp_path) == [saved]
+
+
+def test_auto_needs_a_folder_that_stays(command, tmp_path):
+    code, output = command("resume=auto", f"hydra.run.dir={tmp_path}/${{now:%H%M%S}}")
+    assert (code, "needs the same folder each time" in output) == (2, True)
+
+
+def test_settings_that_refer_to_others_follow_them_on_a_resume(command, tmp_path):
+    def rate():
+        return float(model_of(tmp_path)["rlbuffers"]["optimizers"][0]["param_groups"][0]["lr"])
+
+    command()
+    command(f"resume={tmp_path}", "total_steps=2000", "trainer.max_steps=1")
+    assert rate() == pytest.approx(1e-3 * (1 - 236 / 2000))
+    command(f"resume={tmp_path}", "agent.decay_steps=null")
+    assert rate() == 1e-3
+
+
+def test_a_run_that_kept_nothing_is_not_started_over(command, tmp_path):
+    command("trainer.enable_checkpointing=false")
+    code, output = command(f"resume={tmp_path}")
+    assert (code, "kept no checkpoint" in output, result_of(tmp_path)["env_steps"]) == (
+        2,
+        True,
+        200,
+    )
+
+
+def test_a_prefill_is_clipped_like_the_run_and_needs_no_state(command, tmp_path):
+    command(STEPS, f"hydra.run.dir={tmp_path}/first")
+    prefill = f"prefill={newest(tmp_path / 'first')}/buffer_0.rlbuffer"
+    assert command(STEPS, prefill, "agent=drqn", "env.clip_rewards=true", "buffer.n_step=1")[0] == 0
+    assert buffer_of(tmp_path).sample(200).reward.unique().tolist() == [1]

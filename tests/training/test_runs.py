@@ -84,9 +84,16 @@ def test_a_recurrent_state_is_carried_reset_and_stored(run, tmp_path, device):
     assert found["losses/highest"][-1][1] >= 4
 
 
-def test_rewards_are_clipped_for_learning_alone(run, tmp_path):
-    result = run(STEPS, "env.clip_rewards=true", "buffer.n_step=1")
-    assert result["eval_return"] == charts(tmp_path)["charts/episodic_return"][0][1] == 10
+@pytest.mark.parametrize(
+    ("clipping", "charted"),
+    [
+        ("env.clip_rewards=true", 10),
+        ("env.wrappers=[{_target_:gymnasium.wrappers.ClipReward,max_reward:1}]", 5),
+    ],
+)
+def test_rewards_are_clipped_for_learning_alone(run, tmp_path, clipping, charted):
+    assert run(STEPS, clipping, "buffer.n_step=1")["eval_return"] == 10
+    assert charts(tmp_path)["charts/episodic_return"][0][1] == charted
     buffer = ReplayBuffer.load(next(tmp_path.glob("checkpoints/step_*/buffer_0.*")), device="cpu")
     assert buffer.sample(50).reward.unique().tolist() == [1]
 
@@ -156,12 +163,17 @@ def test_multirun_gives_each_job_a_folder(command, tmp_path):
         ("+trainer.gradient_clip_val=1", "Use agent.max_grad_norm"),
         ("agent._target_=my.Agent", "cannot be imported"),
         ("prefill=/no/such/file", "prefill=/no/such/file"),
+        ("buffer.sampler=prioritized", "buffer/sampler=prioritized"),
+        ("+buffer.seed=3", "buffer.seed is the trainer's to set"),
+        ("eval.video=clip.gif", "with evaluate=RUN"),
+        ("trainer.max_time=60", "must be DD:HH:MM:SS"),
+        ("env.wrappers=[{_target_:gymnasium.wrappers.NormalizeObservation}]", "in the network"),
         ("resume=/no/such/run", "is not the folder of a run"),
     ],
 )
 def test_bad_input_gets_a_short_message(command, tmp_path, arguments, message):
     code, output = command(*arguments.split())
-    assert (code, message in output, len(output.splitlines()) <= 3) == (2, True, True), output
+    assert (code, message in output, len(output.splitlines()) <= 2) == (2, True, True), output
     assert not (tmp_path / "config.yaml").exists()
 
 

@@ -1,6 +1,9 @@
 """What the Numba kernels share: the compiler's options, raw copies, and reading the index."""
 
+import functools
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -12,8 +15,18 @@ from numba.extending import intrinsic
 from rlbuffers.replay import index as ix
 
 
+@functools.cache
+def _sources_digest() -> str:
+    """Numba renews a cached kernel when its own file changes, not when one that it uses does."""
+    folder = Path(__file__).parent
+    shared = (folder.parent / f"{name}.py" for name in ("block", "draw", "index", "tree"))
+    paths = [path for path in (*sorted(folder.glob("*_cpu.py")), *shared) if path.is_file()]
+    return f"_{zlib.crc32(b''.join(path.read_bytes() for path in paths)):08x}"
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compiles on first use. The code does not depend on the fields, so one cache serves all."""
+    function.__qualname__ += _sources_digest()  # the cache's files are named after this
     try:
         return numba.njit(function, nogil=True, error_model="numpy", cache=True)
     except RuntimeError:  # no folder to keep the cache in is writable

@@ -105,13 +105,20 @@ def plan_sequences(
     draw: Draw,
     numbers: int,
 ) -> None:
+    """With `draw.full`, the buffer must hold a full window."""
     out = _columns(block, offsets)
     words, floats, settings = index.view(np.int32), index.view(np.float32), index.view(np.float64)
     rewards = index[ix.REWARDS]
     lowest = lowest_priority(tree) if draw.source == PRIORITY else 1.0
+    starts, ends = np.empty(0, np.int64), np.empty(0)
     for sample in range(samples):
         if draw.full:
             row = _pick_full(index, state, tree, draw, length, sample * numbers)
+            if row < 0:
+                if not len(starts):
+                    starts, ends = _full_windows(index, tree, draw, length)
+                target = random_fraction(state, sample * numbers + TRIES) * ends[-1]
+                row = starts[np.searchsorted(ends[:-1], target, side="right")]
         else:
             row = pick_row(index, state, tree, draw.source, sample)
         out.weight[sample] = _weight_of(index, tree, draw.source, row, lowest, settings[ix.BETA])
@@ -136,11 +143,13 @@ def plan_sequences(
 
 
 @kernel
-def has_full_window(index: np.ndarray, length: int, draw: Draw) -> bool:
-    for place in range(index[ix.COUNT]):
+def find_full_window(index: np.ndarray, length: int, draw: Draw, start: int) -> int:
+    """The place in the list of a row that starts one, looking from `start` on; or -1."""
+    for tried in range(index[ix.COUNT]):
+        place = (max(start, 0) + tried) % index[ix.COUNT]
         if _fits(index, index[index[ix.LIST] + place], length, draw):
-            return True
-    return False
+            return place
+    return -1
 
 
 @inlined
@@ -179,17 +188,23 @@ def _pick_full(
         row = pick_row(index, state, tree, draw.source, number + attempt)
         if _fits(index, row, length, draw):
             return row
-    # The first pass adds up the shares of all full windows, and the second finds the drawn one.
-    chosen, target = -1, np.inf
-    for _ in range(2):
-        running = 0.0
-        for place in range(index[ix.COUNT]):
-            row = index[index[ix.LIST] + place]
-            if running <= target and _fits(index, row, length, draw):
-                chosen = row
-                running += priority_of(index, tree, row) if draw.source == PRIORITY else 1.0
-        target = random_fraction(state, number + TRIES) * running
-    return chosen
+    return -1
+
+
+@inlined
+def _full_windows(
+    index: np.ndarray, tree: np.ndarray, draw: Draw, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of every full window, and the running sum of their shares."""
+    rows = np.empty(index[ix.COUNT], np.int64)
+    ends, count, running = np.empty(len(rows)), 0, 0.0
+    for place in range(len(rows)):
+        row = index[index[ix.LIST] + place]
+        if _fits(index, row, length, draw):
+            running += priority_of(index, tree, row) if draw.source == PRIORITY else 1.0
+            rows[count], ends[count] = row, running
+            count += 1
+    return rows[:count], ends[:count]
 
 
 @inlined
