@@ -1,7 +1,7 @@
 """SB3's DQN on Pong, with only the buffer changed: python -m benchmarks.sb3_pong
 
 Each side fills its buffer by playing, and is then timed while it learns, in turns. Memory is the
-rise of resident memory while the buffer is made and filled, for each transition that it holds.
+rise of resident memory while the model is made and its buffer filled, for each transition that it holds.
 """
 
 import argparse
@@ -60,7 +60,9 @@ class Pong(VecEnv):
 
 def filled(rows: int, **options: Any) -> tuple[DQN, float]:
     """A model with a full buffer, and the bytes that each transition takes."""
-    envs, before = Pong(), memory_bytes()
+    envs = Pong()
+    envs.reset()
+    before = memory_bytes()
     model = DQN(
         "CnnPolicy", envs, buffer_size=rows, learning_starts=rows, train_freq=1, gradient_steps=4,
         seed=0, **options,
@@ -78,7 +80,7 @@ def steps_per_second(model: DQN, batch_size: int, steps: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=48_000)
+    parser.add_argument("--rows", type=int, default=80_000)
     parser.add_argument("--steps", type=int, default=640, help="of each timed turn")
     arguments = parser.parse_args()
     print_machine()
