@@ -1,7 +1,7 @@
 """SB3's DQN on Pong, with only the buffer changed: python -m benchmarks.sb3_pong
 
 Each side fills its buffer by playing, and is then timed while it learns, in turns. Memory is the
-rise of resident memory while the model is made and its buffer filled, for each transition that it holds.
+rise of resident memory while the model is made and its buffer filled, for each transition held.
 """
 
 import argparse

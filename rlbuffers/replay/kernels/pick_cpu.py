@@ -6,7 +6,7 @@ import numpy as np
 
 from rlbuffers.replay import index as ix
 from rlbuffers.replay.draw import PRIORITY
-from rlbuffers.replay.kernels.common_cpu import inlined
+from rlbuffers.replay.kernels.common_cpu import address, inlined, prefetch
 from rlbuffers.replay.tree import FAN
 
 
@@ -27,19 +27,36 @@ def random_fraction(state: np.ndarray, number: int) -> float:
 
 
 @inlined
-def pick_row(
-    index: np.ndarray, state: np.ndarray, tree: np.ndarray, source: int, number: int
-) -> int:
+def pick_rows(
+    index: np.ndarray,
+    state: np.ndarray,
+    tree: np.ndarray,
+    source: int,
+    number: int,
+    stride: int,
+    rows: np.ndarray,
+) -> None:
+    """Fills `rows` with live rows, from the random numbers `number`, `number + stride`, ..."""
     if source != PRIORITY:
-        return index[index[ix.LIST] + random_bits(state, number) % index[ix.COUNT]]
+        for i in range(len(rows)):
+            place = random_bits(state, number + i * stride) % index[ix.COUNT]
+            rows[i] = index[index[ix.LIST] + place]
+        return
     first_leaf = index[ix.FIRST_LEAF]
-    total = 0.0
-    for top in range(FAN):
-        total += tree[first_leaf + top]
-    left, node = random_fraction(state, number) * total, -1
-    while node < first_leaf:
-        node, left = descend(tree, first_leaf, node, left)
-    return node - first_leaf
+    total, left = tree[first_leaf : first_leaf + FAN].sum(), np.empty(len(rows))
+    for i in range(len(rows)):
+        rows[i], left[i] = -1, random_fraction(state, number + i * stride) * total
+    # All go down one level at a time, so that their cache misses overlap.
+    level = 0
+    while level <= first_leaf:
+        for i in range(len(rows)):
+            rows[i], left[i] = descend(tree, first_leaf, rows[i], left[i])
+            if level < first_leaf:
+                children = address(tree) + 8 * (first_leaf + FAN * (rows[i] + 1))
+                prefetch(children)
+                prefetch(children + 64)
+        level = FAN * (level + 1)
+    rows -= first_leaf
 
 
 @inlined
@@ -49,14 +66,15 @@ def descend(tree: np.ndarray, first_leaf: int, node: int, left: float) -> tuple[
     Where rounding leaves too much, it is the last child that has a share: never an empty one.
     """
     first = FAN * (node + 1)
-    chosen, before, running = first, 0.0, 0.0
-    for child in range(first, first + FAN):
-        share = tree[first_leaf + child]
-        take = (share > 0) & (running <= left)
-        chosen = child if take else chosen
-        before = running if take else before
-        running += share
-    return chosen, left - before
+    # Counting needs no branch, where the choice itself could not be predicted.
+    running, passed, before = 0.0, 0, 0.0
+    for child in range(FAN - 1):
+        running += tree[np.uint64(first_leaf + first + child)]
+        passed += running <= left
+        before = max(before, running * (running <= left))
+    while passed and tree[first_leaf + first + passed] == 0:
+        passed -= 1
+    return first + passed, left - before
 
 
 @inlined

@@ -10,7 +10,7 @@ from rlbuffers.replay.draw import EPISODE, FINAL, GIVEN, PRIORITY, TRIES, Draw
 from rlbuffers.replay.kernels.common_cpu import address, inlined, kernel, prefetch, record, shifted
 from rlbuffers.replay.kernels.pick_cpu import (
     lowest_priority,
-    pick_row,
+    pick_rows,
     priority_of,
     random_bits,
     random_fraction,
@@ -47,13 +47,12 @@ def plan_transitions(
     out = _columns(block, offsets)
     floats, settings = index.view(np.float32), index.view(np.float64)
     rewards, gamma = index[ix.REWARDS], settings[ix.GAMMA]
-    # A pass of its own lets the cache misses of many samples overlap.
-    for slot in range(samples):
-        if source == GIVEN:
-            row = keys[slot] % index[ix.ROWS]
-        else:
-            row = pick_row(index, state, tree, source, slot * numbers)
-        out.key[slot] = row
+    rows = out.key[:samples]
+    if source == GIVEN:
+        rows[:] = keys % index[ix.ROWS]
+    else:
+        pick_rows(index, state, tree, source, 0, numbers, rows)
+    for row in rows:  # a pass of its own lets the cache misses overlap
         prefetch(address(index) + 8 * record(index, row))
     lowest = lowest_priority(tree) if source == PRIORITY else 1.0
     sums = np.empty(rewards, np.float64)
@@ -110,6 +109,8 @@ def plan_sequences(
     words, floats, settings = index.view(np.int32), index.view(np.float32), index.view(np.float64)
     rewards = index[ix.REWARDS]
     lowest = lowest_priority(tree) if draw.source == PRIORITY else 1.0
+    firsts = np.empty(0 if draw.full else samples, np.int64)
+    pick_rows(index, state, tree, draw.source, 0, numbers, firsts)
     starts, ends = np.empty(0, np.int64), np.empty(0)
     for sample in range(samples):
         if draw.full:
@@ -120,7 +121,7 @@ def plan_sequences(
                 target = random_fraction(state, sample * numbers + TRIES) * ends[-1]
                 row = starts[np.searchsorted(ends[:-1], target, side="right")]
         else:
-            row = pick_row(index, state, tree, draw.source, sample)
+            row = firsts[sample]
         out.weight[sample] = _weight_of(index, tree, draw.source, row, lowest, settings[ix.BETA])
         final = joined = False
         for slot in range(sample * length, (sample + 1) * length):
@@ -184,10 +185,12 @@ def _fits(index: np.ndarray, row: int, length: int, draw: Draw) -> bool:
 def _pick_full(
     index: np.ndarray, state: np.ndarray, tree: np.ndarray, draw: Draw, length: int, number: int
 ) -> int:
-    for attempt in range(TRIES):
-        row = pick_row(index, state, tree, draw.source, number + attempt)
-        if _fits(index, row, length, draw):
-            return row
+    tries = np.empty(8, np.int64)
+    for attempt in range(0, TRIES, len(tries)):
+        pick_rows(index, state, tree, draw.source, number + attempt, 1, tries)
+        for row in tries:
+            if _fits(index, row, length, draw):
+                return row
     return -1
 
 

@@ -49,6 +49,7 @@ def _refresh_ancestors(tree: np.ndarray, first_leaf: int, nodes: np.ndarray) -> 
     """Level by level, from the leaves `nodes`, which it uses up. Entries of -1 are skipped."""
     # Near the top most nodes are shared. This remembers the recent ones, to do each about once.
     done = np.full(256, -1, np.int64)
+    bits, one = tree.view(np.uint64), np.uint64(1)
     level = first_leaf
     while level > 0:
         lows = first_leaf if level == first_leaf else 0  # a leaf's lowest is its own priority
@@ -57,11 +58,10 @@ def _refresh_ancestors(tree: np.ndarray, first_leaf: int, nodes: np.ndarray) -> 
             if node < 0 or done[node & 255] == node:
                 continue
             done[node & 255] = node
-            total, lowest = 0.0, np.inf
-            for sibling in range(FAN * (node + 1), FAN * (node + 2)):
-                total += tree[np.uint64(first_leaf + sibling)]
-                low = tree[np.uint64(lows + sibling)]
-                low = low if low > 0 else np.inf
-                lowest = low if low < lowest else lowest
-            tree[first_leaf + node], tree[node] = total, lowest if total > 0 else 0.0
+            # Positive floats order as their bits do. Less one, the bits of zero are the highest.
+            total, lowest = 0.0, np.uint64(2**64 - 1)
+            for sibling in range(FAN):
+                total += tree[np.uint64(first_leaf + FAN * (node + 1) + sibling)]
+                lowest = min(lowest, bits[np.uint64(lows + FAN * (node + 1) + sibling)] - one)
+            tree[first_leaf + node], bits[node] = total, lowest + one
         level = level // FAN - 1
