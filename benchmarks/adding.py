@@ -1,6 +1,6 @@
-"""Microseconds for one `add`: python -m benchmarks.adding
+"""Microseconds for one `add`, and for a bulk load: python -m benchmarks.adding
 
-The time is the mean over a long run of calls, until the GPU has carried out the last.
+The time of an `add` is the mean over a long run of calls, until the GPU has carried out the last.
 """
 
 import argparse
@@ -59,6 +59,17 @@ def compare(load: Workload, envs: int, rows: int) -> dict[str, Any]:
     return {"rows": load.name, "environments": envs, **times, f"{storages[0]} against cpprb": gain}
 
 
+def bulk(load: Workload, steps: int) -> dict[str, Any]:
+    """`from_transitions`, against copying its arguments into new memory."""
+    at = np.arange(steps) % workloads.EPISODE
+    flags = np.zeros(steps, bool), load.truncated[at]
+    data = (load.obs[at], load.action[at], np.ones(steps, np.float32), load.next_obs[at], *flags)
+    ours = measure(lambda: ReplayBuffer.from_transitions(*data, fields=load.fields))
+    plain = measure(lambda: [array.copy() for array in data])
+    times = {"from_transitions": ours, "plain copy": plain, "ratio": ratio(ours, plain)}
+    return {"rows": load.name, "steps": f"{steps:,}", **times}
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print_machine()
@@ -66,6 +77,7 @@ def main() -> None:
     print_table(
         "add", [compare(load, envs, rows) for load, rows in loads for envs in (1, 32, 1024)]
     )
+    print_table("bulk", [bulk(loads[0][0], 1_000_000), bulk(loads[1][0], 20_000)])
 
 
 if __name__ == "__main__":

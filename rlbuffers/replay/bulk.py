@@ -71,19 +71,22 @@ class Steps:
         self._inbox = Inbox(schema, min(bulk_steps(schema), self._length), single=False)
         self.rows, last = 0, np.zeros_like(self._inbox.steps.obs[0])
         is_open = False
+        self._held = range(0)
         for inbox, steps in self.chunks():
-            inbox.check(steps, None)
             rows, is_open = count_rows(inbox.steps, len(steps), inbox.frames, last, is_open)
             self.rows += rows
 
     def chunks(self) -> Iterator[tuple[Inbox, range]]:
-        """The inbox, filled with each stretch of steps in turn."""
+        """The inbox, filled and checked with each stretch of steps in turn."""
         size = len(self._inbox.steps.reward)
         leaves, structure = pytree.tree_flatten(self._data)
         for start in range(0, self._length, size):
             steps = range(start, min(start + size, self._length))
-            parts = [leaf[start : steps.stop] if leaf.ndim else leaf for leaf in leaves]
-            chunk = pytree.tree_unflatten(parts, structure)
-            step: list[Any] = [*(chunk.pop(name) for name in _ARGUMENTS), chunk]
-            self._inbox.fill(steps, *step)
+            if steps != self._held:  # a short episode is still there from the first pass
+                parts = [leaf[start : steps.stop] if leaf.ndim else leaf for leaf in leaves]
+                chunk = pytree.tree_unflatten(parts, structure)
+                step: list[Any] = [*(chunk.pop(name) for name in _ARGUMENTS), chunk]
+                self._inbox.fill(steps, *step)
+                self._inbox.check(steps, None)
+                self._held = steps
             yield self._inbox, steps

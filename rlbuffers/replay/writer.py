@@ -69,7 +69,6 @@ class Writer:
         filler_is_next = self._fillers[env]
         self.end_episodes([env])
         for inbox, stretch in steps.chunks():
-            inbox.check(stretch, None)
             self._write(inbox, np.full(len(stretch), env, np.int64), next_step=False)
         self.end_episodes([env])
         self._fillers[env] = filler_is_next

@@ -29,12 +29,12 @@ from rlbuffers.training.errors import UsageError
 from rlbuffers.training.evaluation import Evaluator
 from rlbuffers.training.parts import build_agent
 from rlbuffers.training.run import (
-    accelerator_of,
     apply_process_settings,
     final_episodes,
     setting_up,
     will_capture,
 )
+from rlbuffers.training.trainer_options import accelerator_of
 from rlbuffers.training.video import Recorder
 
 

@@ -190,7 +190,7 @@ def _pick_full(
         pick_rows(index, state, tree, draw.source, number + attempt, 1, tries)
         for row in tries:
             if _fits(index, row, length, draw):
-                return row
+                return int(row)
     return -1
 
 
