@@ -86,7 +86,7 @@ def find_spec(name: str) -> registration.EnvSpec:
         return gym.spec(registration.get_env_id(space, game, version))
     except (ImportError, gym.error.Error) as error:
         raise UsageError(
-            f"env.id={name} is not an environment: {str(error).rstrip()} Use a Gymnasium id, or "
+            f"env.id={name} is not an environment: {str(error).rstrip(' .')}\nUse a Gymnasium id, or "
             f"module:Id for one that a module registers."
         ) from None
 

@@ -75,9 +75,10 @@ def trainer_options(config: RunConfig, folder: Path, stack: contextlib.ExitStack
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         given |= {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}
 
-    notes = logging.getLogger("lightning.pytorch")
-    stack.callback(notes.setLevel, notes.level)
-    notes.setLevel(logging.WARNING)
+    # Lightning's notes go to the logger of whichever of its two copies was imported last.
+    for notes in map(logging.getLogger, ("lightning.pytorch", "pytorch_lightning")):
+        stack.callback(notes.setLevel, notes.level)
+        notes.setLevel(logging.WARNING)
     stack.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("ignore", "GPU available but not used|.*LeafSpec")
     fixed = {"max_epochs": 1, "log_every_n_steps": 1, "default_root_dir": folder}

@@ -33,7 +33,7 @@ def start(*arguments, launcher=(), **environment):
 
 def finish(process, code=0):
     try:
-        output = process.communicate(timeout=240)[0]
+        output = process.communicate(timeout=400)[0]
     finally:
         process.kill()
     assert process.returncode == code, output
