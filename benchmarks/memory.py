@@ -47,22 +47,30 @@ def uncache(path: Path) -> None:
 def saving(buffer: ReplayBuffer, folder: Path, repeats: int) -> list[dict[str, str]]:
     path = folder / "buffer"
     runs: dict[str, list[tuple[float, int]]] = {"save": [], "write": [], "load": [], "read": []}
+    readers: dict[str, Callable[[], Any]] = {
+        "load": lambda: ReplayBuffer.load(path, buffer.device, buffer.storage),
+        "read": lambda: np.fromfile(path, np.uint8),
+    }
     for _ in range(repeats):
         runs["save"].append(cost(lambda: buffer.save(path)))
         nbytes = path.stat().st_size
-        uncache(path)
-        runs["load"].append(cost(lambda: ReplayBuffer.load(path, buffer.device, buffer.storage)))
-        uncache(path)
-        runs["read"].append(cost(lambda: np.fromfile(path, np.uint8)))
+        # Memory that was freed a moment ago is quicker to take, so each goes first equally often.
+        for name in ("load", "read", "read", "load"):
+            uncache(path)
+            runs[name].append(cost(readers[name]))
         path.unlink()
         runs["write"].append(cost(lambda nbytes=nbytes: plain_write(path, nbytes)))
         path.unlink()
     seconds = {name: statistics.median(s for s, _ in times) for name, times in runs.items()}
+
+    def summary(name: str) -> str:
+        return f"{seconds[name]:.1f} ({min(runs[name])[0]:.1f} to {max(runs[name])[0]:.1f})"
+
     return [
         {
             "": ours,
-            "seconds": f"{seconds[ours]:.1f}",
-            "plain": f"{seconds[plain]:.1f}",
+            "seconds": summary(ours),
+            "plain": summary(plain),
             "ratio": f"{seconds[ours] / seconds[plain]:.2f}",
             "MB beyond the buffer": f"{(max(peak for _, peak in runs[ours]) - held) / 1e6:.0f}",
         }

@@ -86,8 +86,8 @@ def find_spec(name: str) -> registration.EnvSpec:
         return gym.spec(registration.get_env_id(space, game, version))
     except (ImportError, gym.error.Error) as error:
         raise UsageError(
-            f"env.id={name} is not an environment: {str(error).rstrip(' .')}\nUse a Gymnasium id, or "
-            f"module:Id for one that a module registers."
+            f"env.id={name} is not an environment: {str(error).rstrip(' .')}\n"
+            f"Use a Gymnasium id, or module:Id for one that a module registers."
         ) from None
 
 
