@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -70,6 +71,8 @@ def trainer_options(config: RunConfig, folder: Path, stack: contextlib.ExitStack
     if isinstance(given.get("callbacks"), Callback):
         given["callbacks"] = [given["callbacks"]]
     if given.get("logger", True) is True:
+        if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1)  # TensorBoard reads files by name, so a resume's needs a later second
         given["logger"] = TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
     if "LOCAL_WORLD_SIZE" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun knows
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
