@@ -20,7 +20,7 @@ import torch
 from benchmarks import adding, charts, report, sampling, training, workloads
 from benchmarks.processes import isolated
 from benchmarks.timing import machine
-from rlbuffers.memory.files import replacing
+from rlbuffers.files import replacing
 
 
 def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rlbuffers import ReplayBuffer
 from rlbuffers.training import cli
-from rlbuffers.training.checkpoints import CheckpointFolder, buffer_file, read_model, step_of
+from rlbuffers.training.checkpoints.folder import CheckpointFolder, buffer_file, read_model, step_of
 
 SETTINGS = [
     *("resume=auto", "learning_starts=16", "batch_size=8", "buffer/sampler=prioritized"),

@@ -7,6 +7,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
+from rlbuffers.ops.torch_internals import has_cuda_context
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -62,7 +64,7 @@ def _wait(blame: str) -> None:
             return
         for index in range(torch.cuda.device_count()):
             # Synchronising a device that the process has not used would open a context on it.
-            if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+            if has_cuda_context(index):
                 torch.cuda.synchronize(index)
     except RuntimeError as error:
         raise _LocatedError(f"{blame}: {error}") from error

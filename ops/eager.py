@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+
+from rlbuffers.ops.torch_internals import is_traced
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -15,13 +16,7 @@ _NO_SWITCH = contextlib.nullcontext()
 
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors, with no tracer or transform that must see each op."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or forward_ad._current_level >= 0
-        or torch._C._get_tracing_state() is not None
-    ):
+    if torch.compiler.is_compiling() or is_traced():
         return False
     return all(tensor is None or type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
 

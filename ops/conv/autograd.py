@@ -29,6 +29,7 @@ from rlbuffers.ops.conv.routes import (
 )
 from rlbuffers.ops.debug import checked
 from rlbuffers.ops.eager import is_plain, on_device
+from rlbuffers.ops.torch_internals import has_saved_tensors_hooks
 
 # Compiled code cannot reach its layer, so what ran is kept by the weight's address.
 compiled_runs: dict[int, str] = {}
@@ -44,7 +45,7 @@ def eager_conv(
         route = route_for(call)
         # Activation checkpointing runs a call twice, and both runs must save the same tensors,
         # even if the shape was tuned in between.
-        hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        hooked = has_saved_tensors_hooks()
         if type(route) is TorchRoute and not hooked:
             output = torch_conv(*torch_operands(input, weight, options), bias, options)
         elif any(call.needs):

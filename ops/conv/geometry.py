@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from rlbuffers.ops import torch_internals
+
 Pair = tuple[int, int]
 Shape = tuple[int, int, int, int]
 Pass = Literal["forward pass", "input gradient", "weight gradient"]
@@ -40,24 +42,23 @@ class Switches(NamedTuple):
     @staticmethod
     def read(dtype: torch.dtype) -> "Switches":
         return Switches(
-            torch._C._get_cudnn_enabled(),
-            torch._C._get_cudnn_deterministic() or torch.are_deterministic_algorithms_enabled(),
-            dtype == torch.float32
-            and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32",
+            torch_internals.cudnn_enabled(),
+            torch_internals.cudnn_deterministic() or torch.are_deterministic_algorithms_enabled(),
+            dtype == torch.float32 and torch_internals.fp32_precision("cuda", "conv") == "tf32",
         )
 
 
 @contextlib.contextmanager
 def without_benchmark() -> Iterator[None]:
     """Keeps torch from timing its own plans, which is slow and cannot be captured."""
-    if not torch._C._get_cudnn_benchmark():
+    if not torch_internals.cudnn_benchmark():
         yield
         return
-    torch._C._set_cudnn_benchmark(False)
+    torch_internals.set_cudnn_benchmark(False)
     try:
         yield
     finally:
-        torch._C._set_cudnn_benchmark(True)
+        torch_internals.set_cudnn_benchmark(True)
 
 
 class Operand(NamedTuple):

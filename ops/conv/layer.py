@@ -12,6 +12,7 @@ from rlbuffers.ops.conv.geometry import Options, Pair, is_channels_last
 from rlbuffers.ops.conv.routes import torch_conv, torch_operands
 from rlbuffers.ops.debug import checked
 from rlbuffers.ops.eager import is_plain
+from rlbuffers.ops.torch_internals import is_exporting, padding_of
 
 _CUDNN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -86,8 +87,7 @@ class CudnnConv2d(nn.Conv2d):
         )
         obstacle = _obstacle(weight.device, dtype)
         if torch.compiler.is_compiling():
-            # Not is_exporting(), which torch 2.11 takes for true in any compiled code.
-            if obstacle is None and not torch.compiler._is_exporting_flag:
+            if obstacle is None and not is_exporting():
                 output = autograd.compiled_conv(input, weight, bias, options)
             else:
                 output = torch_conv(*torch_operands(input, weight, options), bias, options)
@@ -154,7 +154,7 @@ class CudnnConv2d(nn.Conv2d):
         return dtype
 
     def _window_fault(self, input: Tensor, weight: Tensor) -> str | None:
-        left, right, top, bottom = self._reversed_padding_repeated_twice
+        left, right, top, bottom = padding_of(self)
         dilation = _pair(self.dilation)
         if min(*self.stride, *dilation) < 1 or min(left, top) < 0:
             return "Stride and dilation must be positive, and padding may not be negative"
@@ -167,7 +167,7 @@ class CudnnConv2d(nn.Conv2d):
 
     def _pad(self, input: Tensor) -> tuple[Tensor, Pair]:
         """Applies the padding that a convolution cannot, and returns the zeros that it can."""
-        left, right, top, bottom = sides = self._reversed_padding_repeated_twice
+        left, right, top, bottom = sides = padding_of(self)
         if self.padding_mode != "zeros":
             return F.pad(input, sides, mode=self.padding_mode), (0, 0)
         if not isinstance(self.padding, str):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlbuffers.ops.conv.geometry import Pass, Problem, Shape, without_benchmark
+from rlbuffers.ops.torch_internals import current_raw_stream
 
 # A handle may serve one thread at a time. One for each thread would have to be created by the
 # autograd thread, possibly in the middle of a capture.
@@ -36,9 +37,7 @@ def _handle(device: torch.device) -> int:
 
 def _stream(device: torch.device) -> tuple[int, bool]:
     """The current stream, and whether it is being captured."""
-    return torch._C._cuda_getCurrentRawStream(
-        device.index
-    ), torch.cuda.is_current_stream_capturing()
+    return current_raw_stream(device.index), torch.cuda.is_current_stream_capturing()
 
 
 def _warm_up_torch(device: torch.device) -> None:

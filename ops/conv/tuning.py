@@ -12,6 +12,7 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 
 from rlbuffers.ops.conv import plans, store
 from rlbuffers.ops.conv.geometry import Call, Pass, Problem, Shape, allocate, without_benchmark
+from rlbuffers.ops.torch_internals import cuda_sleep
 
 _MOST_CANDIDATES = 20
 # The largest error allowed, as a share of the largest value: a little over one rounding. Some
@@ -124,7 +125,7 @@ def race(jobs: Sequence[Callable[[], object]]) -> list[float]:
 def _time(job: Callable[[], object], repeats: int, host_seconds: float) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # Hold the GPU back until all is queued, or the host's pace is what gets measured.
-    torch.cuda._sleep(int(min(host_seconds * repeats + 1e-4, 0.02) * _CYCLES_A_SECOND))
+    cuda_sleep(int(min(host_seconds * repeats + 1e-4, 0.02) * _CYCLES_A_SECOND))
     start.record()
     for _ in range(repeats):
         job()

@@ -7,13 +7,14 @@ import numpy as np
 from gymnasium import spaces
 from torch import Tensor
 
-from rlbuffers.memory.field import Field, whole_number
+from rlbuffers.checks import whole_number
+from rlbuffers.envs.spaces import fields_of, with_options
+from rlbuffers.memory.field import Field
 from rlbuffers.memory.nest import filled, leaf_values, named_fields
 from rlbuffers.memory.pinning import resolve_device
 from rlbuffers.memory.values import as_array
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
-from rlbuffers.replay.spaces import fields_of, with_options
 
 
 class Classic:

@@ -11,23 +11,32 @@ import gymnasium as gym
 import torch
 
 from rlbuffers.adapters._buffer_files import STATE_KEY, BufferFiles
-from rlbuffers.adapters._rollout import Rollout, episode_charts, seed_for
-from rlbuffers.memory.field import whole_number
+from rlbuffers.checks import whole_number
+from rlbuffers.envs.rollout import Rollout, episode_charts, seed_for
+from rlbuffers.envs.spaces import autoreset_of, fields_of
 from rlbuffers.memory.nest import filled, leaf_values, named_fields
 from rlbuffers.memory.transfer import transfer
 from rlbuffers.memory.values import as_array
 from rlbuffers.ops import check
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
-from rlbuffers.replay.spaces import autoreset_of, fields_of
+
+
+def batches_before_this(trainer: Any) -> int | None:
+    """Over all epochs; None if Lightning has moved the count. It is this package's only use of a
+    name that Lightning does not document."""
+    try:
+        return trainer.fit_loop.epoch_loop.total_batch_idx
+    except AttributeError:
+        return None
 
 
 class CheckIndices:
     """Raises a bad index that a GPU has recorded, before the trainer logs, saves or ends."""
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        every = trainer.log_every_n_steps
-        if every and (trainer.fit_loop.epoch_loop.total_batch_idx + 1) % every == 0:
+        every, batches = trainer.log_every_n_steps, batches_before_this(trainer)
+        if every and (batches is None or (batches + 1) % every == 0):
             check()
 
     def _check(self, *_: Any, **__: Any) -> None:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils import _pytree as pytree
 
-from rlbuffers.adapters._episodes import EpisodeData, episodes_of
 from rlbuffers.adapters._extras import needs_extra
+from rlbuffers.envs.spaces import fields_of, with_options
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.nest import named_fields
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.buffer import ReplayBuffer
-from rlbuffers.replay.spaces import fields_of, with_options
+from rlbuffers.replay.episodes import EpisodeData, episodes_of
 
 with needs_extra("minari"):
     import minari

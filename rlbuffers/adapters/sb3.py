@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from rlbuffers.adapters._classic import Classic
 from rlbuffers.adapters._extras import needs_extra
 from rlbuffers.memory.field import Field
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
 

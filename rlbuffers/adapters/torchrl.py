@@ -7,10 +7,11 @@ import numpy as np
 from torch import Tensor
 
 from rlbuffers.adapters._extras import needs_extra
-from rlbuffers.memory.field import Field, whole_number
+from rlbuffers.checks import whole_number
+from rlbuffers.envs.spaces import with_options
+from rlbuffers.memory.field import Field
 from rlbuffers.memory.values import as_array
 from rlbuffers.replay.buffer import ReplayBuffer
-from rlbuffers.replay.spaces import with_options
 
 with needs_extra("torchrl"):
     from tensordict import TensorDict, TensorDictBase

@@ -9,10 +9,10 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbuffers.agents.agent import Agent
-from rlbuffers.agents.branches import side_by_side
 from rlbuffers.agents.encoder import Network
 from rlbuffers.agents.learning import adam, target_of
-from rlbuffers.memory.field import real_number
+from rlbuffers.checks import real_number
+from rlbuffers.graphs.branches import side_by_side
 
 
 class ActorCritic(Agent):

@@ -7,12 +7,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rlbuffers.agents.branches import side_by_side
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import QHead, make_noisy
 from rlbuffers.agents.losses import categorical_target, huber
 from rlbuffers.agents.q_learning import QLearner, pick
-from rlbuffers.memory.field import whole_number
+from rlbuffers.checks import whole_number
+from rlbuffers.graphs.branches import side_by_side
 from rlbuffers.replay.batch import Batch
 
 

@@ -10,10 +10,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rlbuffers.memory.field import whole_number
+from rlbuffers.checks import whole_number
+from rlbuffers.envs.spaces import fields_of
 from rlbuffers.memory.nest import leaf_values
 from rlbuffers.ops import CudnnConv2d, SafeEmbedding
-from rlbuffers.replay.spaces import fields_of
 
 Layer = Callable[..., nn.Module]
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlbuffers.ops.torch_internals import conv2d_forward
+
 
 class TorchConv2d(nn.Conv2d):
     """torch's own convolution, with the arguments that the networks give `CudnnConv2d`."""
@@ -24,7 +26,7 @@ class TorchConv2d(nn.Conv2d):
             kind = input.device.type
             autocast = torch.is_autocast_enabled(kind)
             input = input.to(torch.get_autocast_dtype(kind) if autocast else weight.dtype)
-        output = self._conv_forward(input, weight, self.bias)
+        output = conv2d_forward(self, input, weight, self.bias)
         return output.relu_() if self.activation == "relu" else output
 
 

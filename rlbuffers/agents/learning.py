@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rlbuffers.memory.field import real_number
+from rlbuffers.checks import real_number
+from rlbuffers.ops.torch_internals import foreach_lerp
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -42,7 +43,7 @@ def track(target: nn.Module, online: nn.Module, rate: float | Tensor) -> None:
         for weight, source in zip(targets, sources, strict=True):
             weight.lerp_(source, rate)
     else:
-        torch._foreach_lerp_(targets, sources, rate)
+        foreach_lerp(targets, sources, rate)
 
 
 class Every(nn.Module):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from rlbuffers.agents.agent import Agent
 from rlbuffers.agents.learning import Every, adam, descend, target_of, track
-from rlbuffers.memory.field import real_number, whole_number
+from rlbuffers.checks import real_number, whole_number
 from rlbuffers.ops import safe_gather
 
 _LOWEST_RATE = 0.02

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import QHead
 from rlbuffers.agents.losses import huber, sequence_targets
 from rlbuffers.agents.q_learning import QLearner, pick
-from rlbuffers.memory.field import whole_number
+from rlbuffers.checks import whole_number
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 
 

@@ -10,10 +10,10 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbuffers.agents.actor_critic import ActorCritic, rate
-from rlbuffers.agents.branches import side_by_side
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.learning import adam, descend, track
-from rlbuffers.memory.field import real_number
+from rlbuffers.checks import real_number
+from rlbuffers.graphs.branches import side_by_side
 from rlbuffers.replay.batch import Batch
 
 

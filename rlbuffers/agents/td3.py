@@ -10,7 +10,8 @@ from rlbuffers.agents.actor_critic import ActorCritic, rate
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.learning import Every, adam, descend, target_of, track
 from rlbuffers.agents.losses import huber
-from rlbuffers.memory.field import real_number, whole_number
+from rlbuffers.checks import real_number, whole_number
+from rlbuffers.ops.torch_internals import skip_step_where
 from rlbuffers.replay.batch import Batch
 
 
@@ -59,10 +60,9 @@ class TD3(ActorCritic):
         critic_loss = (batch.weight * huber(error)).mean()
         descend(self.critic_optimizer, critic_loss)
 
-        # A graph cannot branch. Fused Adam skips a step on the device where `found_inf` is set,
-        # which is how loss scaling uses it.
+        # A graph cannot branch, so the actor's step is always queued, and skipped on the device.
         due = self.policy_due()
-        self.actor_optimizer.found_inf = 1 - due  # type: ignore[attr-defined]
+        skip_step_where(self.actor_optimizer, 1 - due)
         actor_loss = -self.critics[0]((batch.obs, self.actor(batch.obs).tanh())).float().mean()
         descend(self.actor_optimizer, actor_loss)
         track(self.target_critics, self.critics, share := self.tau * due)

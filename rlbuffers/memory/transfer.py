@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from rlbuffers.memory.layout import pack
 from rlbuffers.memory.pinning import capturing, resolve_device
 from rlbuffers.ops import view_bytes
 from rlbuffers.ops.debug import checked
+from rlbuffers.ops.torch_internals import pytree
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from rlbuffers.memory.field import whole_number
+from rlbuffers.checks import whole_number
 from rlbuffers.memory.transfer import transfer
+from rlbuffers.ops.torch_internals import pytree
 
 
 class Batch:

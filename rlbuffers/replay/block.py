@@ -4,7 +4,7 @@ A slot is one transition, or one step of a sequence. A column holds one field fo
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.nest import Nest, filled
+from rlbuffers.ops.torch_internals import independent_view
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.schema import Leaf, Schema
 
@@ -45,14 +46,6 @@ _SHAPES_KEPT = 64
 
 # The number of a dtype in the layout; and the shape, strides and offset, in elements of it.
 View = tuple[int, tuple[tuple[int, ...], tuple[int, ...], int]]
-
-# Each view needs a version counter of its own, so that writing one field in place does not disturb
-# autograd through another. Inductor's function for that skips the dispatcher, and is the fastest.
-_view: Any = getattr(
-    torch._C._dynamo.guards,
-    "_reinterpret_tensor",
-    lambda base, *place: base.as_strided(*place).data,
-)
 
 
 class Column(NamedTuple):
@@ -148,9 +141,9 @@ class BlockLayout:
         """The fields of `block`, after widening what needs it."""
         bases = [block if dtype is torch.uint8 else block.view(dtype) for dtype in self._dtypes]
         for pair in shaped.widened:
-            narrow, wide = [_view(bases[base], *place) for base, place in pair]
+            narrow, wide = [independent_view(bases[base], *place) for base, place in pair]
             wide.copy_(narrow)
-        tensors = [_view(bases[base], *place) for base, place in shaped.shown]
+        tensors = [independent_view(bases[base], *place) for base, place in shaped.shown]
         batch = Batch.__new__(Batch)
         if self._flat:
             batch.__dict__.update(zip(self._nests, tensors, strict=True))

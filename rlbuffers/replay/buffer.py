@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from rlbuffers.memory.files import MemoryFile, replacing
+from rlbuffers.files import MemoryFile, replacing
 from rlbuffers.memory.nest import Nest
 from rlbuffers.memory.values import as_array
 from rlbuffers.replay import snapshot
@@ -53,7 +53,7 @@ class ReplayBuffer(Core):
         type. `frame_stack` says how many frames the environment's observations already hold: a
         number for every leaf, or a mapping for some. Other options go to the constructor.
         """
-        from rlbuffers.replay.spaces import read_env  # loads Gymnasium
+        from rlbuffers.envs.spaces import read_env  # loads Gymnasium
 
         read = read_env(env, extras, store, frame_stack, stack_axis, overflow)
         return cls(capacity, **read | options)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from rlbuffers.memory.field import Field, kept_as
 from rlbuffers.memory.nest import Nest, filled, leaf_values, named_fields, require_keys
 from rlbuffers.memory.values import as_array
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.inbox import Inbox
 from rlbuffers.replay.kernels.write_cpu import FINE, check_and_count
 from rlbuffers.replay.schema import Schema

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlbuffers.memory.field import real_number, whole_number
+from rlbuffers.checks import real_number, whole_number
 from rlbuffers.memory.nest import Nest
 from rlbuffers.memory.pinning import held_for_graphs, resolve_device
 from rlbuffers.ops.debug import checked

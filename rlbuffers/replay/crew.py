@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from rlbuffers.ops.torch_internals import openmp_parallel
+
 _LEAST_WORK = 200_000  # bytes; less is copied before the threads have started
 _SLOWEST_THREAD = 1e9  # bytes a second
 _STALL = 2e-3  # seconds beyond what that thread would take
@@ -20,8 +22,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 @functools.cache
 def _openmp() -> Any:
-    """The call that `#pragma omp parallel` compiles to, from the library that torch loaded."""
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    start = openmp_parallel()
     if start is not None:
         start.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         start.restype = None

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlbuffers.memory.field import Field, real_number
+from rlbuffers.checks import real_number
+from rlbuffers.memory.field import Field
 from rlbuffers.replay import draw
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.schema import Leaf, Schema

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from rlbuffers.memory.field import real_number
+from rlbuffers.checks import real_number
 
 
 class Sampler:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rlbuffers.memory.field import Field, real_number, type_name, whole_number
+from rlbuffers.checks import real_number, whole_number
+from rlbuffers.memory.field import Field, type_name
 from rlbuffers.memory.nest import Nest, named_fields
 from rlbuffers.replay.core import Core
 from rlbuffers.replay.samplers import LossAdjusted, Prioritized

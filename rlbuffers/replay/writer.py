@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.memory.field import whole_number
+from rlbuffers.checks import whole_number
 from rlbuffers.memory.values import as_array
 from rlbuffers.replay import index as ix
 from rlbuffers.replay.bulk import Steps

@@ -21,7 +21,8 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from rlbuffers.ops import BadIndexError
-from rlbuffers.training import run_folder, typed
+from rlbuffers.training.checkpoints import run_folder
+from rlbuffers.training.config import typed
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.policy import evaluate
 from rlbuffers.training.run import train

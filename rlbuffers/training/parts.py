@@ -6,10 +6,10 @@ from gymnasium.vector import VectorEnv
 
 from rlbuffers.agents import Agent
 from rlbuffers.replay.buffer import ReplayBuffer
-from rlbuffers.training import typed
-from rlbuffers.training.actor import state_fields
-from rlbuffers.training.config import RunConfig
+from rlbuffers.training.config import typed
+from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
+from rlbuffers.training.loop.actor import state_fields
 
 
 def build_agent(

@@ -10,23 +10,24 @@ import torch
 from gymnasium import Space
 from gymnasium.vector import VectorEnv
 from omegaconf import DictConfig, OmegaConf
-from torch.utils import _pytree as pytree
 
-from rlbuffers.adapters._rollout import seed_for
 from rlbuffers.agents import Agent
+from rlbuffers.envs.rollout import seed_for
+from rlbuffers.envs.spaces import fields_of
 from rlbuffers.memory.nest import filled, leaf_values, named_fields
 from rlbuffers.memory.pinning import resolve_device
 from rlbuffers.memory.values import as_array, to_stored
 from rlbuffers.ops import check
-from rlbuffers.replay.spaces import fields_of
-from rlbuffers.training import run_folder
-from rlbuffers.training.actor import Actor
-from rlbuffers.training.callbacks import FINAL
-from rlbuffers.training.checkpoints import CheckpointFolder, load_agent, read_model
-from rlbuffers.training.config import RunConfig, checked_config, resolved
-from rlbuffers.training.envs import opened
+from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.training.checkpoints import run_folder
+from rlbuffers.training.checkpoints.folder import CheckpointFolder, load_agent, read_model
+from rlbuffers.training.config.envs import opened
+from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
+from rlbuffers.training.config.trainer_options import accelerator_of
 from rlbuffers.training.errors import UsageError
-from rlbuffers.training.evaluation import Evaluator
+from rlbuffers.training.evaluations import FINAL
+from rlbuffers.training.loop.actor import Actor
+from rlbuffers.training.loop.evaluator import Evaluator
 from rlbuffers.training.parts import build_agent
 from rlbuffers.training.run import (
     apply_process_settings,
@@ -34,7 +35,6 @@ from rlbuffers.training.run import (
     setting_up,
     will_capture,
 )
-from rlbuffers.training.trainer_options import accelerator_of
 from rlbuffers.training.video import Recorder
 
 

@@ -14,6 +14,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
+from rlbuffers.ops.torch_internals import foreach_copy
+
 
 class RanksStrategy(DDPStrategy):
     """Lightning's launcher and process group, without the DDP wrapper.
@@ -41,7 +43,7 @@ def average_gradients(optimizers: Iterable[Optimizer]) -> None:
             flat = torch.cat([grad.reshape(-1) for grad in grads])
             dist.all_reduce(flat)
             parts = flat.div_(dist.get_world_size()).split([grad.numel() for grad in grads])
-            torch._foreach_copy_(grads, [p.view_as(g) for p, g in zip(parts, grads, strict=True)])
+            foreach_copy(grads, [p.view_as(g) for p, g in zip(parts, grads, strict=True)])
 
     for optimizer in optimizers:
         optimizer.register_step_pre_hook(average)

@@ -13,22 +13,25 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from omegaconf import DictConfig
 
-from rlbuffers.adapters._rollout import seed_for
 from rlbuffers.adapters.lightning import CheckIndices
 from rlbuffers.agents import Agent
+from rlbuffers.envs.rollout import seed_for
 from rlbuffers.ops import check, debug_enabled, set_debug
-from rlbuffers.training import run_folder
-from rlbuffers.training.callbacks import Charts, Evaluations, StepBar
-from rlbuffers.training.checkpoints import CheckpointFolder
-from rlbuffers.training.config import RunConfig, checked_config, resolved
-from rlbuffers.training.envs import has_long_episodes, opened
+from rlbuffers.training.checkpoints import run_folder
+from rlbuffers.training.checkpoints.folder import CheckpointFolder
+from rlbuffers.training.checkpoints.saving import Saving
+from rlbuffers.training.config.envs import has_long_episodes, opened
+from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
+from rlbuffers.training.config.trainer_options import strategy_of, trainer_options
 from rlbuffers.training.errors import UsageError
-from rlbuffers.training.evaluation import Evaluator
-from rlbuffers.training.module import OffPolicy
+from rlbuffers.training.evaluations import Evaluations
+from rlbuffers.training.loop.evaluator import Evaluator
+from rlbuffers.training.loop.learner import Learner
+from rlbuffers.training.loop.lockstep import Lockstep
+from rlbuffers.training.loop.module import OffPolicy
 from rlbuffers.training.parts import build_agent, build_buffer
 from rlbuffers.training.ranks import Ranks, RanksStrategy
-from rlbuffers.training.saving import Saving
-from rlbuffers.training.trainer_options import strategy_of, trainer_options
+from rlbuffers.training.report import Charts, StepBar
 
 
 def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
@@ -118,7 +121,9 @@ def _assemble(
     buffer = build_buffer(config, agent, envs, device, seed_for(config.seed, ranks.rank, 0, 0, 0))
     stack.callback(buffer.close)
     capture = will_capture(config, agent, device)
-    run = OffPolicy(config, agent, buffer, envs, ranks, capture)
+    learner = Learner(agent, buffer, config.batch_size, capture)
+    collector = Lockstep(config, agent, buffer, envs, learner, ranks.size, capture)
+    run = OffPolicy(config, agent, buffer, learner, collector, ranks, capture)
     evaluator = None
     if ranks.rank == 0:
         count = min(config.eval.num_envs, max(config.eval.episodes, final_episodes(config)))

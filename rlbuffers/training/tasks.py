@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from torch import Tensor
 
-from rlbuffers.memory.field import whole_number
+from rlbuffers.checks import whole_number
 
 
 def blind_cartpole(**options: Any) -> gym.Env:

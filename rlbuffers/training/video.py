@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from rlbuffers.adapters._rollout import Rollout
-from rlbuffers.training.config import RunConfig
-from rlbuffers.training.envs import make_envs
+from rlbuffers.envs.rollout import Rollout
+from rlbuffers.training.config.envs import make_envs
+from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
 
 _MOST_FRAMES = 2000

@@ -8,9 +8,9 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from rlbuffers import Batch
 from rlbuffers.agents import DQN, SAC, TD3, Encoder, RecurrentDQN
-from rlbuffers.agents.branches import side_by_side
 from rlbuffers.agents.layers import NoisyLinear
 from rlbuffers.agents.losses import categorical_target, sequence_targets
+from rlbuffers.graphs.branches import side_by_side
 from rlbuffers.ops import BadIndexError
 
 VECTOR, TORQUE = spaces.Box(-1, 1, (1,)), spaces.Box(1, 5, (2,))

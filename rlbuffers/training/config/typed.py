@@ -14,7 +14,7 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from rlbuffers.memory.field import whole_number
+from rlbuffers.checks import whole_number
 from rlbuffers.training.errors import UsageError
 
 

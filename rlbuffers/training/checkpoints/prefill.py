@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils import _pytree as pytree
 
-from rlbuffers.adapters._episodes import EpisodeData, episodes_of
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay import snapshot
 from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.episodes import EpisodeData, episodes_of
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
 

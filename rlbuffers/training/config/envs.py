@@ -12,8 +12,8 @@ import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from rlbuffers.training import typed
-from rlbuffers.training.config import EnvConfig
+from rlbuffers.training.config import typed
+from rlbuffers.training.config.schema import EnvConfig
 from rlbuffers.training.errors import UsageError
 
 # Packages that register environments when they are imported: how their ids look, and our extra.

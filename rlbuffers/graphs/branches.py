@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from rlbuffers.memory.pinning import capturing
+from rlbuffers.ops.torch_internals import pytree
 
 
 def side_by_side(*calls: partial[Any], shared: nn.Module | None = None) -> list[Any]:

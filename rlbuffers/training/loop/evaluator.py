@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from rlbuffers.adapters._rollout import Episode, Rollout
 from rlbuffers.agents import Agent
+from rlbuffers.envs.rollout import Episode, Rollout
 from rlbuffers.ops import check
-from rlbuffers.training.actor import Actor
+from rlbuffers.training.loop.actor import Actor
 
 
 class Evaluator:

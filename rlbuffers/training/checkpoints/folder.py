@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import xxhash
 
-from rlbuffers.memory.files import sync
+from rlbuffers.files import sync
 from rlbuffers.training.errors import UsageError
 
 FORMAT = 1

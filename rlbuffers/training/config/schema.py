@@ -9,8 +9,8 @@ from typing import Any, Literal
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlbuffers.memory.field import real_number, whole_number
-from rlbuffers.training import typed
+from rlbuffers.checks import real_number, whole_number
+from rlbuffers.training.config import typed
 from rlbuffers.training.errors import UsageError
 
 Node = dict[str, Any]  # has a `_target_`, and is checked against that when it is built

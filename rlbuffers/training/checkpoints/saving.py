@@ -16,17 +16,18 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
 
 from rlbuffers.replay.snapshot import Mismatch
-from rlbuffers.training.checkpoints import (
+from rlbuffers.training.checkpoints.folder import (
     MODEL,
     CheckpointFolder,
     buffer_file,
     load_agent,
     read_model,
 )
+from rlbuffers.training.checkpoints.prefill import prefill
+from rlbuffers.training.checkpoints.run_folder import RESULT
 from rlbuffers.training.errors import RunFailed, UsageError
-from rlbuffers.training.module import OffPolicy, Progress
-from rlbuffers.training.prefill import prefill
-from rlbuffers.training.run_folder import RESULT
+from rlbuffers.training.loop.collector import Progress
+from rlbuffers.training.loop.module import OffPolicy
 
 
 class Saving(Checkpoint):

@@ -13,8 +13,8 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from rlbuffers.training import typed
-from rlbuffers.training.config import RunConfig
+from rlbuffers.training.config import typed
+from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import RanksStrategy
 

@@ -1,4 +1,4 @@
-"""Records a function, as a CUDA graph or on the CPU as a tape, and replays it."""
+"""Records a function, as a CUDA graph or a `CpuGraph`, and replays it."""
 
 import gc
 from collections.abc import Callable, Iterable
@@ -7,56 +7,62 @@ from typing import Generic, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from rlbuffers.training.errors import RunFailed
-from rlbuffers.training.tape import Tape
+from rlbuffers.graphs.cpu_graph import CpuGraph
+from rlbuffers.ops.torch_internals import CAN_RECORD_OPERATORS
 
 T = TypeVar("T")
 
 _EAGER_CALLS = 3
 
 
-class Replayed(Generic[T]):
-    """Calls `function`, which takes no arguments; with `capture`, by replaying a record of it.
+class Captured(Generic[T]):
+    """Calls `function`, which takes no arguments; if `enabled`, by replaying a graph of it.
 
     The first calls run eagerly, to set up handles, plans and optimiser states. Every call takes
     effect exactly once, so weights and random states go as without capture. A replay returns the
-    same tensors each time, with new contents. What cannot be taped stays eager.
+    same tensors each time, with new contents.
+
+    On the CPU, a function that cannot be recorded stays eager. On a GPU, `failure` is raised.
     """
 
     def __init__(
-        self, function: Callable[[], T], device: torch.device, capture: bool, name: str
+        self, function: Callable[[], T], device: torch.device, enabled: bool, failure: Exception
     ) -> None:
-        self._function, self._capture, self._name = function, capture, name
-        self._stream = torch.cuda.Stream() if capture and device.type == "cuda" else None
+        on_gpu = device.type == "cuda"
+        self._function, self._failure = function, failure
+        self._enabled = enabled and (on_gpu or CAN_RECORD_OPERATORS)
+        self._stream = torch.cuda.Stream() if enabled and on_gpu else None
         self._calls = 0
-        self._graph: torch.cuda.CUDAGraph | Tape | None = None
-        self._draft: Tape | None = None
+        self._graph: torch.cuda.CUDAGraph | CpuGraph | None = None
+        self._unconfirmed: CpuGraph | None = None  # until the next call records the same
 
     @property
     def captured(self) -> bool:
         return self._graph is not None
 
     def __call__(self) -> T:
-        if not self._capture:
+        if not self._enabled:
             return self._function()
         if self._calls < _EAGER_CALLS:
             self._calls += 1
-            return (
-                self._on_own_stream(self._stream) if self._stream is not None else self._function()
-            )
+            return self._function() if self._stream is None else self._on_own_stream(self._stream)
         if self._graph is None:
             if self._stream is None:
-                return self._tape()
+                return self._run_and_record_on_cpu()
             self._graph = self._record(self._stream)
         self._graph.replay()
         return self._result
 
-    def _tape(self) -> T:
-        tape, earlier = Tape(), self._draft
-        self._result: T = tape.record(self._function)
-        self._capture = tape.usable and (earlier is None or tape.repeats(earlier))
-        self._draft = tape if self._capture and earlier is None else None
-        self._graph = tape if self._capture and earlier is not None else None
+    def _run_and_record_on_cpu(self) -> T:
+        graph = CpuGraph()
+        self._result: T = graph.record(self._function)
+        earlier, self._unconfirmed = self._unconfirmed, None
+        if not graph.usable or (earlier is not None and not graph.repeats(earlier)):
+            self._enabled = False
+        elif earlier is None:
+            self._unconfirmed = graph
+        else:
+            self._graph = graph
         return self._result
 
     def _on_own_stream(self, stream: torch.cuda.Stream) -> T:
@@ -75,10 +81,7 @@ class Replayed(Generic[T]):
                 self._result = self._function()
         except RuntimeError as error:
             torch.cuda.set_stream(current)
-            raise RunFailed(
-                f"{self._name} cannot be recorded as a CUDA graph. It must not wait for the GPU, "
-                f"as .item() does. Run with capture=false, or set the agent's capturable to False."
-            ) from error
+            raise self._failure from error
         finally:
             if collecting:
                 gc.enable()

@@ -5,24 +5,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from rlbuffers.agents import Agent
+from rlbuffers.graphs.captured import Captured
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.replay.samplers import Prioritized
-from rlbuffers.training.graphs import Replayed
+from rlbuffers.training.errors import not_capturable
 
 
 class Learner:
     def __init__(self, agent: Agent, buffer: ReplayBuffer, batch_size: int, capture: bool) -> None:
         self._agent, self._buffer, self._batch_size = agent, buffer, batch_size
         # Host storage works on the CPU, so its calls stay outside, and the graph reads a copy.
-        self._outside = capture and buffer.storage == "host"
+        self._samples_eagerly = capture and buffer.storage == "host"
         self._batch: Batch | None = None
-        learn = self._learn_from_copy if self._outside else self._draw_and_learn
-        name = f"{type(agent).__name__}.update"
-        self._step: Replayed[Any] = Replayed(learn, buffer.device, capture, name)
+        learn = self._learn_from_copy if self._samples_eagerly else self._draw_and_learn
+        failure = not_capturable(f"{type(agent).__name__}.update")
+        self._step: Captured[Any] = Captured(learn, buffer.device, capture, failure)
         self._names: list[str] = []
         self._sums: Tensor | None = None
         self._updates = 0
@@ -35,7 +36,7 @@ class Learner:
     def update(self) -> None:
         """Queues one update."""
         self._updates += 1
-        if not self._outside:
+        if not self._samples_eagerly:
             self._step()
             return
         batch = self._draw()

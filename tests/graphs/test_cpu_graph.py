@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
+from rlbuffers.graphs.captured import Captured
 from rlbuffers.ops import BadIndexError, CudnnConv2d, check, safe_gather
-from rlbuffers.training.graphs import Replayed
 
 
 def replayed(function):
-    return Replayed(function, torch.device("cpu"), True, "function")
+    return Captured(function, torch.device("cpu"), True, AssertionError("only a GPU may fail"))
 
 
 class Sequence(nn.Module):
@@ -35,7 +35,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_taped_update_is_the_eager_one(name):
+def test_a_replayed_update_is_the_eager_one(name):
     def trained(model, wrap):
         torch.manual_seed(0)
         optimizer, x = torch.optim.Adam(model.parameters(), fused=True), torch.zeros(2, 3, 5, 5)
@@ -54,9 +54,9 @@ def test_a_taped_update_is_the_eager_one(name):
 
     model = MODELS[name]()
     _, *eager = trained(copy.deepcopy(model), lambda update: update)
-    step, *taped = trained(model, replayed)
+    step, *recorded = trained(model, replayed)
     assert step.captured
-    torch.testing.assert_close(taped, eager, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(recorded, eager, rtol=1e-5, atol=1e-5)
 
 
 def test_constants_and_shapes_that_change_in_place_start_afresh():

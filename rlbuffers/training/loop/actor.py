@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from rlbuffers.agents import Agent
+from rlbuffers.envs.spaces import fields_of
+from rlbuffers.graphs.captured import Captured
 from rlbuffers.memory.arena import Arena
 from rlbuffers.memory.field import Field, kept_as
 from rlbuffers.memory.nest import Nest, filled, leaf_values, named_fields
-from rlbuffers.replay.spaces import fields_of
-from rlbuffers.training.graphs import Replayed
+from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.training.errors import not_capturable
 
 
 class Actor:
@@ -52,7 +53,8 @@ class Actor:
         self._action_arrays = [view.numpy() for view in self._actions]
         self.given_state = outputs["state"] if report_state else None
 
-        self._act = Replayed(self._run, device, capture, f"{type(agent).__name__}.act")
+        failure = not_capturable(f"{type(agent).__name__}.act")
+        self._act = Captured(self._run, device, capture, failure)
         self._done = torch.cuda.Event() if on_gpu else None
 
     def reset(self) -> None:

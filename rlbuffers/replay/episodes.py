@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay import index as ix
 from rlbuffers.replay.buffer import ReplayBuffer
 

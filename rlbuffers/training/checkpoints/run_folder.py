@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from rlbuffers.memory.files import replacing
+from rlbuffers.files import replacing
 from rlbuffers.training.errors import UsageError
 
 CONFIG, RESULT = "config.yaml", "result.json"

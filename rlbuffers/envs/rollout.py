@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from torch.utils import _pytree as pytree
 
+from rlbuffers.envs.spaces import autoreset_of
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.buffer import ReplayBuffer
-from rlbuffers.replay.spaces import autoreset_of
 
 
 class Episode(NamedTuple):

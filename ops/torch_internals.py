@@ -1,0 +1,194 @@
+"""Every private name of torch that this package uses.
+
+torch may move any of them in any release. Each has a public fallback, which is slower or more
+cautious, or else an error that names it. `moved` lists those that this torch lacks, and a test
+holds that list empty.
+"""
+
+import ctypes
+import inspect
+import pkgutil
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.backends import cudnn
+from torch.optim.adam import adam
+
+moved: list[str] = []
+
+
+def _unsupported(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"rlbuffers needs {name}, which torch {torch.__version__} does not have. "
+        f"Upgrade rlbuffers, or install an earlier torch."
+    )
+
+
+class _Missing:
+    """Stands for a name that has no fallback, and raises when it is used."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise _unsupported(self._name)
+
+    def __getattr__(self, _: str) -> NoReturn:
+        raise _unsupported(self._name)
+
+
+def _find(name: str, fallback: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        moved.append(name)
+        return _Missing(name) if fallback is None else fallback
+
+
+def _has(name: str) -> bool:
+    return not isinstance(_find(name), _Missing)
+
+
+if TYPE_CHECKING:
+    from torch.utils import _pytree as pytree
+else:
+    pytree = _find("torch.utils:_pytree")
+
+
+# CUDA. The public forms build Python objects, which takes longer than a kernel launch.
+
+current_device = _find("torch:_C._cuda_getDevice", torch.cuda.current_device)
+current_raw_stream = _find(
+    "torch:_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+has_cuda_context = _find(
+    "torch:_C._cuda_hasPrimaryContext",
+    lambda gpu: gpu == torch.cuda.current_device() or torch.cuda.memory_reserved(gpu) > 0,
+)
+# Keeps the GPU busy for so many cycles. Without it, the timing of a short kernel is the host's.
+cuda_sleep = _find("torch.cuda:_sleep", lambda cycles: None)
+
+
+# cuDNN's settings, which the convolution reads at every call.
+
+cudnn_enabled = _find("torch:_C._get_cudnn_enabled", lambda: cudnn.enabled)
+cudnn_deterministic = _find("torch:_C._get_cudnn_deterministic", lambda: cudnn.deterministic)
+cudnn_benchmark = _find("torch:_C._get_cudnn_benchmark", lambda: cudnn.benchmark)
+set_cudnn_benchmark = _find(
+    "torch:_C._set_cudnn_benchmark", lambda value: setattr(cudnn, "benchmark", value)
+)
+fp32_precision = _find(
+    "torch:_C._get_fp32_precision_getter", lambda backend, op: getattr(cudnn, op).fp32_precision
+)
+
+
+# nn.Conv2d
+
+conv2d_forward = _find("torch.nn:Conv2d._conv_forward")  # (layer, input, weight, bias)
+
+
+def padding_of(layer: nn.Conv2d) -> list[int]:
+    """Left, right, top and bottom, also where the layer's `padding` is "same"."""
+    if not hasattr(layer, "_reversed_padding_repeated_twice"):
+        raise _unsupported("Conv2d._reversed_padding_repeated_twice")
+    return layer._reversed_padding_repeated_twice
+
+
+# Tracers and hooks. Where torch cannot say whether one is active, the safe answer is yes.
+
+_in_functorch = _find("torch:_C._are_functorch_transforms_active", lambda: True)
+_dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 1)
+_jit_tracer = _find("torch:_C._get_tracing_state", lambda: True)
+_saved_tensors_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_HAS_DUAL_LEVEL = _has("torch.autograd.forward_ad:_current_level")
+_HAS_EXPORT_FLAG = _has("torch.compiler:_is_exporting_flag")
+
+
+def is_traced() -> bool:
+    """Whether a function transform, a dispatch mode, forward AD or the JIT must see each op."""
+    if _in_functorch() or _dispatch_modes() or _jit_tracer() is not None:
+        return True
+    return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, the public `is_exporting()` is true in all compiled code."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+def has_saved_tensors_hooks() -> bool:
+    return _saved_tensors_hooks(False) is not None
+
+
+# Tensors and optimisers
+
+# (base, shape, strides, offset) to a view with a version counter of its own, so that writing one
+# view in place does not disturb autograd through another. Inductor's form skips the dispatcher.
+independent_view = _find(
+    "torch:_C._dynamo.guards._reinterpret_tensor", lambda base, *at: base.as_strided(*at).data
+)
+
+
+def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def _lerp_each(targets: Sequence[Tensor], sources: Sequence[Tensor], weight: float) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.lerp_(source, weight)
+
+
+foreach_copy = _find("torch:_foreach_copy_", _copy_each)
+foreach_lerp = _find("torch:_foreach_lerp_", _lerp_each)
+
+_ADAM_READS_FOUND_INF = "found_inf" in inspect.signature(adam).parameters
+
+
+def skip_step_where(optimizer: torch.optim.Optimizer, skip: Tensor) -> None:
+    """Has a fused Adam's next steps do nothing if `skip` is 1.0, as it does for loss scaling.
+
+    The decision is made on the device, so a CUDA graph can record it.
+    """
+    if not _ADAM_READS_FOUND_INF:
+        raise _unsupported("the found_inf of fused Adam")
+    optimizer.found_inf = skip  # type: ignore[attr-defined]
+
+
+def openmp_parallel() -> Any:
+    """The call that `#pragma omp parallel` compiles to, from torch's OpenMP library; or None."""
+    library = _find("torch:_C.__file__", "")
+    return getattr(ctypes.CDLL(library), "GOMP_parallel", None) if library else None
+
+
+# The dispatcher, for `CpuGraph`. If any part is missing, nothing is recorded on the CPU.
+
+_found_so_far = len(moved)
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
+below_autograd = _find("torch:_C._AutoDispatchBelowADInplaceOrView")
+set_grad_enabled = _find("torch:_C._set_grad_enabled")
+is_zero_tensor = _find("torch:Tensor._is_zerotensor")
+_find("torch:UntypedStorage._cdata")
+_find("torch:ops.aten.add.Tensor._schema")
+_find("torch:ops.aten.add.Tensor._op")
+CAN_RECORD_OPERATORS = len(moved) == _found_so_far
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def unwrapped(operator: Any) -> Any:
+    """The C++ function behind an operator overload, which is quicker to call."""
+    return operator._op
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, also where they have no elements."""
+    return tensor.untyped_storage()._cdata

@@ -1,0 +1,1 @@
+"""Gymnasium environments: reading their spaces, and stepping them."""

@@ -1,0 +1,1 @@
+"""Checks a run's config, and turns its parts into objects."""

@@ -1,0 +1,93 @@
+"""The callback that evaluates the agent during a run and at its end."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from rlbuffers.envs.rollout import seed_for
+from rlbuffers.ops import BadIndexError
+from rlbuffers.training.checkpoints.saving import Saving
+from rlbuffers.training.errors import RunFailed
+from rlbuffers.training.loop.evaluator import Evaluator
+from rlbuffers.training.loop.module import OffPolicy
+from rlbuffers.training.report import chart
+
+# Keeps the seeds of the two kinds of evaluation apart.
+_ALONG_THE_WAY, FINAL = 0, 1
+
+
+class Evaluations(Callback):
+    """Evaluates along the way. At the end it saves, evaluates afresh, and makes the `result`.
+
+    Rank 0 plays, and tells the others.
+    """
+
+    def __init__(
+        self,
+        run: OffPolicy,
+        evaluator: Evaluator | None,
+        final_episodes: int,
+        saving: Saving,
+        report: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._run, self._evaluator, self._final_episodes = run, evaluator, final_episodes
+        self._saving, self._report = saving, report
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._first_step = self._charted_step = self._run.progress.env_steps
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        run, config = self._run, self._run.config.eval
+        if run.crossed(config.every) and not run.finished:
+            run.progress.eval_return = self._evaluate(trainer, config.episodes, _ALONG_THE_WAY)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        run, progress = self._run, self._run.progress
+        seconds = run.tick() if progress.env_steps > self._first_step else progress.seconds
+        self._saving.save(trainer)
+        eval_return = self._evaluate(trainer, self._final_episodes, FINAL)
+        self._saving.release_signals()
+        if eval_return is None:
+            self._saving.exit_for(run.ranks.gather(run.stop_signal)[0])
+        result = {
+            "env_steps": progress.env_steps,
+            "updates": progress.updates,
+            "seconds": seconds,
+            "steps_per_second": progress.env_steps / seconds if seconds else 0.0,
+            "eval_return": eval_return,
+        }
+        self._report(result)
+        run.ranks.leave()
+
+    def _evaluate(self, trainer: Trainer, episodes: int, kind: int) -> float | None:
+        """None where a signal cuts it short."""
+        run, steps = self._run, self._run.progress.env_steps
+        seed = seed_for(run.config.seed, steps, kind, 0)
+        mean = run.ranks.gather(self._play(episodes, seed))[0]
+        if mean is None:
+            return None
+        if steps > self._charted_step:
+            chart(trainer, {"eval/return": mean}, steps)
+            self._charted_step = steps
+        self._saving.save_if_best(trainer, mean)
+        return mean
+
+    def _play(self, episodes: int, seed: int) -> float | None:
+        run = self._run
+        if self._evaluator is None:
+            return None
+
+        def heed_signals(_: Any) -> None:
+            if run.stop_signal:
+                raise InterruptedError
+
+        try:
+            return self._evaluator.mean_return(episodes, seed, heed_signals)
+        except Exception as error:
+            if run.stop_signal:  # it may also have ended a worker
+                return None
+            if isinstance(error, RunFailed | BadIndexError):
+                raise
+            steps, name = run.progress.env_steps, run.config.env.id
+            raise RunFailed(f"Evaluating on {name} crashed at step {steps:,}: {error!r}") from error

@@ -1,0 +1,1 @@
+"""The training loop: acting, stepping the environments, updating and evaluating."""

@@ -1,0 +1,36 @@
+"""`Collector`: what the LightningModule asks of a way to gather experience and learn from it."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+# The parts of a step whose time is charted, as `time/PHASE_us`.
+PHASES = ("act", "learn", "wait", "env", "add")
+
+
+@dataclass
+class Progress:
+    """What a checkpoint keeps of the run's course. Steps count over all ranks."""
+
+    env_steps: int = 0
+    updates: int = 0
+    seconds: float = 0.0
+    eval_return: float | None = None  # of the latest evaluation along the way
+
+
+@dataclass
+class Stretch:
+    """What the latest `training_step` did, for the callbacks."""
+
+    first_step: int
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    # The charts of the episodes that ended, by the step at which they did.
+    episodes: dict[int, dict[str, float]] = field(default_factory=dict)
+    losses: dict[str, float] = field(default_factory=dict)
+
+
+class Collector(Protocol):
+    def start(self, seed: int) -> None:
+        """Begins new episodes, at the start of a run and after a resume."""
+
+    def step(self, progress: Progress, stretch: Stretch) -> None:
+        """Adds some experience to the buffer, runs the updates that are due, and counts both."""

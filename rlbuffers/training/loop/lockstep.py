@@ -1,0 +1,95 @@
+"""`Lockstep`: the collector that steps all of a rank's environments together, in this process."""
+
+import itertools
+import math
+from time import perf_counter
+
+import torch
+from gymnasium.vector import VectorEnv
+
+from rlbuffers.agents import Agent
+from rlbuffers.envs.rollout import Rollout, episode_charts
+from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.training.config.schema import RunConfig
+from rlbuffers.training.errors import RunFailed
+from rlbuffers.training.loop.actor import Actor
+from rlbuffers.training.loop.collector import PHASES, Progress, Stretch
+from rlbuffers.training.loop.learner import Learner
+
+
+class Lockstep:
+    def __init__(
+        self,
+        config: RunConfig,
+        agent: Agent,
+        buffer: ReplayBuffer,
+        envs: VectorEnv,
+        learner: Learner,
+        world_size: int,
+        capture: bool,
+    ) -> None:
+        self._config, self._agent, self._buffer, self._learner = config, agent, buffer, learner
+        self._world_size = world_size
+        self._env_steps_per_step = envs.num_envs * world_size
+        self._rollout = Rollout(envs, clip_rewards=config.env.clip_rewards)
+        self._actor = Actor(
+            agent,
+            (envs.single_observation_space, envs.single_action_space),
+            envs.num_envs,
+            buffer.device,
+            explore=True,
+            capture=capture,
+            report_state="state" in buffer.fields,
+        )
+
+    def start(self, seed: int) -> None:
+        self._rollout.reset(seed)
+        self._rollout.envs.action_space.seed(seed)
+        self._buffer.end_episodes()
+
+    def step(self, progress: Progress, stretch: Stretch) -> None:
+        """One vector step. The action is queued before the updates and is waited for alone, so the
+        GPU learns while the CPU steps the environments."""
+        config, rollout, actor = self._config, self._rollout, self._actor
+        steps = progress.env_steps
+        times = [perf_counter()]
+        self._agent.on_step(steps)
+        actor.request(rollout.obs, rollout.is_first)
+        times.append(perf_counter())
+
+        due = self._updates_by(steps) - self._updates_by(steps - self._env_steps_per_step)
+        for _ in range(due):
+            self._learner.update()
+            progress.updates += 1
+        times.append(perf_counter())
+
+        if not config.overlap and self._buffer.device.type == "cuda":
+            torch.cuda.synchronize()
+        action = actor.wait()
+        if steps < config.random_steps:
+            action = rollout.envs.action_space.sample()
+        times.append(perf_counter())
+
+        try:
+            episodes = rollout.step(action)
+        except Exception as error:
+            raise RunFailed(f"{config.env.id} crashed at step {steps:,}: {error!r}") from error
+        times.append(perf_counter())
+
+        extras = {} if actor.given_state is None else {"state": actor.given_state}
+        try:
+            rollout.add_to(self._buffer, **extras)
+        except ValueError as error:
+            raise RunFailed(f"The buffer refused step {steps:,}: {error}") from None
+        progress.env_steps += self._env_steps_per_step
+        if episodes:
+            stretch.episodes[progress.env_steps] = episode_charts(episodes)
+        times.append(perf_counter())
+
+        for phase, (start, end) in zip(PHASES, itertools.pairwise(times), strict=True):
+            stretch.seconds[phase] += end - start
+
+    def _updates_by(self, env_steps: int) -> int:
+        """A function of the step alone, so that ranks and resumed runs agree on it."""
+        learning = max(env_steps - self._config.learning_starts, 0) / self._world_size
+        return math.floor(learning * self._config.replay_ratio + 1e-9)

@@ -1,0 +1,1 @@
+from tests.replay.conftest import storage  # noqa: F401 - a fixture
