@@ -6,11 +6,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rlbuffers.ops.launch import Launcher, kernel
-from rlbuffers.replay.kernels.common_gpu import programs_for, tile_shape
+from rlbuffers.ops.launch import Launcher, kernel, programs_for, tile_shape
 
 
-@kernel
+@kernel()
 def _gather(
     arena: tl.tensor,
     out: tl.tensor,

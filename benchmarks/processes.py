@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from rlbuffers.replay.crew import Crew
+from rlbuffers.replay.sampling.team import Team
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -20,6 +20,6 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _finished(function: Callable[..., Any], *arguments: Any) -> Any:
     faulthandler.enable(2)  # the pool would report a crash without its place
-    Crew.forks_are_safe = True
+    Team.forks_are_safe = True
     result = function(*arguments)
     return list(result) if isinstance(result, Iterator) else result

@@ -1,33 +1,61 @@
-"""Launches a Triton kernel with little work on the host. Importing this module loads Triton."""
+"""Launches a Triton kernel with little work on the host. Importing this module loads Triton.
+
+`Launcher` holds this package's only use of Triton's internals, with a public fallback.
+"""
 
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from rlbuffers.ops.torch_internals import current_device, current_raw_stream
 
-def kernel(function: Callable[..., None]) -> Any:
+_TILE_BYTES = 4096
+
+
+def kernel(unaligned: Sequence[str] = ()) -> Callable[[Callable[..., None]], Any]:
     """`triton.jit` for a kernel that a `Launcher` runs.
 
     One compiled form must serve every call. So scalars are annotated `tl.int64` and their values
-    are not compiled in, and a pointer is taken as 16-byte aligned unless it is named `given_*`.
+    are not compiled in. Pointers must be 16-byte aligned, apart from those named in `unaligned`.
     """
-    parameters = inspect.signature(function).parameters
-    return triton.jit(
-        do_not_specialize=[name for name, p in parameters.items() if p.annotation is tl.int64],
-        do_not_specialize_on_alignment=[name for name in parameters if name.startswith("given_")],
-    )(function)
+
+    def decorate(function: Callable[..., None]) -> Any:
+        parameters = inspect.signature(function).parameters
+        if unknown := set(unaligned) - parameters.keys():
+            raise ValueError(f"{function.__name__} has no parameter {sorted(unknown)}.")
+        return triton.jit(
+            do_not_specialize=[name for name, p in parameters.items() if p.annotation is tl.int64],
+            do_not_specialize_on_alignment=list(unaligned),
+        )(function)
+
+    return decorate
+
+
+def tile_shape(words: int, word_bytes: int) -> tuple[int, int]:
+    """The rows and columns that one program copies, of rows that are `words` words wide."""
+    tile = min(_TILE_BYTES // word_bytes, 1024)
+    columns = min(1 << (words - 1).bit_length(), tile)
+    return min(tile // columns, 256), columns
+
+
+def programs_for(count: int, tile: int) -> int:
+    return -(-count // tile)
 
 
 class Launcher:
     """A kernel with its constants, which come last in its signature.
 
     Triton inspects every argument at every launch to find the compiled form, and that costs more
-    than the launch. This finds it once, so each tensor must keep its dtype from call to call.
+    than the launch. So only the first launch goes that way. Later ones go directly to the form
+    that it found, and each tensor must keep its dtype from call to call.
     """
+
+    _direct_launch_works = True
 
     def __init__(
         self, kernel: Any, device: torch.device, *, num_warps: int = 4, **constants: Any
@@ -40,16 +68,43 @@ class Launcher:
 
     def __call__(self, programs: int, *arguments: Any) -> None:
         gpu, compiled = self._gpu, self._compiled
-        if gpu is not None and gpu != torch._C._cuda_getDevice():
+        if gpu is not None and gpu != current_device():
             with torch.cuda.device(gpu):
                 return self(programs, *arguments)
-        if gpu is not None and compiled is not None:
+        if compiled is not None:
             # As Inductor launches: without Triton's search for the stream, and without its hooks.
-            compiled.run(
-                programs, 1, 1, torch._C._cuda_getCurrentRawStream(gpu), compiled.function,
-                compiled.packed_metadata, None, None, None, *arguments, *self._constants,
-            )  # fmt: skip
-        else:
-            self._compiled = self._kernel[(programs,)](
-                *arguments, *self._constants, num_warps=self._num_warps
+            try:
+                return compiled.run(
+                    programs,
+                    1,
+                    1,
+                    current_raw_stream(gpu),
+                    compiled.function,
+                    compiled.packed_metadata,
+                    None,  # the launch's metadata
+                    None,  # the hook before it
+                    None,  # the hook after it
+                    *arguments,
+                    *self._constants,
+                )
+            except (AttributeError, TypeError) as error:  # raised before anything is queued
+                self._compiled = None
+                self._launch_publicly(programs, arguments)  # a wrong argument fails here too
+                return self._give_up_direct_launches(error)
+        compiled = self._launch_publicly(programs, arguments)
+        if gpu is not None and self._direct_launch_works:
+            self._compiled = compiled
+
+    def _launch_publicly(self, programs: int, arguments: tuple[Any, ...]) -> Any:
+        return self._kernel[(programs,)](*arguments, *self._constants, num_warps=self._num_warps)
+
+    @classmethod
+    def _give_up_direct_launches(cls, error: Exception) -> None:
+        if cls._direct_launch_works:
+            cls._direct_launch_works = False
+            warnings.warn(
+                f"rlbuffers cannot launch the kernels of Triton {triton.__version__} directly "
+                f"({error}), so each launch takes longer. Results are the same.",
+                RuntimeWarning,
+                stacklevel=3,
             )

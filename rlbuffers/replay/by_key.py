@@ -12,8 +12,8 @@ from rlbuffers.memory.field import Field, holds_exactly, type_name
 from rlbuffers.memory.nest import leaf_values
 from rlbuffers.memory.pinning import capturing
 from rlbuffers.memory.values import as_array, from_stored, to_stored
-from rlbuffers.replay import index as ix
-from rlbuffers.replay.schema import Leaf, Schema
+from rlbuffers.replay.layout.index import Index
+from rlbuffers.replay.layout.schema import Leaf, Schema
 
 
 def as_keys(keys: Any) -> Tensor:
@@ -28,14 +28,14 @@ def as_keys(keys: Any) -> Tensor:
     return keys.contiguous()
 
 
-def held_keys(index: np.ndarray, keys: Any) -> Tensor:
+def held_keys(index: Index, keys: Any) -> Tensor:
     """The keys on the host, once each is seen to name a transition that is still there."""
     if capturing():
         raise RuntimeError("get() checks its keys on the host, which a CUDA graph cannot record.")
     given = as_keys(keys).cpu()
     if given.dim() != 1:
         raise ValueError(f"get() takes a 1-D list of keys, but got shape {tuple(given.shape)}.")
-    held = ix.holds(index, given.numpy())
+    held = index.holds(given.numpy())
     if not held.all():
         position = int(held.argmin())
         raise ValueError(
@@ -43,14 +43,6 @@ def held_keys(index: np.ndarray, keys: Any) -> Tensor:
             f"buffer: it is padding, or its rows have been overwritten since."
         )
     return given
-
-
-def all_keys(index: np.ndarray) -> Tensor:
-    """Ring after ring, each oldest first."""
-    marks = ix.records(index)[:, 0]
-    rows = np.flatnonzero(marks & ix.LIVE)
-    keys = marks[rows] >> ix.FLAG_BITS
-    return torch.from_numpy(keys[np.lexsort((keys, rows // index[ix.RING]))])
 
 
 def keys_and_errors(keys: Any, errors: Any) -> tuple[Tensor, Tensor]:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from rlbuffers.checks import real_number
 from rlbuffers.memory.field import Field
-from rlbuffers.replay import draw
 from rlbuffers.replay.batch import Batch
-from rlbuffers.replay.schema import Leaf, Schema
+from rlbuffers.replay.layout import draw
+from rlbuffers.replay.layout.schema import Leaf, Schema
 
 STRATEGIES = {"future": draw.FUTURE, "final": draw.FINAL, "episode": draw.EPISODE}
 

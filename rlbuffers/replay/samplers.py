@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlbuffers.checks import real_number
 
@@ -11,6 +11,7 @@ class Sampler:
     """Draws a transition in proportion to its priority. Not for subclassing."""
 
     def __init__(self, alpha: float, beta: float, eps: float, floor: float) -> None:
+        # Pickles hold these names, so they must stay.
         self._alpha = real_number(alpha, "alpha", 0)
         self._beta = real_number(beta, "beta", 0)
         self._eps = real_number(eps, "eps", 0)
@@ -77,6 +78,29 @@ class LossAdjusted(Sampler):
 
     def __init__(self, alpha: float = 0.4) -> None:
         super().__init__(alpha, beta=0.0, eps=0.0, floor=1.0)
+
+
+class Formula(NamedTuple):
+    """A sampler's numbers, under their names in the index's header."""
+
+    alpha: float
+    beta: float
+    eps: float
+    min_priority: float
+
+
+def formula_of(sampler: Sampler) -> Formula:
+    return Formula(sampler._alpha, sampler._beta, sampler._eps, sampler._floor)
+
+
+def arguments_of(sampler: Sampler) -> dict[str, float]:
+    """Those of its constructor."""
+    return sampler._arguments()
+
+
+def watch_beta(sampler: Sampler, method: Callable[[float], None]) -> None:
+    """Has `method` called with each new beta, for as long as its object lives."""
+    sampler._watchers.append(weakref.WeakMethod(method))
 
 
 def not_finite(position: int, error: float, skipped: bool) -> ValueError:

@@ -26,12 +26,12 @@ def storage_options(storage):
         device = "cpu" if storage == "host" else "cuda"
         yield {"storage": "host" if storage == "staged" else storage, "device": device}
         return
-    from rlbuffers.replay.gpu_storage import GpuStorage
+    from rlbuffers.replay.storage.gpu import GpuStorage
 
     def interpreted(name, spec):
         return GpuStorage(spec, "pinned")
 
-    with mock.patch("rlbuffers.replay.core.open_storage", interpreted):
+    with mock.patch("rlbuffers.replay.buffer.open_storage", interpreted):
         yield {"device": "cpu"}
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from rlbuffers import Hindsight, LossAdjusted, Prioritized
-from rlbuffers.replay.index import FIRST_LEAF
 from tests.replay.helpers import assert_same_batch
 from tests.replay.reference import same, zeros_like
 from tests.replay.world import GOALS, LAYOUTS, World, assert_matches, on_host, row, stacked
@@ -33,7 +32,7 @@ def test_every_transition_is_what_was_added(storage, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_observations_that_are_read_in_place_are_stored_alike(layout, monkeypatch):
-    monkeypatch.setattr("rlbuffers.replay.inbox._WORTH_BORROWING", 0)
+    monkeypatch.setattr("rlbuffers.replay.adding.staging._WORTH_BORROWING", 0)
     for seed in range(12):
         World("host", LAYOUTS[layout], seed).run(40).check_contents()
 
@@ -45,10 +44,10 @@ def test_threads_make_the_batch_that_one_makes(sampler, monkeypatch):
         drawn = buffer.sample(5003)
         return drawn, buffer.get(drawn.key), buffer.sample_sequences(401, 7), buffer.sample(9)
 
-    monkeypatch.setattr("rlbuffers.replay.crew._LEAST_WORK", 1 << 40)
+    monkeypatch.setattr("rlbuffers.replay.sampling.team._LEAST_WORK", 1 << 40)
     alone = batches()
-    monkeypatch.setattr("rlbuffers.replay.crew._LEAST_WORK", 1)
-    monkeypatch.setattr("rlbuffers.replay.crew._STALL", 1e9)
+    monkeypatch.setattr("rlbuffers.replay.sampling.team._LEAST_WORK", 1)
+    monkeypatch.setattr("rlbuffers.replay.sampling.team._STALL", 1e9)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     for one, many in zip(alone, batches(), strict=True):
         assert_same_batch(one, many)
@@ -113,7 +112,7 @@ def test_priorities_follow_their_transitions(storage, make_sampler, formula, bet
             world.buffer.update_priorities(batch.key, torch.tensor(errors, device=batch.key.device))
             world.reference.update_priorities(steps, errors, formula)
             tree = world.buffer._storage.tree.cpu()
-            top = int(world.buffer._storage.index[FIRST_LEAF])
+            top = int(world.buffer._storage.index.header["first_leaf"])
             total = sum(step.priority for step in world.reference.live())
             assert tree[top : top + 16].sum() == pytest.approx(total, rel=1e-12)
 

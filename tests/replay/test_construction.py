@@ -70,7 +70,7 @@ def test_a_buffer_larger_than_free_memory_is_refused_with_both_sizes():
     fields = {**SCALARS, "obs": Field((84, 84), "uint8")}
     with (
         mock.patch("rlbuffers.memory.free.free_host_bytes", return_value=2_000_000_000),
-        pytest.raises(MemoryError, match=r"needs 7\.10 GB of host memory, but 2\.00 GB is free"),
+        pytest.raises(MemoryError, match=r"needs 7\.09 GB of host memory, but 2\.00 GB is free"),
     ):
         ReplayBuffer(1e6, fields)
 

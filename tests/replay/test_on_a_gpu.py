@@ -150,7 +150,7 @@ def test_host_storage_cannot_be_captured():
             "no pages",
         ),
         (
-            mock.patch.dict(sys.modules, {"rlbuffers.replay.gpu_storage": None}),
+            mock.patch.dict(sys.modules, {"rlbuffers.replay.storage.gpu": None}),
             "Triton cannot be imported",
         ),
     ],

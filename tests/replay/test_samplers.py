@@ -9,7 +9,7 @@ import torch
 
 from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized
 from rlbuffers.ops import check
-from rlbuffers.replay import index, tree
+from rlbuffers.replay.layout import tree
 from tests.replay.conftest import SCALARS
 from tests.replay.helpers import as_lists, chi_square_p, play, transitions
 
@@ -118,7 +118,7 @@ def test_sums_do_not_drift(make_buffer, storage):
     fresh[: tree.leaves_of(700).start] = 0
     tree.rebuild(fresh, 700)
     np.testing.assert_allclose(nodes, fresh, rtol=1e-14)
-    top = buffer._storage.index[index.FIRST_LEAF]
+    top = buffer._storage.index.header["first_leaf"]
     assert nodes[top : top + 16].sum().item() == pytest.approx(599e-12 + 1e-6, rel=1e-6, abs=0)
 
 

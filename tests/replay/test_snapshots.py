@@ -180,12 +180,24 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, damage, message):
         ReplayBuffer.load(tmp_path / "bad")
 
 
-def test_a_list_that_points_outside_the_arena_is_refused_despite_its_checksum():
+@pytest.mark.parametrize(
+    ("table", "place", "value", "what"),
+    [
+        ("marks", 1, 10**9, "keys"),
+        ("marks", 0, 1, "live rows"),  # the first row has a frame, and no transition
+        ("marks", 1, 16, "counts of transitions"),  # no longer live, but still counted
+        ("rewards", 2, np.inf, "rewards"),
+        ("rings", 0, (3, 4, 0, 2, 0, 1, 0), "open episodes"),
+        ("rings", 0, (3, 2, 0, 1, 0, 1, 0), "counts of transitions"),  # holds more than it added
+    ],
+)
+def test_an_index_that_contradicts_itself_is_refused_despite_its_checksum(
+    table, place, value, what
+):
     buffer = build("host")
     play(buffer, [1, 2])
-    index = buffer._storage.index
-    index[len(index) - 64] = 10**9
-    with pytest.raises(ValueError, match="lists of transitions are inconsistent"):
+    getattr(buffer._storage.index, table)[place] = value
+    with pytest.raises(ValueError, match=f"its {what} are inconsistent"):
         copy.deepcopy(buffer)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.ops.torch_internals import pytree
-from rlbuffers.replay import snapshot
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.replay.episodes import EpisodeData, episodes_of
 from rlbuffers.training.errors import UsageError
@@ -39,8 +38,7 @@ def prefill(buffer: ReplayBuffer, source: str, ranks: Ranks, clip_rewards: bool)
 
 def _episodes(source: str) -> Iterator[EpisodeData]:
     if (path := Path(source).expanduser()).is_file():
-        with open(path, "rb") as file:
-            return episodes_of(snapshot.load(ReplayBuffer, file, source, "cpu", "host", False))
+        return episodes_of(ReplayBuffer.load(path, "cpu", "host", relabel=False))
     from rlbuffers.adapters.minari import read_episodes
 
     return read_episodes(source)

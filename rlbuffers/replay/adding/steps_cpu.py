@@ -1,0 +1,121 @@
+"""How Numba kernels read staged steps: checking them, comparing frames, and making rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rlbuffers.replay.jit import address, copy_bytes, inlined, same_bytes, zero_bytes
+
+# A leaf of obs. The last three are addresses, each of [n, stack, frame_bytes].
+OBS_LEAF = np.dtype(
+    [
+        ("offset", np.int64),  # of its frame in a row
+        ("frame_bytes", np.int64),
+        ("stack", np.int64),
+        ("obs", np.int64),
+        ("next_obs", np.int64),
+        ("final_obs", np.int64),
+    ]
+)
+
+STEP_FLAGS = np.dtype(
+    [
+        ("terminated", np.bool_),
+        ("truncated", np.bool_),
+        ("use_final_obs", np.bool_),  # in the place of next_obs
+        ("is_filler", np.bool_),  # the step after an end, under next-step autoreset
+        ("stand_in", np.bool_),  # found by `check`
+    ]
+)
+
+# What `check` can find.
+FINE, BAD_REWARD, NOT_SLIDING = range(3)
+
+
+class Steps(NamedTuple):
+    """The arguments of one `add`, as they are stored. Observations may be the caller's memory."""
+
+    leaves: np.ndarray  # [leaves of obs] OBS_LEAF
+    rest: np.ndarray  # [n, row_bytes] uint8: rows with the action and extras
+    reward: np.ndarray  # [n, rewards] float32
+    flags: np.ndarray  # [n] STEP_FLAGS
+
+
+@inlined
+def check(steps: Steps, count: int) -> tuple[int, int, int]:
+    """The first fault, the position of its step, and the number of its reward or leaf."""
+    for i in range(count):
+        flags = steps.flags[i]
+        if flags.is_filler:
+            continue
+        for j in range(steps.reward.shape[1]):
+            if not np.isfinite(steps.reward[i, j]):
+                return BAD_REWARD, i, j
+        flags.stand_in = False
+        for j in range(len(steps.leaves)):
+            shared = (steps.leaves[j].stack - 1) * steps.leaves[j].frame_bytes
+            if shared and not same_bytes(_obs(steps, j, i, 1), _next_obs(steps, j, i, 0), shared):
+                if not flags.terminated:
+                    return NOT_SLIDING, i, j
+                flags.stand_in = True
+    return FINE, 0, 0
+
+
+@inlined
+def obs_is_newest(steps: Steps, i: int, newest_rows: int, head: int, stack: int) -> bool:
+    """Whether the obs of step i is the frames of a ring's newest rows, given by their address."""
+    row_bytes = steps.rest.shape[1]
+    for j in range(len(steps.leaves)):
+        leaf = steps.leaves[j]
+        for frame in range(leaf.stack):
+            row = newest_rows + (head + stack - leaf.stack + frame) % stack * row_bytes
+            if not same_bytes(_obs(steps, j, i, frame), row + leaf.offset, leaf.frame_bytes):
+                return False
+    return True
+
+
+@inlined
+def obs_is_previous_next_obs(steps: Steps, i: int) -> bool:
+    for j in range(len(steps.leaves)):
+        nbytes = steps.leaves[j].stack * steps.leaves[j].frame_bytes
+        if not same_bytes(_obs(steps, j, i, 0), _next_obs(steps, j, i - 1, 0), nbytes):
+            return False
+    return True
+
+
+@inlined
+def make_row(row: int, steps: Steps, i: int, rows_back: int) -> None:
+    """Writes step i's own row to the address `row`, or one of the rows before it.
+
+    Those have a frame of obs, and zeros. A leaf with a short stack has no frame in the oldest.
+    """
+    row_bytes = steps.rest.shape[1]
+    if rows_back:
+        zero_bytes(row, row_bytes)
+    else:  # copy all around the first leaf, which is most of the row where it is the only one
+        rest = address(steps.rest) + i * row_bytes
+        start = steps.leaves[0].offset
+        end = start + steps.leaves[0].frame_bytes
+        copy_bytes(row, rest, start)
+        copy_bytes(row + end, rest + end, row_bytes - end)
+    for j in range(len(steps.leaves)):
+        leaf = steps.leaves[j]
+        if rows_back == 0:
+            copy_bytes(row + leaf.offset, _next_obs(steps, j, i, leaf.stack - 1), leaf.frame_bytes)
+        elif rows_back <= leaf.stack:
+            frame = _obs(steps, j, i, leaf.stack - rows_back)
+            copy_bytes(row + leaf.offset, frame, leaf.frame_bytes)
+
+
+@inlined
+def _obs(steps: Steps, j: int, i: int, frame: int) -> int:
+    """The address of a frame of leaf j, in the obs of step i."""
+    leaf = steps.leaves[j]
+    return leaf.obs + (i * leaf.stack + frame) * leaf.frame_bytes
+
+
+@inlined
+def _next_obs(steps: Steps, j: int, i: int, frame: int) -> int:
+    leaf = steps.leaves[j]
+    first = leaf.final_obs if steps.flags[i].use_final_obs else leaf.next_obs
+    return first + (i * leaf.stack + frame) * leaf.frame_bytes

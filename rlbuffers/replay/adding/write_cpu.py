@@ -1,0 +1,217 @@
+"""Writes steps into the rings, and notes every change in a journal.
+
+All storages keep their index with this code. A GPU storage then applies the journal with
+`write_gpu`; on the host the rows are already in place.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.replay.adding.episode_rule import episode_rule
+from rlbuffers.replay.adding.journal import Journal
+from rlbuffers.replay.adding.steps_cpu import (
+    FINE,
+    Steps,
+    check,
+    make_row,
+    obs_is_newest,
+    obs_is_previous_next_obs,
+)
+from rlbuffers.replay.jit import address, copy_bytes, inlined, lean_kernel
+from rlbuffers.replay.layout import index as ix
+from rlbuffers.replay.layout.index_cpu import (
+    header,
+    order,
+    record,
+    record_word,
+    rewards,
+    shifted,
+    start,
+)
+
+_TRANSITIONS_WORD = ix.word_of(ix.HEADER, "transitions")
+_LONGEST_EPISODE_WORD = ix.word_of(ix.HEADER, "longest_episode")
+
+_episode_rule = inlined(episode_rule)
+
+
+@lean_kernel
+def write_steps(
+    index: np.ndarray,
+    rings: np.ndarray,
+    newest_rows: np.ndarray,
+    journal: Journal,
+    in_place: bool,
+    steps: Steps,
+    envs: np.ndarray,
+    next_step_reset: bool,
+) -> tuple[tuple[int, int, int], int]:
+    """Checks all steps, and if they are fine, writes step i to the ring of `envs[i]`.
+
+    Returns what `check` found, and how many episodes were broken.
+    """
+    for i, env in enumerate(envs):
+        steps.flags[i].is_filler = next_step_reset and rings[env].filler != 0
+    found = check(steps, len(envs))
+    if found[0] != FINE:
+        return found, 0
+    stack, row_bytes = newest_rows.shape[1:]
+    first_env, last_env, all_breaks = len(rings), 0, 0
+    for i, env in enumerate(envs):
+        ring, flags = rings[env], steps.flags[i]
+        newest = address(newest_rows) + env * stack * row_bytes
+        continues = ring.open_steps > 0 and obs_is_newest(steps, i, newest, ring.head, stack)
+        ends = flags.terminated or flags.truncated
+        breaks, age, new_rows, ring.open_steps, ring.filler = _episode_rule(
+            ring.open_steps, flags.is_filler, continues, ends, next_step_reset, stack
+        )
+        if breaks:
+            _truncate_newest(index, journal, ring, env)
+            ring.breaks += 1
+            all_breaks += 1
+        for rows_back in range(new_rows - 1, -1, -1):
+            made = newest + ring.head % stack * row_bytes
+            make_row(made, steps, i, rows_back)
+            row = _append_row(index, journal, in_place, ring, env, made)
+            if rows_back == 0:
+                _fill_record(index, journal, row, steps, i, age)
+                _enqueue(index, journal, ring, env, row)
+                ring.episodes += age == 0
+        first_env, last_env = min(first_env, env), max(last_env, env)
+    _update_starts(index, journal, rings, first_env, last_env)
+    _patch(journal, _LONGEST_EPISODE_WORD)
+    _fill_in_patches(index, journal)
+    return found, all_breaks
+
+
+@lean_kernel
+def end_episodes(index: np.ndarray, rings: np.ndarray, journal: Journal, envs: np.ndarray) -> None:
+    """Closes the open episodes of `envs` as truncated. No filler step is then expected."""
+    for env in envs:
+        ring = rings[env]
+        if ring.open_steps:
+            _truncate_newest(index, journal, ring, env)
+        ring.open_steps = ring.filler = 0
+    _fill_in_patches(index, journal)
+
+
+@lean_kernel
+def check_and_count(
+    steps: Steps, count: int, newest_rows: np.ndarray, open_steps: int
+) -> tuple[tuple[int, int, int], int, int]:
+    """A dry run of successive steps of one environment, a chunk at a time.
+
+    Returns what `check` found, the rows that the steps take, and `open_steps` for the next chunk.
+    `newest_rows`, [stack, row_bytes], also carries over.
+    """
+    stack, row_bytes = newest_rows.shape
+    rows = 0
+    for i in range(count):
+        if i == 0:
+            continues = obs_is_newest(steps, 0, address(newest_rows), 0, stack)
+        else:
+            continues = obs_is_previous_next_obs(steps, i)
+        ends = steps.flags[i].terminated or steps.flags[i].truncated
+        _, _, new_rows, open_steps, _ = _episode_rule(
+            open_steps, False, continues, ends, False, stack
+        )
+        rows += new_rows
+    for j in range(stack):
+        make_row(address(newest_rows) + j * row_bytes, steps, count - 1, stack - 1 - j)
+    return check(steps, count), rows, open_steps
+
+
+@inlined
+def _truncate_newest(index: np.ndarray, journal: Journal, ring: Any, env: int) -> None:
+    ring_rows = header(index).ring_rows
+    row = env * ring_rows + (ring.head - 1) % ring_rows
+    record(index, row).mark |= ix.TRUNCATED
+    _patch(journal, record_word(index, row))
+
+
+@inlined
+def _append_row(
+    index: np.ndarray, journal: Journal, in_place: bool, ring: Any, env: int, source: int
+) -> int:
+    """Copies the address `source` to the ring's next row, which holds no transition yet."""
+    lap, place = divmod(ring.head, header(index).ring_rows)
+    row = env * header(index).ring_rows + place
+    ring.head += 1
+
+    # This overwrites a frame of the transition `stack` rows on, which is the ring's oldest.
+    evicted = shifted(index, row, header(index).stack)
+    if record(index, evicted).mark & ix.LIVE:
+        record(index, evicted).mark &= ~ix.LIVE
+        ring.evicted += 1
+        _patch(journal, record_word(index, evicted))
+        _touch(journal, evicted)
+
+    record(index, row).mark = (lap * header(index).rows + row) << ix.FLAG_BITS
+    _patch(journal, record_word(index, row))
+    entry, row_bytes = journal.used[0].targets, journal.rows.shape[1]
+    copy_bytes(address(journal.rows) + (row if in_place else entry) * row_bytes, source, row_bytes)
+    journal.targets[entry] = row
+    journal.used[0].targets += 1
+    return row
+
+
+@inlined
+def _fill_record(
+    index: np.ndarray, journal: Journal, row: int, steps: Steps, i: int, age: int
+) -> None:
+    flags = steps.flags[i]
+    end = ix.TERMINATED if flags.terminated else ix.TRUNCATED if flags.truncated else 0
+    record(index, row).mark |= ix.LIVE | end | (ix.STAND_IN if flags.stand_in else 0)
+    record(index, row).age = age
+    for j in range(steps.reward.shape[1]):
+        rewards(index, row)[j] = steps.reward[i, j]
+    for word in range(1, header(index).record_words):  # the mark is in the journal already
+        _patch(journal, record_word(index, row) + word)
+    header(index).longest_episode = max(header(index).longest_episode, age + 1)
+
+
+@inlined
+def _enqueue(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int) -> None:
+    place = env * header(index).ring_rows + ring.added % header(index).ring_rows
+    order(index)[place] = row
+    ring.added += 1
+    _patch(journal, header(index).order_word + place // 2)
+    _touch(journal, row)
+
+
+@inlined
+def _update_starts(
+    index: np.ndarray, journal: Journal, rings: np.ndarray, first_env: int, last_env: int
+) -> None:
+    """After the rings from `first_env` to `last_env` have changed. Later ones may have to move."""
+    rank = np.int64(start(index, first_env).rank)
+    for env in range(first_env, len(rings)):
+        entry, ring = start(index, env), rings[env]
+        if env > last_env and entry.rank == rank:
+            return
+        entry.rank, entry.oldest = rank, ring.evicted % header(index).ring_rows
+        _patch(journal, header(index).starts_word + env)
+        rank += ring.added - ring.evicted
+    start(index, len(rings)).rank = header(index).transitions = rank
+    _patch(journal, header(index).starts_word + len(rings))
+    _patch(journal, _TRANSITIONS_WORD)
+
+
+@inlined
+def _patch(journal: Journal, word: int) -> None:
+    journal.patches[journal.used[0].patches].word = word
+    journal.used[0].patches += 1
+
+
+@inlined
+def _touch(journal: Journal, row: int) -> None:
+    journal.touched[journal.used[0].touched] = row
+    journal.used[0].touched += 1
+
+
+@inlined
+def _fill_in_patches(index: np.ndarray, journal: Journal) -> None:
+    # Values come last, since a word may change twice, and a GPU applies patches in any order.
+    for entry in range(journal.used[0].patches):
+        journal.patches[entry].value = index[journal.patches[entry].word]

@@ -1,0 +1,114 @@
+"""Applies a journal on the stream, so that it falls between the samples before and after it."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from rlbuffers.ops.launch import Launcher, kernel, programs_for, tile_shape
+from rlbuffers.replay.layout.index_gpu import header_word, holds
+
+_PATCH_TILE = 256
+
+
+@kernel()
+def _write_journal(
+    arena_ptr: tl.tensor,
+    index_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
+    patches_ptr: tl.tensor,
+    row_count: tl.int64,
+    patch_count: tl.int64,
+    WORDS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    PATCH_TILE: tl.constexpr,
+) -> None:
+    """arena[targets[i]] = rows[i], and index[patch.word] = patch.value.
+
+    The first programs copy rows, and the others apply patches.
+    """
+    CHUNKS: tl.constexpr = (WORDS + TILE_COLUMNS - 1) // TILE_COLUMNS
+    program = tl.program_id(0).to(tl.int64)
+    row_programs = (row_count + TILE_ROWS - 1) // TILE_ROWS * CHUNKS
+    if program < row_programs:
+        entry = program // CHUNKS * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        word = (program % CHUNKS * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
+        inside = (entry < row_count)[:, None] & (word < WORDS)
+        target = tl.load(targets_ptr + entry, mask=entry < row_count, other=0)
+        value = tl.load(
+            rows_ptr.to(tl.pointer_type(tl.int64)) + entry[:, None] * WORDS + word, mask=inside
+        )
+        out_ptr = arena_ptr.to(tl.pointer_type(tl.int64)) + target[:, None] * WORDS + word
+        tl.store(out_ptr, value, mask=inside)
+    else:
+        patch = (program - row_programs) * PATCH_TILE + tl.arange(0, PATCH_TILE)
+        used = patch < patch_count
+        patched_word = tl.load(patches_ptr + 2 * patch, mask=used, other=0)
+        patched_value = tl.load(patches_ptr + 2 * patch + 1, mask=used)
+        tl.store(index_ptr + patched_word, patched_value, mask=used)
+
+
+@kernel(unaligned=("keys_ptr", "values_ptr"))
+def _rewrite(
+    arena_ptr: tl.tensor,
+    index_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    count: tl.int64,
+    row_bytes: tl.int64,
+    offset: tl.int64,
+    BYTES: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """arena[row of keys[i], offset : offset + BYTES] = values[i], where the key is still held."""
+    CHUNKS: tl.constexpr = (BYTES + TILE_COLUMNS - 1) // TILE_COLUMNS
+    program = tl.program_id(0).to(tl.int64)
+    entry = program // CHUNKS * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    byte = (program % CHUNKS * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
+    key = tl.load(keys_ptr + entry, mask=entry < count, other=-1)
+    inside = holds(index_ptr, key, entry < count)[:, None] & (byte < BYTES)
+    value = tl.load(values_ptr + entry[:, None] * BYTES + byte, mask=inside)
+    row = key % tl.load(index_ptr + header_word("rows"))
+    tl.store(arena_ptr + row[:, None] * row_bytes + offset + byte, value, mask=inside)
+
+
+class WriteJournal:
+    def __init__(self, row_bytes: int, device: torch.device) -> None:
+        words = row_bytes // 8
+        self._rows, columns = tile_shape(words, 8)
+        self._chunks = programs_for(words, columns)
+        self._launch = Launcher(
+            _write_journal,
+            device,
+            WORDS=words,
+            TILE_ROWS=self._rows,
+            TILE_COLUMNS=columns,
+            PATCH_TILE=_PATCH_TILE,
+        )
+
+    def __call__(
+        self, arena: Tensor, index: Tensor, journal: tuple[Tensor, ...], rows: int, patches: int
+    ) -> None:
+        """`journal` is its rows, targets and patches, of which `rows` and `patches` are used."""
+        programs = programs_for(rows, self._rows) * self._chunks
+        programs += programs_for(patches, _PATCH_TILE)
+        self._launch(programs, arena, index, *journal, rows, patches)
+
+
+class Rewrite:
+    """Writes one leaf of the transitions that are still there. No key may come twice."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self._rows, columns = tile_shape(nbytes, 1)
+        self._chunks = programs_for(nbytes, columns)
+        self._launch = Launcher(
+            _rewrite, device, BYTES=nbytes, TILE_ROWS=self._rows, TILE_COLUMNS=columns
+        )
+
+    def __call__(
+        self, arena: Tensor, index: Tensor, keys: Tensor, values: Tensor, offset: int
+    ) -> None:
+        programs = programs_for(len(keys), self._rows) * self._chunks
+        self._launch(programs, arena, index, keys, values, len(keys), arena.shape[1], offset)

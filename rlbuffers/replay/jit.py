@@ -1,0 +1,167 @@
+"""How the Numba kernels are compiled, and what they need that Numba lacks: raw memory.
+
+Every undocumented option of Numba that this package uses is here. Each only saves time, so one that
+Numba has dropped is left out. `moved` lists those, and a test holds that list empty.
+"""
+
+import functools
+import pkgutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+
+moved: list[str] = []
+
+
+def _if_known(**options: bool) -> dict[str, bool]:
+    for name in options:
+        try:
+            pkgutil.resolve_name(f"numba.core.cpu:CPUTargetOptions.{name}")
+        except (ImportError, AttributeError):
+            moved.append(name)
+    return {name: value for name, value in options.items() if name not in moved}
+
+
+_NO_REFERENCE_COUNTS = _if_known(_nrt=False)
+_NO_ENTRY_POINTS = _if_known(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+@functools.cache
+def _sources_digest() -> str:
+    """Numba renews a cached kernel when its own file changes, not when one that it uses does."""
+    here = Path(__file__)
+    folders = (here.parent / name for name in ("layout", "adding", "sampling"))
+    paths = [here, *(path for folder in folders for path in sorted(folder.glob("*.py")))]
+    return f"_{zlib.crc32(b''.join(path.read_bytes() for path in paths if path.is_file())):08x}"
+
+
+def _cached(compiler: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
+    function.__qualname__ += _sources_digest()  # the cache's files are named after this
+    try:
+        return compiler(cache=True, error_model="numpy", **options)(function)
+    except RuntimeError:  # no folder to keep the cache in is writable
+        return compiler(error_model="numpy", **options)(function)
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    """Compiles on first use. The code does not depend on the fields, so one cache serves all."""
+    return _cached(numba.njit, function, nogil=True, **options)
+
+
+def c_function(function: Callable[[Any], None]) -> Any:
+    """Compiles it now, as `void function(void *)`."""
+    return _cached(functools.partial(numba.cfunc, numba.void(numba.types.voidptr)), function)
+
+
+def lean_kernel(function: Callable[..., Any]) -> Any:
+    """A kernel that makes no arrays, and so need not count references to those it is given."""
+    return kernel(function, **_NO_REFERENCE_COUNTS)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A part of kernels. It has no entry point for Python, which would be slow to compile."""
+    return numba.njit(function, error_model="numpy", forceinline=True, **_NO_ENTRY_POINTS)
+
+
+_BYTES = ir.IntType(8).as_pointer()
+_INT32 = ir.IntType(32)
+_NOT_VOLATILE = ir.IntType(1)(0)
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Calls a function of LLVM or of the C library."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
+    return builder.call(function, arguments)
+
+
+def _copy_bytes(context: Any, target: Any, source: Any, nbytes: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointers = [builder.inttoptr(address, _BYTES) for address in args[:2]]
+        _call(builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, args[2], _NOT_VOLATILE)
+
+    return numba.void(numba.int64, numba.int64, numba.int64), build
+
+
+def _zero_bytes(context: Any, target: Any, nbytes: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target, zero = builder.inttoptr(args[0], _BYTES), ir.IntType(8)(0)
+        _call(builder, "llvm.memset.p0.i64", ir.VoidType(), target, zero, args[1], _NOT_VOLATILE)
+
+    return numba.void(numba.int64, numba.int64), build
+
+
+def _same_bytes(context: Any, first: Any, second: Any, nbytes: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointers = [builder.inttoptr(address, _BYTES) for address in args[:2]]
+        difference = _call(builder, "memcmp", _INT32, *pointers, args[2])
+        return builder.icmp_signed("==", difference, _INT32(0))
+
+    return numba.boolean(numba.int64, numba.int64, numba.int64), build
+
+
+def _prefetch(context: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target = builder.inttoptr(args[0], _BYTES)
+        for_reading, keep_close, data = _INT32(0), _INT32(3), _INT32(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), target, for_reading, keep_close, data)
+
+    return numba.void(numba.int64), build
+
+
+def _fetch_add(context: Any, address: Any, amount: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = builder.inttoptr(args[0], ir.IntType(64).as_pointer())
+        return builder.atomic_rmw("add", word, args[1], "monotonic")
+
+    return numba.int64(numba.int64, numba.int64), build
+
+
+def _from_address(result: Any) -> Any:
+    """Builds a cast of the first argument, an address, to the pointer type `result`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return build
+
+
+def _struct_at(context: Any, address: Any, dtype: Any) -> Any:
+    return dtype.dtype(numba.int64, dtype), _from_address(dtype.dtype)
+
+
+def _pointer_to(context: Any, address: Any, dtype: Any) -> Any:
+    pointer = numba.types.CPointer(dtype.dtype)
+    return pointer(numba.int64, dtype), _from_address(pointer)
+
+
+def _void_pointer(context: Any, address: Any) -> Any:
+    return numba.types.voidptr(numba.int64), _from_address(numba.types.voidptr)
+
+
+# These take addresses. Numba's slice assignment copies byte by byte.
+copy_bytes = intrinsic(_copy_bytes)
+zero_bytes = intrinsic(_zero_bytes)
+same_bytes = intrinsic(_same_bytes)
+prefetch = intrinsic(_prefetch)
+fetch_add = intrinsic(_fetch_add)
+struct_at = intrinsic(_struct_at)  # (address, structured dtype): its members are attributes
+pointer_to = intrinsic(_pointer_to)  # (address, number type): it can be indexed
+void_pointer = intrinsic(_void_pointer)
+
+
+@inlined
+def address(array: np.ndarray) -> Any:
+    return np.int64(array.ctypes.data)
+
+
+@inlined
+def array_at(address: int, shape: int | tuple[int, ...], dtype: Any) -> Any:
+    """A view of raw memory, which it does not keep alive. A `lean_kernel` cannot make one."""
+    return numba.carray(void_pointer(address), shape, dtype)

@@ -1,0 +1,170 @@
+"""The index: the small tables that say which rows hold transitions, and in which order.
+
+    header            sizes and settings
+    records [rows]    each row's mark, its step's number in the episode, and its rewards
+    order   [E, R]    order[e, n % R] is the row of ring e's n-th transition
+    starts  [E + 1]   how many transitions the rings before e hold, and where e's oldest is in order
+    rings   [E]       each ring's write position, open episode and counters
+
+There are E rings of R rows. A ring is a queue: it loses its transitions in the order in which it
+got them. A transition's rank is its place among all that are held: ring after ring, oldest first.
+A uniform draw is a random rank, so it is exact however unevenly the rings are filled.
+
+All tables but `rings` lie in one int64 array. A GPU storage mirrors that array in device memory,
+so drawing costs no trip over the bus.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rlbuffers.memory.pinning import host_bytes
+from rlbuffers.replay.layout import tree
+
+HEADER = np.dtype(
+    [
+        ("envs", np.int64),
+        ("ring_rows", np.int64),
+        ("rows", np.int64),
+        ("stack", np.int64),
+        ("rewards", np.int64),  # how many a step has
+        ("record_words", np.int64),
+        ("order_word", np.int64),  # where `order` begins in the array
+        ("starts_word", np.int64),
+        ("first_leaf", np.int64),  # of the priority tree
+        ("transitions", np.int64),  # how many are held
+        ("longest_episode", np.int64),
+        ("n_step", np.int64),
+        ("gamma", np.float64),
+        ("alpha", np.float64),
+        ("beta", np.float64),
+        ("eps", np.float64),
+        ("min_priority", np.float64),
+        ("relabel_ratio", np.float64),
+    ]
+)
+HEADER_WORDS = HEADER.itemsize // 8
+
+# `age` counts the steps since the episode began. A vector reward runs on past `reward`.
+RECORD = np.dtype([("mark", np.int64), ("age", np.int32), ("reward", np.float32)])
+
+# A mark is key << FLAG_BITS | flags. The key is lap * rows + row, where lap counts a ring's wraps.
+FLAG_BITS = 4
+LIVE = 1  # the row holds a transition whose frames are all there
+TERMINATED = 2
+TRUNCATED = 4
+STAND_IN = 8  # the step terminated with frames that did not slide, so its next_obs is its obs
+ENDED = TERMINATED | TRUNCATED
+
+START = np.dtype([("rank", np.int32), ("oldest", np.int32)])
+
+RING = np.dtype(
+    [
+        ("head", np.int64),  # rows written so far
+        ("open_steps", np.int64),  # of the open episode; 0 if there is none
+        ("filler", np.int64),  # 1 if the next step is the filler of next-step autoreset
+        ("added", np.int64),
+        ("evicted", np.int64),
+        ("episodes", np.int64),
+        ("breaks", np.int64),
+    ]
+)
+
+# What sampling changes. It lives where batches are made, since graph replays change it too.
+SAMPLER_STATE = np.dtype(
+    [
+        ("seed", np.int64),
+        ("drawn", np.int64),  # how many numbers of the random stream are used up
+        ("max_priority", np.float64),  # the highest so far, which new transitions get
+    ]
+)
+
+MAX_ROWS = 2**31 - 1  # `order` and the plans hold rows as int32
+
+_CHUNK = 1 << 17  # rows; this bounds the memory that a walk over all of them takes
+
+
+def word_of(struct: np.dtype, member: str) -> int:
+    """The place of a member in its struct, counted in words of the member's own size."""
+    assert struct.fields
+    dtype, offset = struct.fields[member][:2]
+    return offset // dtype.itemsize
+
+
+def record_words(rewards: int) -> int:
+    return (word_of(RECORD, "reward") + rewards + 1) // 2
+
+
+def index_words(envs: int, ring_rows: int, rewards: int) -> int:
+    rows = envs * ring_rows
+    return HEADER_WORDS + rows * record_words(rewards) + (rows + 1) // 2 + envs + 1
+
+
+class Index:
+    """The host's copy, which is the master. `words` is the array, and the tables are its views."""
+
+    def __init__(self, envs: int, ring_rows: int, stack: int, rewards: int) -> None:
+        self.envs, self.ring_rows, self.rows = envs, ring_rows, envs * ring_rows
+        self.words = host_bytes(8 * index_words(envs, ring_rows, rewards)).numpy().view(np.int64)
+        order_word = HEADER_WORDS + self.rows * record_words(rewards)
+        starts_word = len(self.words) - envs - 1
+
+        self.header = header = self.words[:HEADER_WORDS].view(HEADER)[0]
+        self.records = self.words[HEADER_WORDS:order_word].reshape(self.rows, -1)
+        self.marks = self.records[:, word_of(RECORD, "mark")]
+        self.ages = self.records.view(np.int32)[:, word_of(RECORD, "age")]
+        self.rewards = self.records.view(np.float32)[:, word_of(RECORD, "reward") :][:, :rewards]
+        self.order = self.words[order_word:].view(np.int32)[: self.rows].reshape(envs, ring_rows)
+        self.starts = self.words[starts_word:].view(START)
+        self.rings = np.zeros(envs, RING)
+
+        header["envs"], header["ring_rows"], header["rows"] = envs, ring_rows, self.rows
+        header["stack"], header["rewards"] = stack, rewards
+        header["record_words"] = record_words(rewards)
+        header["order_word"], header["starts_word"] = order_word, starts_word
+        header["first_leaf"], header["n_step"] = tree.first_leaf(self.rows), 1
+
+    def __len__(self) -> int:
+        return int(self.header["transitions"])
+
+    def holds(self, keys: np.ndarray) -> np.ndarray:
+        """Whether each key names a transition that is still there."""
+        marks = self.marks[keys % self.rows]
+        return (marks >> FLAG_BITS == keys) & (marks & LIVE != 0)
+
+    def live_rows(self) -> Iterator[np.ndarray]:
+        """The rows of all transitions, by rank, a chunk at a time."""
+        for env, offset in _walk(np.diff(self.starts["rank"]), _CHUNK):
+            places = (self.starts["oldest"][env] + offset) % self.ring_rows
+            yield self.order[env, places].astype(np.int64)
+
+    def used_rows(self) -> int:
+        """How many rows have been written at least once."""
+        return int(np.minimum(self.rings["head"], self.ring_rows).sum())
+
+    def used_places(self, chunk: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each of those rows: its ring, and its place in it. They come `chunk` at a time."""
+        return _walk(np.minimum(self.rings["head"], self.ring_rows), chunk)
+
+    def keys(self) -> np.ndarray:
+        """The keys of all transitions, by rank."""
+        marks = [self.marks[rows] for rows in self.live_rows()]
+        return np.concatenate(marks) >> FLAG_BITS if marks else np.zeros(0, np.int64)
+
+    def episode_keys(self) -> list[np.ndarray]:
+        """`keys`, split wherever an episode or a ring ends."""
+        keys = self.keys()
+        rows = keys % self.rows
+        is_last = (self.marks[rows[:-1]] & ENDED != 0) | (np.diff(rows // self.ring_rows) != 0)
+        return np.split(keys, np.flatnonzero(is_last) + 1) if len(keys) else []
+
+
+def _walk(counts: np.ndarray, chunk: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The pairs (e, i) with i < counts[e], in order, as two arrays of at most `chunk` entries."""
+    ends = counts.cumsum(dtype=np.int64)
+    firsts = ends - counts
+    for first in range(0, ends[-1], chunk):
+        end = min(first + chunk, ends[-1])
+        envs = np.arange(ends.searchsorted(first, "right"), ends.searchsorted(end) + 1)
+        env = envs.repeat(np.minimum(ends[envs], end) - np.maximum(firsts[envs], first))
+        yield env, np.arange(first, end) - firsts[env]

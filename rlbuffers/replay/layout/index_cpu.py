@@ -1,0 +1,58 @@
+"""How Numba kernels read the index. `index` is `Index.words`, and results point into it."""
+
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.replay.jit import address, inlined, pointer_to, struct_at
+from rlbuffers.replay.layout import index as ix
+
+_REWARD_OFFSET = 4 * ix.word_of(ix.RECORD, "reward")
+
+
+@inlined
+def header(index: np.ndarray) -> Any:
+    return struct_at(address(index), ix.HEADER)
+
+
+@inlined
+def record_word(index: np.ndarray, row: int) -> int:
+    """The word at which the row's record begins."""
+    return ix.HEADER_WORDS + row * header(index).record_words
+
+
+@inlined
+def record(index: np.ndarray, row: int) -> Any:
+    return struct_at(address(index) + 8 * record_word(index, row), ix.RECORD)
+
+
+@inlined
+def rewards(index: np.ndarray, row: int) -> Any:
+    return pointer_to(address(index) + 8 * record_word(index, row) + _REWARD_OFFSET, np.float32)
+
+
+@inlined
+def order(index: np.ndarray) -> Any:
+    """Flat: ring e begins at e * ring_rows."""
+    return pointer_to(address(index) + 8 * header(index).order_word, np.int32)
+
+
+@inlined
+def start(index: np.ndarray, env: int) -> Any:
+    """An entry of `starts`."""
+    return struct_at(address(index) + 8 * (header(index).starts_word + env), ix.START)
+
+
+@inlined
+def shifted(index: np.ndarray, row: int, by: int) -> int:
+    """The row `by` rows on in the same ring. `by` is at most one lap, either way."""
+    ring_rows = header(index).ring_rows
+    place = np.int64(np.uint32(row) % np.uint32(ring_rows)) + by
+    return row + by + (ring_rows if place < 0 else -ring_rows if place >= ring_rows else 0)
+
+
+@inlined
+def holds(index: np.ndarray, key: int) -> bool:
+    """Whether the key names a transition that is still there."""
+    mark = record(index, key % header(index).rows).mark
+    return mark >> ix.FLAG_BITS == key and mark & ix.LIVE != 0

@@ -1,0 +1,38 @@
+"""`Spec`: the sizes of everything that a storage holds."""
+
+from typing import NamedTuple
+
+import torch
+
+from rlbuffers.replay.layout import index, tree
+from rlbuffers.replay.layout.draw import PRIORITY, Draw
+from rlbuffers.replay.layout.schema import Leaf, Schema
+
+
+class Spec(NamedTuple):
+    schema: Schema
+    envs: int
+    ring_rows: int
+    device: torch.device
+    draw: Draw  # that of `sample`
+    goal: Leaf | None  # the leaf that hindsight takes its goals from
+
+    @property
+    def prioritized(self) -> bool:
+        return self.draw.source == PRIORITY
+
+    @property
+    def rows(self) -> int:
+        return self.envs * self.ring_rows
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.rows * self.schema.row_bytes
+
+    @property
+    def index_bytes(self) -> int:
+        return 8 * index.index_words(self.envs, self.ring_rows, self.schema.rewards)
+
+    @property
+    def tree_bytes(self) -> int:
+        return 8 * (tree.tree_words(self.rows) if self.prioritized else 2)

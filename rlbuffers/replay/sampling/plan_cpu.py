@@ -1,0 +1,268 @@
+"""Plans a batch: picks transitions, says which rows to read, and fills the fixed columns."""
+
+import numpy as np
+
+from rlbuffers.replay.jit import address, array_at, inlined, kernel, prefetch
+from rlbuffers.replay.layout import index as ix
+from rlbuffers.replay.layout.block import COLUMN, PLAN, FixedColumns
+from rlbuffers.replay.layout.draw import EPISODE, FINAL, GIVEN, PRIORITY, TRIES, Draw
+from rlbuffers.replay.layout.index_cpu import header, record, record_word, rewards, shifted
+from rlbuffers.replay.sampling.pick_cpu import (
+    lowest_priority,
+    pick_rows,
+    priority_of,
+    random_bits,
+    random_fraction,
+    ranks_to_rows,
+    weight_of,
+)
+
+
+@kernel
+def plan_transitions(
+    index: np.ndarray,
+    state: np.ndarray,
+    tree: np.ndarray,
+    keys: np.ndarray,
+    block: int,
+    offsets: np.ndarray,
+    first_slot: int,
+    end_slot: int,
+    source: int,
+    relabel: int,
+    random_numbers: int,
+) -> None:
+    """For each slot: reward = sum of gamma**i * r_i over k steps, and discount = gamma**k.
+
+    k is n_step, or less where the episode or the ring ends. `block` is the block's address.
+    """
+    n_step, gamma, reward_size = header(index).n_step, header(index).gamma, header(index).rewards
+    out = _columns(block, offsets, end_slot, reward_size)
+    rows = out.key[first_slot:end_slot]  # each holds its row until the key takes its place
+    if source == GIVEN:
+        rows[:] = keys[first_slot:end_slot] % header(index).rows
+    else:
+        pick_rows(index, state, tree, source, first_slot * random_numbers, random_numbers, rows)
+    for row in rows:  # a pass of its own lets the cache misses overlap
+        prefetch(address(index) + 8 * record_word(index, row))
+    lowest = lowest_priority(tree) if source == PRIORITY else 1.0
+    returns = np.empty(reward_size, np.float64)
+    for slot in range(first_slot, end_slot):
+        row = last = out.key[slot]
+        steps, discount = 0, 1.0
+        for j in range(reward_size):
+            returns[j] = 0.0
+        while True:
+            for j in range(reward_size):
+                returns[j] += discount * rewards(index, last)[j]
+            steps, discount = steps + 1, discount * gamma
+            if steps == n_step:
+                break
+            # After an episode's end, and after the newest step, comes a row that is not live.
+            after = shifted(index, last, 1)
+            if not record(index, after).mark & ix.LIVE:
+                break
+            last = after
+        for j in range(reward_size):
+            out.reward[slot, j] = returns[j]
+
+        key, last_mark = record(index, row).mark >> ix.FLAG_BITS, record(index, last).mark
+        stand_in, goal_row = last_mark & ix.STAND_IN != 0, -1
+        if relabel and not stand_in:
+            number = slot * random_numbers
+            if random_fraction(state, number + 1) < header(index).relabel_ratio:
+                goal_row = _goal_row(index, row, relabel, random_bits(state, number + 2))
+        plan = out.plan[slot]
+        plan.obs_row, plan.step_row, plan.goal_row = shifted(index, row, -1), row, goal_row
+        plan.ahead, plan.joined = steps - stand_in, False
+        terminated = last_mark & ix.TERMINATED != 0 and goal_row < 0
+        out.key[slot], out.steps[slot] = key, steps
+        out.discount[slot] = 0.0 if terminated else discount
+        out.terminated[slot], out.truncated[slot] = terminated, last_mark & ix.TRUNCATED != 0
+        out.mask[slot] = goal_row >= 0
+        out.weight[slot] = weight_of(index, tree, source, row, lowest)
+
+
+@kernel
+def plan_sequences(
+    index: np.ndarray,
+    state: np.ndarray,
+    tree: np.ndarray,
+    block: np.ndarray,
+    offsets: np.ndarray,
+    samples: int,
+    length: int,
+    draw: Draw,
+    random_numbers: int,
+) -> None:
+    """For each sample: a first transition, then the steps that follow it, then padding.
+
+    With `draw.full`, the buffer must hold a full window.
+    """
+    gamma, reward_size = header(index).gamma, header(index).rewards
+    out = _columns(address(block), offsets, samples * length, reward_size)
+    lowest = lowest_priority(tree) if draw.source == PRIORITY else 1.0
+    first_rows = np.empty(samples, np.int64)
+    if draw.full:
+        _pick_full_windows(index, state, tree, draw, length, random_numbers, first_rows)
+    else:
+        pick_rows(index, state, tree, draw.source, 0, random_numbers, first_rows)
+    for sample, row in enumerate(first_rows):
+        out.weight[sample] = weight_of(index, tree, draw.source, row, lowest)
+        final = joined = False
+        for slot in range(sample * length, (sample + 1) * length):
+            is_step = row >= 0 and not final
+            held = record(index, max(row, 0))
+            stand_in = held.mark & ix.STAND_IN != 0
+            mark = held.mark if is_step else 0
+            plan = out.plan[slot]
+            plan.obs_row = row if row < 0 or (final and not stand_in) else shifted(index, row, -1)
+            plan.step_row, plan.goal_row = row if is_step else -1, -1
+            plan.ahead, plan.joined = is_step and not stand_in, joined
+            out.key[slot], out.steps[slot] = mark >> ix.FLAG_BITS if is_step else -1, is_step
+            out.discount[slot] = gamma if is_step and not mark & ix.TERMINATED else 0.0
+            out.terminated[slot] = mark & ix.TERMINATED != 0
+            out.truncated[slot] = mark & ix.TRUNCATED != 0
+            out.mask[slot] = row >= 0
+            out.is_first[slot] = is_step and held.age == 0
+            out.is_last[slot] = final if draw.final_step else mark & ix.ENDED != 0
+            for j in range(reward_size):
+                out.reward[slot, j] = rewards(index, row)[j] if is_step else 0.0
+            row, final, joined = _following(index, row, final, draw)
+
+
+@kernel
+def find_full_window(index: np.ndarray, length: int, draw: Draw, known_row: int) -> int:
+    """A row that starts a window without padding, or -1. It tries `known_row` first."""
+    live = known_row >= 0 and record(index, known_row).mark & ix.LIVE != 0
+    if live and _is_full(index, known_row, length, draw):
+        return known_row
+    # From the newest on, since that window will be held for longest.
+    for end in range(header(index).transitions, 0, -TRIES):
+        rows = np.arange(end - 1, max(end - TRIES, 0) - 1, -1)
+        ranks_to_rows(index, rows)
+        for row in rows:
+            if _is_full(index, row, length, draw):
+                return int(row)
+    return -1
+
+
+@inlined
+def _following(index: np.ndarray, row: int, final: bool, draw: Draw) -> tuple[int, bool, bool]:
+    """The next slot of a sequence: its row or -1, whether it is a final observation, and whether
+    its obs is this slot's next_obs."""
+    if row < 0:
+        return -1, False, False
+    mark = record(index, row).mark
+    ended = mark & ix.ENDED != 0
+    if ended and draw.final_step and not final:
+        return row, True, mark & ix.STAND_IN == 0
+    after = shifted(index, row, header(index).stack + 1 if ended else 1)
+    next_mark = record(index, after).mark
+    # Past the newest step lies the oldest one, which has a lower key.
+    if (draw.across_episodes or not ended) and next_mark & ix.LIVE and next_mark > mark:
+        return after, False, not ended
+    return -1, False, False
+
+
+@inlined
+def _is_full(index: np.ndarray, row: int, length: int, draw: Draw) -> bool:
+    """Whether the window that starts at `row` has no padding."""
+    final = False
+    for _ in range(length - 1):
+        row, final, _joined = _following(index, row, final, draw)
+        if row < 0:
+            return False
+    return True
+
+
+@inlined
+def _pick_full_windows(
+    index: np.ndarray,
+    state: np.ndarray,
+    tree: np.ndarray,
+    draw: Draw,
+    length: int,
+    random_numbers: int,
+    first_rows: np.ndarray,
+) -> None:
+    """Rejection sampling; where that fails, a draw from the list of all full windows."""
+    all_rows, cumulative = np.empty(0, np.int64), np.empty(0)
+    for sample in range(len(first_rows)):
+        number = sample * random_numbers
+        row = _first_full_try(index, state, tree, draw, length, number)
+        if row < 0:
+            if not len(all_rows):
+                all_rows, cumulative = _all_full_windows(index, tree, draw, length)
+            target = random_fraction(state, number + TRIES) * cumulative[-1]
+            row = all_rows[np.searchsorted(cumulative[:-1], target, side="right")]
+        first_rows[sample] = row
+
+
+@inlined
+def _first_full_try(
+    index: np.ndarray, state: np.ndarray, tree: np.ndarray, draw: Draw, length: int, number: int
+) -> int:
+    tries = np.empty(8, np.int64)
+    for attempt in range(0, TRIES, len(tries)):
+        pick_rows(index, state, tree, draw.source, number + attempt, 1, tries)
+        for row in tries:
+            if _is_full(index, row, length, draw):
+                return int(row)
+    return -1
+
+
+@inlined
+def _all_full_windows(
+    index: np.ndarray, tree: np.ndarray, draw: Draw, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of every full window, by rank, and the running sum of their shares."""
+    rows = np.arange(header(index).transitions)
+    ranks_to_rows(index, rows)
+    cumulative, count, running = np.empty(len(rows)), 0, 0.0
+    for row in rows:
+        if _is_full(index, row, length, draw):
+            running += priority_of(index, tree, row) if draw.source == PRIORITY else 1.0
+            rows[count], cumulative[count] = row, running
+            count += 1
+    return rows[:count], cumulative[:count]
+
+
+@inlined
+def _goal_row(index: np.ndarray, row: int, relabel: int, bits: int) -> int:
+    ahead = _reach(index, row, 1)
+    behind = _reach(index, row, -1) if relabel == EPISODE else 0
+    return shifted(index, row, ahead if relabel == FINAL else bits % (behind + ahead + 1) - behind)
+
+
+@inlined
+def _reach(index: np.ndarray, row: int, direction: int) -> int:
+    """How many later (1) or earlier (-1) steps of the row's episode can give a goal."""
+    own = record(index, row)
+    low, high = 0, min(header(index).longest_episode, header(index).ring_rows)
+    while high - low > 1:
+        middle = (low + high) // 2
+        other = record(index, shifted(index, row, direction * middle))
+        # A stand-in step has no true next_obs. Keys tell the laps apart, and ages the episodes.
+        usable = other.mark & (ix.LIVE | ix.STAND_IN) == ix.LIVE
+        in_order = direction * (other.mark - own.mark) > 0
+        same_episode = other.age - own.age == direction * middle
+        low, high = (middle, high) if usable and in_order and same_episode else (low, middle)
+    return low
+
+
+@inlined
+def _columns(block: int, offsets: np.ndarray, slots: int, reward_size: int) -> FixedColumns:
+    return FixedColumns(
+        plan=array_at(block + offsets[COLUMN.plan], slots, PLAN),
+        key=array_at(block + offsets[COLUMN.key], slots, np.int64),
+        steps=array_at(block + offsets[COLUMN.steps], slots, np.int64),
+        discount=array_at(block + offsets[COLUMN.discount], slots, np.float32),
+        weight=array_at(block + offsets[COLUMN.weight], slots, np.float32),
+        terminated=array_at(block + offsets[COLUMN.terminated], slots, np.uint8),
+        truncated=array_at(block + offsets[COLUMN.truncated], slots, np.uint8),
+        mask=array_at(block + offsets[COLUMN.mask], slots, np.uint8),
+        is_first=array_at(block + offsets[COLUMN.is_first], slots, np.uint8),
+        is_last=array_at(block + offsets[COLUMN.is_last], slots, np.uint8),
+        reward=array_at(block + offsets[COLUMN.reward], (slots, reward_size), np.float32),
+    )

@@ -1,0 +1,310 @@
+"""Plans a batch: picks transitions, says which rows to read, and fills the fixed columns."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rlbuffers.ops.launch import Launcher, kernel, programs_for
+from rlbuffers.replay.layout import draw as draws
+from rlbuffers.replay.layout.block_gpu import PLAN_WORDS, plan_word, store_column
+from rlbuffers.replay.layout.index_gpu import (
+    ENDED,
+    FLAG_BITS,
+    LIVE,
+    STAND_IN,
+    TERMINATED,
+    TRUNCATED,
+    age_of,
+    header_word,
+    record,
+    rewards_of,
+    setting,
+    shifted,
+)
+from rlbuffers.replay.sampling.pick_gpu import (
+    PRIORITY,
+    pick_row,
+    priority_of,
+    random_bits,
+    random_fraction,
+    row_of_rank,
+    weight_of,
+)
+
+_GIVEN = tl.constexpr(draws.GIVEN)
+_FINAL = tl.constexpr(draws.FINAL)
+_EPISODE = tl.constexpr(draws.EPISODE)
+_TRIES = tl.constexpr(draws.TRIES)
+
+
+@kernel(unaligned=("keys_ptr",))
+def _plan_transitions(
+    index_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    tree_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    block_ptr: tl.tensor,
+    slots: tl.int64,
+    DRAW: tl.constexpr,
+    RANDOM_NUMBERS: tl.constexpr,
+    REWARDS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """For each slot: reward = sum of gamma**i * r_i over k steps, and discount = gamma**k.
+
+    k is n_step, or less where the episode or the ring ends.
+    """
+    slot = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    used, number = slot < slots, slot * RANDOM_NUMBERS
+    if DRAW.source == _GIVEN:
+        given = tl.load(keys_ptr + slot, mask=used, other=0)
+        row = given % tl.load(index_ptr + header_word("rows"))
+    else:
+        row = pick_row(index_ptr, state_ptr, tree_ptr, DRAW.source, number)
+    last_mark = tl.load(record(index_ptr, row))
+    key = last_mark >> FLAG_BITS
+    gamma = setting(index_ptr, "gamma")
+
+    last, steps, going = row, row * 0, used
+    discount = tl.full([TILE], 1.0, tl.float64)
+    returns = tl.zeros([TILE, triton.next_power_of_2(REWARDS)], tl.float64)
+    while tl.max(going.to(tl.int32), 0) > 0:
+        returns += discount[:, None] * rewards_of(index_ptr, last, going, REWARDS).to(tl.float64)
+        steps += going.to(tl.int64)
+        discount = tl.where(going, discount * gamma, discount)
+        # After an episode's end, and after the newest step, comes a row that is not live.
+        after = shifted(index_ptr, last, 1)
+        wanted = going & (steps < tl.load(index_ptr + header_word("n_step")))
+        next_mark = tl.load(record(index_ptr, after), mask=wanted, other=0)
+        going = next_mark & LIVE != 0
+        last, last_mark = tl.where(going, after, last), tl.where(going, next_mark, last_mark)
+
+    stand_in = last_mark & STAND_IN != 0
+    goal_row = row * 0 - 1
+    if DRAW.relabel:
+        chosen = random_fraction(state_ptr, number + 1) < setting(index_ptr, "relabel_ratio")
+        found = _goal_row(index_ptr, row, DRAW.relabel, random_bits(state_ptr, number + 2))
+        goal_row = tl.where(chosen & ~stand_in, found, goal_row)
+    terminated = (last_mark & TERMINATED != 0) & (goal_row < 0)
+
+    out = (block_ptr, slots, slot, used)
+    ahead = steps - stand_in.to(tl.int64)
+    _store_plan(out, shifted(index_ptr, row, -1), row, goal_row, ahead, joined=row < 0)
+    store_column(out, "key", key)
+    store_column(out, "steps", steps)
+    store_column(out, "discount", tl.where(terminated, 0.0, discount))
+    store_column(out, "terminated", terminated)
+    store_column(out, "truncated", last_mark & TRUNCATED != 0)
+    store_column(out, "mask", goal_row >= 0)
+    _store_rewards(out, returns, REWARDS)
+    store_column(out, "weight", weight_of(index_ptr, tree_ptr, DRAW.source, row))
+
+
+@kernel()
+def _plan_sequences(
+    index_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    tree_ptr: tl.tensor,
+    block_ptr: tl.tensor,
+    samples: tl.int64,
+    length: tl.int64,
+    DRAW: tl.constexpr,
+    RANDOM_NUMBERS: tl.constexpr,
+    REWARDS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """For each sample: a first transition, then the steps that follow it, then padding."""
+    sample = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    used = sample < samples
+    slots = samples * length
+    if DRAW.full:  # TILE is 1: the lanes are the tries of one sample
+        number = tl.program_id(0).to(tl.int64) * RANDOM_NUMBERS
+        row = sample * 0 + _pick_full_window(index_ptr, state_ptr, tree_ptr, DRAW, length, number)
+    else:
+        row = pick_row(index_ptr, state_ptr, tree_ptr, DRAW.source, sample)
+    weight = weight_of(index_ptr, tree_ptr, DRAW.source, tl.maximum(row, 0))
+    store_column((block_ptr, slots, sample, used), "weight", tl.where(row >= 0, weight, 0.0))
+
+    final, joined = sample < 0, sample < 0
+    t = length * 0
+    while t < length:
+        is_step = (row >= 0) & ~final
+        held_mark = tl.load(record(index_ptr, row), mask=row >= 0, other=0)
+        stand_in = held_mark & STAND_IN != 0
+        mark = tl.where(is_step, held_mark, 0)
+        terminated = mark & TERMINATED != 0
+        obs_row = tl.where((row < 0) | (final & ~stand_in), row, shifted(index_ptr, row, -1))
+        step_row, no_goal = tl.where(is_step, row, -1), row * 0 - 1
+
+        out = (block_ptr, slots, sample * length + t, used)
+        _store_plan(out, obs_row, step_row, no_goal, is_step & ~stand_in, joined)
+        store_column(out, "key", tl.where(is_step, mark >> FLAG_BITS, -1))
+        store_column(out, "steps", is_step)
+        gamma = setting(index_ptr, "gamma")
+        store_column(out, "discount", tl.where(is_step & ~terminated, gamma, 0.0))
+        store_column(out, "terminated", terminated)
+        store_column(out, "truncated", mark & TRUNCATED != 0)
+        store_column(out, "mask", row >= 0)
+        _store_rewards(out, rewards_of(index_ptr, row, is_step, REWARDS), REWARDS)
+        store_column(out, "is_first", is_step & (age_of(index_ptr, row, is_step) == 0))
+        store_column(out, "is_last", final if DRAW.final_step else mark & ENDED != 0)
+        row, final, joined = _following(index_ptr, row, final, DRAW)
+        t += 1
+
+
+@triton.jit
+def _following(
+    index_ptr: tl.tensor, row: tl.tensor, final: tl.tensor, DRAW: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The next slot of a sequence: its row or -1, whether it is a final observation, and whether
+    its obs is this slot's next_obs."""
+    mark = tl.load(record(index_ptr, row), mask=row >= 0, other=0)
+    ended = mark & ENDED != 0
+    to_final = ended & ~final if DRAW.final_step else ended & ~ended
+    after = shifted(
+        index_ptr, row, tl.where(ended, tl.load(index_ptr + header_word("stack")) + 1, 1)
+    )
+    wanted = row >= 0 if DRAW.across_episodes else (row >= 0) & ~ended
+    next_mark = tl.load(record(index_ptr, after), mask=wanted, other=0)
+    # Past the newest step lies the oldest one, which has a lower key.
+    goes_on = (next_mark & LIVE != 0) & (next_mark > mark)
+    joined = tl.where(to_final, mark & STAND_IN == 0, goes_on & ~ended)
+    return tl.where(to_final, row, tl.where(goes_on, after, -1)), to_final, joined
+
+
+@triton.jit
+def _is_full(
+    index_ptr: tl.tensor, row: tl.tensor, length: tl.tensor, DRAW: tl.constexpr
+) -> tl.tensor:
+    """Whether the window that starts at `row` has no padding."""
+    final = row < -1
+    left = length - 1
+    while (left > 0) & (tl.max(row, 0) >= 0):
+        row, final, _joined = _following(index_ptr, row, final, DRAW)
+        left -= 1
+    return row >= 0
+
+
+@triton.jit
+def _pick_full_window(
+    index_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    tree_ptr: tl.tensor,
+    DRAW: tl.constexpr,
+    length: tl.tensor,
+    number: tl.tensor,
+) -> tl.tensor:
+    """The first row of a full window, or -1 if a captured draw finds that none is left.
+
+    It is rejection sampling; where that fails, a draw from all full windows.
+    """
+    lane = tl.arange(0, _TRIES)
+    tries = pick_row(index_ptr, state_ptr, tree_ptr, DRAW.source, number + lane)
+    first = tl.min(tl.where(_is_full(index_ptr, tries, length, DRAW), lane, _TRIES), 0)
+    chosen = tl.max(tl.where(lane == first, tries, -1), 0)
+    if chosen < 0:
+        # The first pass adds up the shares of all full windows, and the second finds the drawn one.
+        count = tl.load(index_ptr + header_word("transitions"))
+        target = tl.full([], float("inf"), tl.float64)
+        for _ in range(2):
+            running = tl.zeros([], tl.float64)
+            start = count * 0
+            while (start < count) & (running <= target):
+                rank = start + lane
+                row = row_of_rank(index_ptr, tl.minimum(rank, count - 1))
+                row = tl.where(rank < count, row, -1)
+                is_full = _is_full(index_ptr, row, length, DRAW)
+                share = is_full.to(tl.float64)
+                if DRAW.source == PRIORITY:
+                    share *= priority_of(index_ptr, tree_ptr, tl.maximum(row, 0))
+                before = running + (tl.cumsum(share, 0) - share)
+                last = tl.max(tl.where(is_full & (before <= target), lane, -1), 0)
+                chosen = tl.where(last >= 0, tl.max(tl.where(lane == last, row, -1), 0), chosen)
+                running += tl.sum(share, 0)
+                start += _TRIES
+            target = random_fraction(state_ptr, number + _TRIES) * running
+    return chosen
+
+
+@triton.jit
+def _goal_row(
+    index_ptr: tl.tensor, row: tl.tensor, RELABEL: tl.constexpr, bits: tl.tensor
+) -> tl.tensor:
+    ahead = _reach(index_ptr, row, 1)
+    behind = _reach(index_ptr, row, -1) if RELABEL == _EPISODE else ahead * 0
+    return shifted(
+        index_ptr, row, ahead if RELABEL == _FINAL else bits % (behind + ahead + 1) - behind
+    )
+
+
+@triton.jit
+def _reach(index_ptr: tl.tensor, row: tl.tensor, DIRECTION: tl.constexpr) -> tl.tensor:
+    """How many later (1) or earlier (-1) steps of the row's episode can give a goal."""
+    mark, age = tl.load(record(index_ptr, row)), age_of(index_ptr, row, row >= 0)
+    ring_rows = tl.load(index_ptr + header_word("ring_rows"))
+    span = tl.minimum(tl.load(index_ptr + header_word("longest_episode")), ring_rows)
+    low, high = row * 0, row * 0 + span
+    while span > 1:
+        middle = (low + high) // 2
+        other = shifted(index_ptr, row, DIRECTION * middle)
+        other_mark = tl.load(record(index_ptr, other))
+        # A stand-in step has no true next_obs. Keys tell the laps apart, and ages the episodes.
+        usable = other_mark & (LIVE | STAND_IN) == LIVE
+        in_order = DIRECTION * (other_mark - mark) > 0
+        same_episode = age_of(index_ptr, other, row >= 0) - age == DIRECTION * middle
+        within = usable & in_order & same_episode
+        low, high = tl.where(within, middle, low), tl.where(within, high, middle)
+        span = (span + 1) // 2
+    return low
+
+
+@triton.jit
+def _store_plan(
+    out: tl.tuple,
+    obs_row: tl.tensor,
+    step_row: tl.tensor,
+    goal_row: tl.tensor,
+    ahead: tl.tensor,
+    joined: tl.tensor,
+) -> None:
+    block_ptr, _, slot, used = out
+    plan_ptr = block_ptr.to(tl.pointer_type(tl.int32)) + slot * PLAN_WORDS
+    tl.store(plan_ptr + plan_word("obs_row"), obs_row.to(tl.int32), mask=used)
+    tl.store(plan_ptr + plan_word("step_row"), step_row.to(tl.int32), mask=used)
+    tl.store(plan_ptr + plan_word("goal_row"), goal_row.to(tl.int32), mask=used)
+    tl.store(plan_ptr + plan_word("ahead"), ahead.to(tl.int32), mask=used)
+    tl.store(plan_ptr + plan_word("joined"), joined.to(tl.int32), mask=used)
+
+
+@triton.jit
+def _store_rewards(out: tl.tuple, rewards: tl.tensor, REWARDS: tl.constexpr) -> None:
+    block_ptr, slots, slot, used = out
+    j = tl.arange(0, triton.next_power_of_2(REWARDS))[None, :]
+    places, inside = slot[:, None] * REWARDS + j, used[:, None] & (j < REWARDS)
+    store_column((block_ptr, slots, places, inside), "reward", rewards)
+
+
+class Plan:
+    def __init__(self, rewards: int, draw: draws.Draw, device: torch.device) -> None:
+        self._sequences = draw.sequences
+        self._tile = 1 if draw.full else 32
+        self._launch = Launcher(
+            _plan_sequences if draw.sequences else _plan_transitions,
+            device,
+            num_warps=4 if draw.full or draw.source == draws.PRIORITY else 1,
+            DRAW=draw,
+            RANDOM_NUMBERS=draw.random_numbers,
+            REWARDS=rewards,
+            TILE=self._tile,
+        )
+
+    def __call__(
+        self, tables: tuple[Tensor, ...], keys: Tensor, block: Tensor, batch_shape: tuple[int, ...]
+    ) -> None:
+        """`tables` is the index, state and tree."""
+        programs = programs_for(batch_shape[0], self._tile)
+        if self._sequences:
+            self._launch(programs, *tables, block, *batch_shape)
+        else:
+            self._launch(programs, *tables, keys, block, *batch_shape)

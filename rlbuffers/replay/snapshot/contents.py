@@ -1,0 +1,127 @@
+"""The two sections of a snapshot: which parts of a storage they hold, and in which order.
+
+Everything goes a chunk at a time, and a chunk may span many rings.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlbuffers.replay.layout import index as ix
+from rlbuffers.replay.layout import tree
+from rlbuffers.replay.snapshot import rebuild
+from rlbuffers.replay.snapshot.header import Header
+from rlbuffers.replay.storage.base import Storage
+
+CHUNK_BYTES = 1 << 20  # small enough to be hashed while it is still in the cache
+_DEVICE_CHUNK_BYTES = 16 << 20  # large enough to hide the cost of starting a copy
+
+_PER_RING = ("head", "open_steps", "filler")
+_TOTALS = ("added", "episodes", "breaks")
+
+Fill = Callable[[np.ndarray], None]  # reads the next bytes of the file into a contiguous array
+
+
+def section_bytes(header: Header) -> tuple[int, int]:
+    """Of the index and of the rows."""
+    settings, schema = header.settings, header.settings.schema
+    words = len(_PER_RING) * settings.envs + len(_TOTALS) + header.transitions
+    words += header.used_rows * (ix.record_words(schema.rewards) + (settings.sampler is not None))
+    newest_rows = settings.envs * schema.stack * schema.row_bytes
+    return 8 * words + ix.SAMPLER_STATE.itemsize + newest_rows, header.used_rows * schema.row_bytes
+
+
+def index_section(storage: Storage) -> Iterator[np.ndarray]:
+    index = storage.index
+    yield np.stack([index.rings[name] for name in _PER_RING], axis=1)
+    yield np.array([index.rings[name].sum() for name in _TOTALS])
+    yield storage.state.numpy(force=True)
+    yield storage.newest_rows[_oldest_first(storage)]
+    yield from index.live_rows()
+    for table in _row_tables(storage):
+        yield from _used_part(table, index)
+
+
+def rows_section(storage: Storage) -> Iterator[np.ndarray]:
+    return _used_part(storage.arena, storage.index)
+
+
+def read_index_section(storage: Storage, header: Header, fill: Fill) -> None:
+    """Takes the place of what the storage holds. `rebuild.rebuild` must follow."""
+    index = storage.index
+    for rows in _used_rows(index, CHUNK_BYTES // 8):
+        index.records[rows] = 0
+    storage.tree.zero_()
+    index.rings[:] = 0
+
+    fill(per_ring := np.empty((index.envs, len(_PER_RING)), np.int64))
+    for name, column in zip(_PER_RING, per_ring.T, strict=True):
+        index.rings[name] = column
+    rebuild.check_rings(index, header)  # where everything else goes depends on them
+    # The format has only the sums of these counters, so the first ring takes them.
+    fill(totals := np.empty(len(_TOTALS), np.int64))
+    for name, total in zip(_TOTALS, totals, strict=True):
+        index.rings[name][0] = total
+
+    fill(state := np.empty(len(storage.state), np.int64))
+    storage.state.copy_(torch.from_numpy(state))
+    fill(newest_rows := np.empty_like(storage.newest_rows))
+    storage.newest_rows[_oldest_first(storage)] = newest_rows
+    # The list of live rows says nothing that the marks do not.
+    for first in range(0, header.transitions, CHUNK_BYTES // 8):
+        fill(np.empty(min(CHUNK_BYTES // 8, header.transitions - first), np.int64))
+    for table in _row_tables(storage):
+        _fill_used_part(table, index, fill)
+
+
+def read_rows_section(storage: Storage, fill: Fill) -> None:
+    _fill_used_part(storage.arena, storage.index, fill)
+
+
+def _row_tables(storage: Storage) -> list[Tensor]:
+    """The tables beside the arena that have an entry for each row."""
+    tables = [torch.from_numpy(storage.index.records)]
+    if storage.spec.prioritized:
+        tables.append(storage.tree[tree.leaves_of(storage.spec.rows)])
+    return tables
+
+
+def _oldest_first(storage: Storage) -> tuple[np.ndarray, np.ndarray]:
+    """An index into `newest_rows` that puts each ring's rows in order."""
+    envs, stack = storage.newest_rows.shape[:2]
+    heads = storage.index.rings["head"]
+    return np.arange(envs)[:, None], (heads[:, None] + np.arange(stack)) % stack
+
+
+def _used_rows(index: ix.Index, chunk_rows: int) -> Iterator[slice | np.ndarray]:
+    """The rows that have been written, in the arena's order. Neighbours come as a slice."""
+    for env, place in index.used_places(chunk_rows):
+        rows = env * index.ring_rows + place
+        first, last = int(rows[0]), int(rows[-1])
+        yield slice(first, last + 1) if last - first + 1 == len(rows) else rows
+
+
+def _chunk_rows(table: Tensor) -> int:
+    return max(1, (CHUNK_BYTES if table.is_cpu else _DEVICE_CHUNK_BYTES) // table[0].nbytes)
+
+
+def _used_part(table: Tensor, index: ix.Index) -> Iterator[np.ndarray]:
+    source = table.numpy() if table.is_cpu else table
+    for rows in _used_rows(index, _chunk_rows(table)):
+        yield torch.as_tensor(source[rows]).numpy(force=True)
+
+
+def _fill_used_part(table: Tensor, index: ix.Index, fill: Fill) -> None:
+    for rows in _used_rows(index, _chunk_rows(table)):
+        if table.is_cpu and isinstance(rows, slice):
+            fill(table[rows].numpy())
+            continue
+        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        chunk = torch.empty(count, *table.shape[1:], dtype=table.dtype, device="cpu")
+        fill(chunk.numpy())
+        if table.is_cpu:
+            table.numpy()[rows] = chunk.numpy()
+        else:
+            table[rows] = chunk.to(table.device)

@@ -1,0 +1,151 @@
+"""The frame of a snapshot file: its start, its header, two sections, and a checksum after each."""
+
+import contextlib
+import os
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rlbuffers.replay.settings import Settings
+from rlbuffers.replay.snapshot import contents, header, rebuild
+from rlbuffers.replay.snapshot.header import Header
+from rlbuffers.replay.storage.base import Storage
+
+MAGIC = b"RLBUFFER"
+VERSION = 1
+_PREFIX = struct.Struct("<8sII")  # the magic, the version, and the bytes of the header
+_DIGEST_BYTES = 8
+
+
+class Mismatch(ValueError):
+    """A snapshot is whole, but of another kind of buffer."""
+
+
+def write(file: Any, settings: Settings, storage: Storage) -> None:
+    storage.wait()
+    digest = xxhash.xxh3_64()
+
+    def put(data: Any) -> None:
+        file.write(data)
+        digest.update(data)
+
+    encoded = _encoded_header(settings, storage)
+    put(_PREFIX.pack(MAGIC, VERSION, len(encoded)) + encoded)
+    put(digest.digest())
+    for section in (contents.index_section, contents.rows_section):
+        for array in section(storage):
+            put(_bytes_of(np.ascontiguousarray(array)))
+        put(digest.digest())
+
+
+def size(settings: Settings, storage: Storage) -> int:
+    """How many bytes `write` would write."""
+    encoded = _encoded_header(settings, storage)
+    return _file_size(header.decode(encoded), len(encoded))
+
+
+class Reader:
+    """Reads and checks the header. The rest can then be read, more than once.
+
+    `source` names the file in errors.
+    """
+
+    def __init__(self, file: Any, source: str) -> None:
+        self._file, self._source, self._digest = file, source, xxhash.xxh3_64()
+        with self._blaming_the_source():
+            self.header = self._read_header()
+        self._after_header = file.seek(0, os.SEEK_CUR), self._digest.copy()
+
+    def verify_for(self, settings: Settings) -> None:
+        """Raises unless the file is whole, and can go into a buffer with these settings."""
+        if found := header.differences(self.header.settings, settings):
+            raise Mismatch(f"{self._source} does not fit this buffer: {'; '.join(found)}.")
+        sections = zip(("its index", "its rows"), contents.section_bytes(self.header), strict=True)
+        with self._reading_the_sections():
+            for name, nbytes in sections:
+                for start in range(0, nbytes, contents.CHUNK_BYTES):
+                    self._read(min(contents.CHUNK_BYTES, nbytes - start))
+                self._verify(name)
+
+    def read_into(self, storage: Storage) -> None:
+        """If this raises, the storage is of no further use."""
+        storage.wait()
+        with self._reading_the_sections():
+            contents.read_index_section(storage, self.header, self._fill)
+            self._verify("its index")
+            contents.read_rows_section(storage, self._fill)
+            self._verify("its rows")
+            rebuild.rebuild(storage, self.header)
+        storage.wait()
+
+    @contextlib.contextmanager
+    def _reading_the_sections(self) -> Iterator[None]:
+        self._file.seek(self._after_header[0])
+        self._digest = self._after_header[1].copy()
+        with self._blaming_the_source():
+            yield
+
+    def _read_header(self) -> Header:
+        file_size = self._file.seek(0, os.SEEK_END)
+        self._file.seek(0)
+        start = self._read(min(_PREFIX.size, file_size))
+        if not start:
+            raise ValueError("it is empty")
+        if not MAGIC.startswith(start[: len(MAGIC)]):
+            raise ValueError("it is not a saved ReplayBuffer")
+        _, version, length = _PREFIX.unpack(start + self._read(_PREFIX.size - len(start)))
+        if version != VERSION:
+            raise ValueError(
+                f"it has format version {version}, and this release reads version {VERSION}. "
+                f"Either it is damaged, or rlbuffers needs an upgrade"
+            )
+        if length > header.MAX_BYTES:
+            limit = header.MAX_BYTES
+            raise ValueError(f"its header claims {length:,} bytes, past the limit of {limit:,}")
+        if length > file_size:
+            raise ValueError("it is cut short within its header")
+        data = self._read(length)
+        self._verify("its header")
+        decoded = header.decode(data)
+        if (claimed := _file_size(decoded, length)) != file_size:
+            fault = "it is cut short" if claimed > file_size else "it has bytes past its end"
+            raise ValueError(f"{fault}: it should have {claimed:,} bytes, and has {file_size:,}")
+        return decoded
+
+    def _read(self, nbytes: int) -> bytes:
+        self._fill(data := np.empty(nbytes, np.uint8))
+        return data.tobytes()
+
+    def _fill(self, array: np.ndarray) -> None:
+        target = _bytes_of(array)
+        if self._file.readinto(target) != len(target):
+            raise ValueError("it is cut short")
+        self._digest.update(target)
+
+    def _verify(self, part: str) -> None:
+        if self._digest.digest() != self._read(_DIGEST_BYTES):
+            raise ValueError(f"it is damaged: the checksum of {part} does not match")
+
+    @contextlib.contextmanager
+    def _blaming_the_source(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(
+                f"{self._source} cannot be loaded: {str(error).rstrip('.')}."
+            ) from None
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _file_size(decoded: Header, header_bytes: int) -> int:
+    return _PREFIX.size + header_bytes + sum(contents.section_bytes(decoded)) + 3 * _DIGEST_BYTES
+
+
+def _encoded_header(settings: Settings, storage: Storage) -> bytes:
+    return header.encode(settings, storage.index.used_rows(), len(storage.index))

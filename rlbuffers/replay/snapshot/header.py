@@ -1,0 +1,140 @@
+"""The header of a snapshot: a buffer's settings as JSON. docs/resuming.md has the format."""
+
+import itertools
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rlbuffers.checks import whole_number
+from rlbuffers.memory.field import Field, type_name
+from rlbuffers.memory.nest import Nest, named_fields
+from rlbuffers.replay.layout.schema import Schema
+from rlbuffers.replay.samplers import LossAdjusted, Prioritized, Sampler, arguments_of
+from rlbuffers.replay.settings import Settings
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 64
+
+_SAMPLERS = {"Prioritized": Prioritized, "LossAdjusted": LossAdjusted}
+
+
+class Header(NamedTuple):
+    settings: Settings  # without a `relabel`, whose functions are not stored
+    relabel: dict[str, Any] | None  # the other arguments of the `Hindsight`
+    used_rows: int
+    transitions: int
+
+
+def encode(settings: Settings, used_rows: int, transitions: int) -> bytes:
+    sampler, relabel = settings.sampler, settings.relabel
+    header = {
+        "capacity": settings.capacity,
+        "num_envs": settings.num_envs,
+        "n_step": settings.n_step,
+        "gamma": settings.gamma,
+        "autoreset": settings.autoreset,
+        "sampler": sampler and {"kind": _kind(sampler), **arguments_of(sampler)},
+        "relabel": relabel and {"strategy": relabel.strategy, "ratio": relabel.ratio},
+        "fields": _encode_nest(settings.schema.fields),
+        "row": _row_layout(settings.schema),
+        "used_rows": used_rows,
+        "transitions": transitions,
+    }
+    data = json.dumps(header).encode()
+    if len(data) > MAX_BYTES or _depth(data) > MAX_DEPTH:
+        raise ValueError("This buffer's fields are too many, or nested too deeply, to be saved.")
+    return data
+
+
+def decode(data: bytes) -> Header:
+    """Raises `ValueError` on anything that `encode` could not have written."""
+    if _depth(data) > MAX_DEPTH:
+        raise ValueError(f"its header is nested deeper than the limit of {MAX_DEPTH}")
+    try:
+        header = json.loads(data)
+        schema, sampler = Schema(_decode_nest(header["fields"])), header["sampler"]
+        if header["row"] != _row_layout(schema):
+            raise ValueError("its rows are not laid out as its fields require")
+        settings = Settings(
+            schema,
+            header["capacity"],
+            num_envs=header["num_envs"],
+            n_step=header["n_step"],
+            gamma=header["gamma"],
+            autoreset=header["autoreset"],
+            sampler=None if sampler is None else _SAMPLERS[sampler.pop("kind")](**sampler),
+            relabel=None,
+        )
+        used_rows = whole_number(header["used_rows"], "used_rows", 0)
+        transitions = whole_number(header["transitions"], "transitions", 0)
+        return Header(settings, header["relabel"], used_rows, transitions)
+    except (KeyError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"its header is malformed ({type(error).__name__}: {error})") from None
+
+
+def differences(saved: Settings, here: Settings) -> list[str]:
+    """What keeps a snapshot from going into a buffer."""
+    theirs, ours = _fixed_settings(saved), _fixed_settings(here)
+    found = [
+        f"{name} is {theirs.get(name, 'missing')} there and {ours.get(name, 'missing')} here"
+        for name in theirs | ours
+        if theirs.get(name) != ours.get(name)
+    ]
+    if not found and _row_layout(saved.schema) != _row_layout(here.schema):
+        found.append("the fields are in another order")
+    return found
+
+
+def _fixed_settings(settings: Settings) -> dict[str, Any]:
+    """Those that cannot change once a buffer is built, with each leaf of the fields by name."""
+    fields, sampler = settings.schema.fields, settings.sampler
+    leaves = (leaf for name, nest in fields.items() for leaf in named_fields(nest, name))
+    fixed = sampler and {k: v for k, v in arguments_of(sampler).items() if k != "beta"}
+    return {
+        **dict(leaves),
+        "capacity": settings.capacity,
+        "num_envs": settings.num_envs,
+        "autoreset": settings.autoreset,
+        "sampler": sampler and f"{_kind(sampler)}{fixed}",
+    }
+
+
+def _kind(sampler: Sampler) -> str:
+    return next(name for name, kind in _SAMPLERS.items() if isinstance(sampler, kind))
+
+
+def _row_layout(schema: Schema) -> dict[str, Any]:
+    offsets = [[leaf.name, leaf.offset] for leaves in schema.leaves.values() for leaf in leaves]
+    return {"bytes": schema.row_bytes, "offsets": offsets}
+
+
+def _encode_nest(nest: Nest) -> dict[str, Any]:
+    if isinstance(nest, Field):
+        field = {
+            "shape": nest.shape,
+            "dtype": type_name(nest.dtype),
+            "store": type_name(nest.store),
+            "overflow": nest.overflow,
+            "stack": nest.stack,
+            "stack_axis": nest.stack_axis,
+        }
+        return {"field": field}
+    if isinstance(nest, Mapping):
+        return {"dict": [[key, _encode_nest(part)] for key, part in nest.items()]}
+    return {"tuple": [_encode_nest(part) for part in nest]}
+
+
+def _decode_nest(node: dict[str, Any]) -> Any:
+    if "field" in node:
+        return Field(**node["field"])
+    if "dict" in node:
+        return {key: _decode_nest(part) for key, part in node["dict"]}
+    return tuple(_decode_nest(part) for part in node["tuple"])
+
+
+def _depth(data: bytes) -> int:
+    """Of the JSON's brackets, found without the parser, which recurses."""
+    # An unclosed string runs to the end, so that no byte is looked at twice.
+    brackets = re.sub(rb'"(?:[^"\\]|\\.?)*+"?|[^][{}"]+', b"", data, flags=re.DOTALL)
+    return max(itertools.accumulate(1 if byte in b"[{" else -1 for byte in brackets), default=0)

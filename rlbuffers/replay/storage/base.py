@@ -1,0 +1,95 @@
+"""`Storage`: everything that a buffer holds, and what each kind of storage must do with it."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlbuffers.replay.adding.journal import Journal
+from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.layout import index as ix
+from rlbuffers.replay.layout.draw import Draw
+from rlbuffers.replay.layout.schema import Leaf
+from rlbuffers.replay.layout.spec import Spec
+
+
+class KernelError(RuntimeError):
+    """Triton is missing, or its kernels do not work on this machine."""
+
+
+class Storage(ABC):
+    """A change goes through `journal` and `commit`. Every call takes effect in stream order."""
+
+    name: str
+    writes_in_place: bool  # the writer puts rows in the arena itself, and not in a journal
+    arena: Tensor  # [rows, row_bytes] uint8
+    state: Tensor  # the int64 words of a SAMPLER_STATE
+    tree: Tensor  # float64
+
+    def __init__(self, spec: Spec) -> None:
+        schema = spec.schema
+        self.spec = spec
+        self.index = ix.Index(spec.envs, spec.ring_rows, schema.stack, schema.rewards)
+        # A host copy of the rows that hold each ring's latest next_obs, to compare the next obs
+        # with. A ring's n-th row is at n % stack, so a step writes only one.
+        self.newest_rows = np.zeros((spec.envs, schema.stack, schema.row_bytes), np.uint8)
+        self.pending: Journal | None = None
+
+    def seed(self, seed: int) -> None:
+        """Starts the sampler's state afresh."""
+        state = np.zeros(1, ix.SAMPLER_STATE)
+        state["seed"] = np.random.SeedSequence(seed % 2**64).generate_state(1, "u8").view(np.int64)
+        state["max_priority"] = 1.0
+        self.state.copy_(torch.from_numpy(state.view(np.int64)))
+
+    def read_state(self) -> np.void:
+        """The sampler's state, on the host. This waits for the GPU."""
+        return self.state.numpy(force=True).view(ix.SAMPLER_STATE)[0]
+
+    def set(self, name: str, value: float) -> None:
+        """Changes a setting in the index's header."""
+        journal, word = self.journal(), ix.word_of(ix.HEADER, name)
+        self.index.header[name] = value
+        journal.patches[0] = (word, self.index.words[word])
+        journal.used[0]["patches"] = 1
+        self.commit()
+
+    def journal(self) -> Journal:
+        """An empty journal. It is `pending` until `commit` has applied it."""
+        journal = self._next_journal()
+        journal.used[0] = (0, 0, 0)
+        self.pending = journal
+        return journal
+
+    def commit(self) -> None:
+        """Ctrl-C can come between the writer and this call. The buffer's next call makes it."""
+        if self.pending is not None:
+            self._apply(self.pending)
+            self.pending = None
+
+    @abstractmethod
+    def _next_journal(self) -> Journal:
+        """One that is free to be written."""
+
+    @abstractmethod
+    def _apply(self, journal: Journal) -> None:
+        """Doing so twice in a row is the same as once."""
+
+    @abstractmethod
+    def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
+        """The shape is (samples,) or (samples, length). `keys`, if given, name live transitions."""
+
+    @abstractmethod
+    def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
+        """Both are 1-D: int64, and float32 or float64."""
+
+    @abstractmethod
+    def rewrite(self, keys: Tensor, values: list[tuple[Leaf, Tensor]]) -> None:
+        """Each value is [len(keys), bytes] uint8. Of a key given twice, the last counts."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Returns once the host can read and write the tensors."""
+
+    def index_changed(self) -> None:  # noqa: B027
+        """To be called after `index` was rewritten without a journal."""

@@ -1,0 +1,207 @@
+"""Storage that Triton kernels read: an arena in pinned host memory, or on the GPU.
+
+Only kernels touch the arena and the mirrored index. An `add` puts its rows in a pinned journal and
+queues a kernel that applies it, so the stream orders it against samples, graph replays
+included, and it need not wait for them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlbuffers.memory.layout import pack, round_up
+from rlbuffers.memory.pinning import capturing, held_for_graphs, host_bytes, pinned_bytes
+from rlbuffers.ops import faults, view_bytes
+from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes
+from rlbuffers.replay.adding.write_gpu import Rewrite, WriteJournal
+from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.layout.block import BlockLayout
+from rlbuffers.replay.layout.draw import Draw
+from rlbuffers.replay.layout.index import HEADER_WORDS, SAMPLER_STATE
+from rlbuffers.replay.layout.schema import Leaf
+from rlbuffers.replay.layout.spec import Spec
+from rlbuffers.replay.samplers import not_finite
+from rlbuffers.replay.sampling.gather_gpu import Gather
+from rlbuffers.replay.sampling.plan_gpu import Plan
+from rlbuffers.replay.sampling.priorities_gpu import Priorities
+from rlbuffers.replay.storage.base import KernelError, Storage
+
+_JOURNAL_BYTES = 8 << 20
+_MOST_JOURNALS = 64
+
+
+class _Slot(NamedTuple):
+    """A journal in pinned memory, and the same memory as tensors."""
+
+    journal: Journal
+    changes: tuple[Tensor, ...]  # the journal's rows, targets and patches, for the kernel
+    touched: Tensor
+
+
+class GpuStorage(Storage):
+    """With the CPU as its device, it runs under Triton's interpreter, which is how CI tests it."""
+
+    writes_in_place = False
+
+    def __init__(self, spec: Spec, name: str) -> None:
+        super().__init__(spec)
+        self.name, device = name, spec.device
+        self._cuda = device.type == "cuda"
+        if name == "device":
+            arena = torch.zeros(spec.arena_bytes, dtype=torch.uint8, device=device)
+        else:
+            arena = self._host_memory(spec.arena_bytes)
+        self.arena = arena.view(spec.rows, -1)
+        self.state = torch.zeros(SAMPLER_STATE.itemsize // 8, dtype=torch.int64, device=device)
+        self.tree = torch.zeros(spec.tree_bytes // 8, dtype=torch.float64, device=device)
+        self._mirror = torch.zeros(len(self.index.words), dtype=torch.int64, device=device)
+        self._mirror[:HEADER_WORDS] = torch.from_numpy(self.index.words[:HEADER_WORDS])
+        self._tables = (self._mirror, self.state, self.tree)
+
+        self._slots, self._slot = self._journal_slots(), 0
+        self._halves = [torch.cuda.Event(), torch.cuda.Event()] if self._cuda else None
+        self._write = WriteJournal(spec.schema.row_bytes, device)
+        self._priorities = Priorities(self._tables, spec.rows, device) if spec.prioritized else None
+        self._kernels: dict[Draw, tuple[BlockLayout, Plan, Gather]] = {}
+        self._rewrites: dict[int, Rewrite] = {}
+        try:
+            self._trial_launch()
+        except Exception as error:
+            raise KernelError(f"Triton could not run a kernel: {error}") from error
+
+    def _trial_launch(self) -> None:
+        """Finds a Triton that cannot work now, while there is a storage to fall back on.
+
+        Each kernel runs twice, since a `Launcher` takes another path from its second launch on.
+        """
+        for n_step in (2, 1):
+            self.set("n_step", n_step)
+            batch = self.batch(self.spec.draw, (1,))
+            drawn = self.read_state()["drawn"]
+            mirrored = self._mirror[:HEADER_WORDS].tolist()
+            self.state.zero_()
+            if mirrored != self.index.words[:HEADER_WORDS].tolist():
+                raise RuntimeError("the write kernel did not change the index")
+            if (batch.steps.item(), drawn) != (1, self.spec.draw.random_numbers):
+                raise RuntimeError("the kernels of sample() gave a wrong result")
+            batch.steps.zero_()  # the next batch may get this memory
+
+    def _next_journal(self) -> Journal:
+        _refuse_capture()
+        following = (self._slot + 1) % len(self._slots)
+        half, place = divmod(following, len(self._slots) // 2)
+        if place == 0 and self._halves:
+            # The journals are used in a circle. One event for each half says when it is free.
+            self._halves[1 - half].record(torch.cuda.current_stream(self.spec.device))
+            self._halves[half].synchronize()
+        self._slot = following
+        return self._slots[following].journal
+
+    def _apply(self, journal: Journal) -> None:
+        _refuse_capture()
+        slot = self._slots[self._slot]
+        rows, patches, touched = journal.used.item()
+        if patches:
+            self._write(self.arena, self._mirror, slot.changes, rows, patches)
+        if touched and self._priorities:
+            self._priorities.reset(slot.touched, touched)
+
+    def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
+        self._note_capture()
+        layout, plan, gather = self._kernels.get(draw) or self._build(draw)
+        sized = layout.sized(batch_shape)
+        block = torch.empty(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
+        if sized.slots:
+            plan(
+                self._tables, self.state if keys is None else self._moved(keys), block, batch_shape
+            )
+            drawn = batch_shape[0] * draw.random_numbers
+            gather(self.arena, self._mirror, self.state, block, sized.slots, drawn)
+        return layout.batch(block, sized)
+
+    def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
+        assert self._priorities
+        self._note_capture()
+        if self._cuda and not errors.is_cuda:  # on the host, a bad error can be refused at once
+            bad = (~errors.isfinite() & (keys.cpu() >= 0)).nonzero()
+            if len(bad):
+                raise not_finite(int(bad[0]), float(errors[bad[0]]), skipped=False)
+        self._priorities.set(self._moved(keys), self._moved(errors))
+        faults.poll(self.spec.device)  # afterwards, so that an old fault costs this call nothing
+
+    def rewrite(self, keys: Tensor, values: list[tuple[Leaf, Tensor]]) -> None:
+        self._note_capture()
+        # Two threads that wrote one row at once could leave a mix of both values.
+        keys = self._moved(keys)
+        ordered, order = keys.sort(stable=True)
+        ordered[:-1].masked_fill_(ordered[:-1] == ordered[1:], -1)
+        keys = torch.empty_like(keys).scatter_(0, order, ordered)
+        for leaf, value in values:
+            if leaf.frame_bytes not in self._rewrites:
+                self._rewrites[leaf.frame_bytes] = Rewrite(leaf.frame_bytes, self.spec.device)
+            rewrite = self._rewrites[leaf.frame_bytes]
+            rewrite(self.arena, self._mirror, keys, self._moved(value), leaf.offset)
+
+    def wait(self) -> None:
+        if self._cuda:
+            torch.cuda.synchronize(self.spec.device)
+
+    def index_changed(self) -> None:
+        self._mirror.copy_(torch.from_numpy(self.index.words))
+
+    def _note_capture(self) -> None:
+        if capturing():
+            held_for_graphs.add(self)
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.spec.device)
+
+    def _build(self, draw: Draw) -> tuple[BlockLayout, Plan, Gather]:
+        schema, device = self.spec.schema, self.spec.device
+        goal = self.spec.goal if draw.relabel else None
+        layout = BlockLayout(schema, widen_later=False, sequences=draw.sequences, goal=goal)
+        plan = Plan(schema.rewards, draw, device)
+        gather = Gather(layout, schema.row_bytes, draw.sequences, device, self.name != "device")
+        return self._kernels.setdefault(draw, (layout, plan, gather))
+
+    def _host_memory(self, nbytes: int) -> Tensor:
+        return pinned_bytes(nbytes, self.spec.device) if self._cuda else host_bytes(nbytes)
+
+    def _journal_slots(self) -> list[_Slot]:
+        schema = self.spec.schema
+        targets, patches, touched = journal_sizes(self.spec)
+        parts: list[tuple[torch.dtype, tuple[int, ...]]] = [
+            (torch.uint8, (targets, schema.row_bytes)),
+            (torch.int64, (targets,)),
+            (torch.int64, (2 * patches,)),
+            (torch.int64, (touched,)),
+        ]
+        offsets, size = pack((int(np.prod(shape)) * dtype.itemsize, 128) for dtype, shape in parts)
+        size = round_up(size, 128)
+        count = 2 * min(max(_JOURNAL_BYTES // (2 * size), 1), _MOST_JOURNALS // 2)
+        memory = self._host_memory(count * size)
+        slots = []
+        for start in range(0, count * size, size):
+            rows, targets_view, patches_view, touched_view = (
+                view_bytes(memory, *part, start + at)
+                for part, at in zip(parts, offsets, strict=True)
+            )
+            journal = Journal(
+                rows=rows.numpy(),
+                targets=targets_view.numpy(),
+                patches=patches_view.numpy().view(PATCH),
+                touched=touched_view.numpy(),
+                used=np.zeros(1, USED),
+            )
+            slots.append(_Slot(journal, (rows, targets_view, patches_view), touched_view))
+        return slots
+
+
+def _refuse_capture() -> None:
+    if capturing():
+        raise RuntimeError(
+            "Adding to a buffer and changing its settings work on the host, which a CUDA graph "
+            "cannot record. Do so between replays: the graph will see the change."
+        )

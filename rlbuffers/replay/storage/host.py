@@ -1,0 +1,116 @@
+"""Storage in ordinary memory. Numba makes a batch; for a GPU, one staged copy then moves it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlbuffers.memory.pinning import capturing, host_bytes
+from rlbuffers.memory.recycling import Recycler
+from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes
+from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.layout.block import COLUMN, BlockLayout
+from rlbuffers.replay.layout.draw import Draw
+from rlbuffers.replay.layout.index import SAMPLER_STATE
+from rlbuffers.replay.layout.schema import Leaf
+from rlbuffers.replay.layout.spec import Spec
+from rlbuffers.replay.samplers import not_finite
+from rlbuffers.replay.sampling import gather_cpu, plan_cpu, priorities_cpu
+from rlbuffers.replay.sampling.batch_cpu import Batcher
+from rlbuffers.replay.storage.base import Storage
+
+_CPU = torch.device("cpu")
+_NO_KEYS = np.zeros(0, np.int64)
+
+
+class HostStorage(Storage):
+    name = "host"
+    writes_in_place = True
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.arena = host_bytes(spec.arena_bytes).view(spec.rows, -1)
+        state = np.zeros(1, SAMPLER_STATE)
+        self.state, self._state = torch.from_numpy(state.view(np.int64)), state[0]
+        self.tree = host_bytes(spec.tree_bytes).view(torch.float64)
+        self._tables = (self.index.words, state, self.tree.numpy())
+        targets, patches, touched = journal_sizes(spec)
+        self._journal = Journal(
+            rows=self.arena.numpy(),
+            targets=np.zeros(targets, np.int64),
+            patches=np.zeros(patches, PATCH),
+            touched=np.zeros(touched, np.int64),
+            used=np.zeros(1, USED),
+        )
+        self._layouts: dict[Draw, tuple[BlockLayout, Batcher]] = {}
+        self._staged = spec.device != _CPU
+        self._pin = spec.device.type == "cuda"
+        self._blocks = Recycler()
+
+    def _next_journal(self) -> Journal:
+        return self._journal
+
+    def _apply(self, journal: Journal) -> None:
+        if self.spec.prioritized:
+            _, _, touched = journal.used.item()
+            priorities_cpu.reset_priorities(*self._tables, journal.touched[:touched])
+
+    def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
+        self._refuse_capture()
+        layout, fill = self._layouts.get(draw) or self._layout(draw)
+        sized = layout.sized(batch_shape)
+        offsets, numbers = sized.offsets, draw.random_numbers
+        moved = int(offsets[layout.moved_columns])
+        block = self._host_block(moved if self._staged else sized.nbytes)
+        raw = block.numpy()
+        given = _NO_KEYS if keys is None else np.ascontiguousarray(keys.numpy(), np.int64)
+        if draw.sequences:
+            plan_cpu.plan_sequences(*self._tables, raw, offsets, *batch_shape, draw, numbers)
+        fill(raw, given, offsets, sized.slots, moved)
+        self._state["drawn"] += batch_shape[0] * numbers
+        if self._staged:
+            # torch's pinned allocator does not reuse the staging block until the copy has run.
+            staging, used = block, slice(int(offsets[COLUMN.key]), moved)
+            block = torch.empty(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
+            block[used].copy_(staging[used], non_blocking=self._pin)
+        return layout.batch(block, sized)
+
+    def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
+        self._refuse_capture()
+        values = errors.numpy(force=True).astype(np.float64)
+        bad = priorities_cpu.set_priorities(*self._tables, keys.numpy(force=True), values)
+        if bad >= 0:
+            raise not_finite(bad, values[bad], skipped=False)
+
+    def rewrite(self, keys: Tensor, values: list[tuple[Leaf, Tensor]]) -> None:
+        self._refuse_capture()
+        given = keys.numpy(force=True)
+        held = self.index.holds(given)
+        rows = given[held] % self.spec.rows
+        for leaf, value in values:
+            place = slice(leaf.offset, leaf.offset + leaf.frame_bytes)
+            self._journal.rows[rows, place] = value.numpy(force=True)[held]
+
+    def _layout(self, draw: Draw) -> tuple[BlockLayout, Batcher]:
+        layout = BlockLayout(
+            self.spec.schema,
+            widen_later=True,
+            sequences=draw.sequences,
+            goal=self.spec.goal if draw.relabel else None,
+        )
+        fill = Batcher(self._tables, self._journal.rows, gather_cpu.copy_table(layout), draw)
+        return self._layouts.setdefault(draw, (layout, fill))
+
+    def _host_block(self, nbytes: int) -> Tensor:
+        if self._pin:
+            try:
+                return torch.empty(nbytes, dtype=torch.uint8, device=_CPU, pin_memory=True)
+            except RuntimeError:  # this storage is the fallback where pinning is refused
+                self._pin = False
+        return self._blocks.empty(nbytes)
+
+    def _refuse_capture(self) -> None:
+        if capturing():
+            raise RuntimeError(
+                'storage="host" works on the CPU, which a CUDA graph cannot record. Use "pinned" '
+                'or "device", or call the buffer outside the graph.'
+            )
