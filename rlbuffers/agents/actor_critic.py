@@ -10,13 +10,17 @@ from torch import Tensor, nn
 
 from rlbuffers.agents.agent import Agent
 from rlbuffers.agents.encoder import Network
-from rlbuffers.agents.learning import adam, target_of
+from rlbuffers.agents.learning import adam, make_target
 from rlbuffers.checks import real_number
-from rlbuffers.graphs.branches import side_by_side
+from rlbuffers.graphs.branches import run_in_parallel
 
 
 class ActorCritic(Agent):
-    """Inside, an action is flat and runs from -1 to 1. The actor has `outputs` numbers for each."""
+    """The networks work with scaled actions, which are flat and run from -1 to 1.
+
+    The environment's action is `centre + radius * scaled`. The actor gives `outputs` numbers for
+    each dimension of the action: 1 for a deterministic policy, 2 for a mean and a log std.
+    """
 
     capturable = True
     centre: Tensor
@@ -32,11 +36,10 @@ class ActorCritic(Agent):
         tau: float,
     ) -> None:
         super().__init__()
-        continuous = isinstance(action_space, spaces.Box) and action_space.dtype.kind == "f"
-        if (
-            not isinstance(action_space, spaces.Box)
-            or not continuous
-            or not action_space.is_bounded()
+        if not (
+            isinstance(action_space, spaces.Box)
+            and action_space.dtype.kind == "f"
+            and action_space.is_bounded()
         ):
             raise ValueError(
                 f"{type(self).__name__} needs a bounded Box of floats as its action space, but "
@@ -48,22 +51,22 @@ class ActorCritic(Agent):
         self.register_buffer("centre", (high + low) / 2)
         self.register_buffer("radius", (high - low) / 2)
 
-        pair = spaces.Tuple([observation_space, spaces.Box(-1, 1, (self.action_size,))])
+        critic_input = spaces.Tuple([observation_space, spaces.Box(-1, 1, (self.action_size,))])
         self.actor = _with_head(network(observation_space), outputs * self.action_size)
-        self.critics = nn.ModuleList(_with_head(network(pair), 1) for _ in range(2))
-        self.target_critics = target_of(self.critics)
+        self.critics = nn.ModuleList(_with_head(network(critic_input), 1) for _ in range(2))
+        self.target_critics = make_target(self.critics)
         self.critic_optimizer = adam(self.critics.parameters(), learning_rate)
 
-    def _for_env(self, action: Tensor) -> Tensor:
+    def _unscale_action(self, action: Tensor) -> Tensor:
         return torch.addcmul(self.centre, action.view(-1, *self.action_shape), self.radius)
 
-    def _from_env(self, action: Tensor) -> Tensor:
+    def _scale_action(self, action: Tensor) -> Tensor:
         return ((action - self.centre) / self.radius.clamp(min=1e-30)).reshape(len(action), -1)
 
 
-def rate(critics: nn.ModuleList, obs: Any, action: Tensor) -> Tensor:
-    """Each critic's value, [critics, B]."""
-    values = side_by_side(*(partial(critic, (obs, action)) for critic in critics))
+def q_values(critics: nn.ModuleList, obs: Any, action: Tensor) -> Tensor:
+    """Q(obs, action) by each critic, [critics, B]."""
+    values = run_in_parallel(*(partial(critic, (obs, action)) for critic in critics))
     return torch.stack(values).squeeze(2).float()
 
 

@@ -49,11 +49,15 @@ class Agent(nn.Module):
 
         By default, those that are attributes of the agent, alone or in a list, tuple or dict.
         """
-        found: list[Any] = []
+        candidates: list[Any] = []
         for value in vars(self).values():
-            parts = value.values() if isinstance(value, dict) else value
-            found += parts if isinstance(value, dict | list | tuple) else [value]
-        return list(dict.fromkeys(part for part in found if isinstance(part, Optimizer)))
+            if isinstance(value, dict):
+                candidates.extend(value.values())
+            elif isinstance(value, list | tuple):
+                candidates.extend(value)
+            else:
+                candidates.append(value)
+        return list(dict.fromkeys(each for each in candidates if isinstance(each, Optimizer)))
 
     def on_step(self, env_steps: int) -> None:
         """Called before each vector step, outside any graph: the place for schedules."""

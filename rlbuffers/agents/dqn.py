@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import QHead, make_noisy
-from rlbuffers.agents.losses import categorical_target, huber
-from rlbuffers.agents.q_learning import QLearner, pick
+from rlbuffers.agents.losses import categorical_loss, categorical_target, huber
+from rlbuffers.agents.q_learning import QLearner, gather_actions
 from rlbuffers.checks import whole_number
-from rlbuffers.graphs.branches import side_by_side
+from rlbuffers.graphs.branches import run_in_parallel
 from rlbuffers.replay.batch import Batch
 
 
@@ -49,41 +49,43 @@ class DQN(QLearner):
         online = nn.Sequential(encoder, head)
         if noisy:
             make_noisy(online)
-        self._adopt(online)
+        self._set_network(online)
 
     def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Tensor, None]:
         if self.noisy:
             self.online.train(explore)
-        q = self._expected(self.online(obs))
+        q = self._q_values(self.online(obs))
         if self.noisy:
             self.online.train(self.training)
-        return self._choose(q, explore), None
+        return self._epsilon_greedy(q, explore), None
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        raters = (self.target, self.online) if self.double_q else (self.target,)
-        *rated, values = side_by_side(
-            *(partial(_without_grad, rater, batch.next_obs) for rater in raters),
+        next_networks = (self.target, self.online) if self.double_q else (self.target,)
+        *next_values, values = run_in_parallel(
+            *(partial(_without_grad, network, batch.next_obs) for network in next_networks),
             partial(self.online, batch.obs),
             shared=self.online,
         )
-        following = pick(rated[0], self._expected(rated[-1]).argmax(-1))
-        taken = self._taken(values, batch.action)
+        # The last of those networks selects the next action, and the target network evaluates it.
+        next_action = self._q_values(next_values[-1]).argmax(-1)
+        next_value = gather_actions(next_values[0], next_action)
+        value = self._gather_taken(values, batch.action)
         if self.atoms == 1:
-            error = batch.reward + batch.discount * following[:, 0] - taken[:, 0]
-            losses = huber(error)
+            td_error = batch.reward + batch.discount * next_value[:, 0] - value[:, 0]
+            losses = huber(td_error)
         else:
+            next_probabilities = next_value.softmax(-1)
             target = categorical_target(
-                batch.reward, batch.discount, following.softmax(-1), self.support
+                batch.reward, batch.discount, next_probabilities, self.support
             )
-            losses = -(target * taken.log_softmax(-1)).sum(-1)
-            error = losses.detach() + torch.xlogy(target, target).sum(-1)  # the KL divergence
+            losses, td_error = categorical_loss(value, target)
         loss = (batch.weight * losses).mean()
-        self._learn(loss)
-        q = self._expected(taken.detach()).mean()
-        return {"td_loss": loss.detach(), "q_values": q, "td_error": error.detach()}
+        self._optimize(loss)
+        q = self._q_values(value.detach()).mean()
+        return {"td_loss": loss.detach(), "q_values": q, "td_error": td_error.detach()}
 
-    def _expected(self, values: Tensor) -> Tensor:
-        """[..., atoms] to Q-values [...]."""
+    def _q_values(self, values: Tensor) -> Tensor:
+        """Outputs [..., atoms] to Q-values [...]: for logits, the means of their distributions."""
         return values[..., 0] if self.atoms == 1 else (values.softmax(-1) * self.support).sum(-1)
 
 

@@ -58,12 +58,14 @@ class Encoder(nn.Module):
             shape, layers = leaf.shape or (), list[nn.Module]()
             grid = id_grids and len(shape) == 3 and np.issubdtype(leaf.dtype, np.integer)
             if grid or isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-                layers.append(ids := _Ids(leaf, name, width, embedding))
+                ids = _Ids(leaf, name, width, embedding)
+                layers.append(ids)
                 shape = ids.shape
             is_bytes = not layers and leaf.dtype == np.uint8 and np.max(leaf.high) == 255
             scale = 1 / 255 if is_bytes else 1.0
             if convolutions and len(shape) in (3, 4):
-                layers.append(image := _Image(shape, name, convolutions, conv, scale, bool(layers)))
+                image = _Image(shape, name, convolutions, conv, scale, embedded=bool(layers))
+                layers.append(image)
                 shape, images = image.shape, images + 1
             else:
                 layers.append(_Flat(scale))
@@ -82,8 +84,8 @@ class Encoder(nn.Module):
 
     def forward(self, value: Any) -> Tensor:
         leaves = leaf_values(self._nest, value, "obs")
-        narrow = self._bfloat16 and leaves[0].is_cuda
-        with _bfloat16() if narrow else contextlib.nullcontext():
+        autocast = self._bfloat16 and leaves[0].is_cuda
+        with _bfloat16() if autocast else contextlib.nullcontext():
             parts = [part(leaf) for part, leaf in zip(self.parts, leaves, strict=True)]
             return self.hidden(parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float()
 

@@ -13,9 +13,9 @@ class TorchConv2d(nn.Conv2d):
     """torch's own convolution, with the arguments that the networks give `CudnnConv2d`."""
 
     def __init__(
-        self, *arguments: Any, activation: str | None = None, input_scale: float = 1.0, **named: Any
+        self, *args: Any, activation: str | None = None, input_scale: float = 1.0, **kwargs: Any
     ) -> None:
-        super().__init__(*arguments, **named)
+        super().__init__(*args, **kwargs)
         self.activation, self.input_scale = activation, input_scale
 
     def forward(self, input: Tensor) -> Tensor:
@@ -23,9 +23,9 @@ class TorchConv2d(nn.Conv2d):
             input = input.contiguous(memory_format=torch.channels_last)
         weight = self.weight if self.input_scale == 1 else self.weight * self.input_scale
         if input.dtype == torch.uint8:
-            kind = input.device.type
-            autocast = torch.is_autocast_enabled(kind)
-            input = input.to(torch.get_autocast_dtype(kind) if autocast else weight.dtype)
+            device_type = input.device.type
+            autocast = torch.is_autocast_enabled(device_type)
+            input = input.to(torch.get_autocast_dtype(device_type) if autocast else weight.dtype)
         output = conv2d_forward(self, input, weight, self.bias)
         return output.relu_() if self.activation == "relu" else output
 
@@ -40,7 +40,8 @@ class TorchEmbedding(nn.Embedding):
 class NoisyLinear(nn.Module):
     """A linear layer with learned, factorised Gaussian noise (Fortunato et al. 2018).
 
-    Each row of the input gets noise of its own. In eval mode there is none.
+    The output is mean(input) + spread(input * eps_in) * eps_out, where `mean` holds the paper's mu
+    and `spread` its sigma. Each row of the input gets noise of its own. In eval mode there is none.
     """
 
     def __init__(self, mean: nn.Linear, scale: float = 0.5) -> None:
@@ -55,9 +56,9 @@ class NoisyLinear(nn.Module):
         if not self.training:
             return output
         noise = output.new_empty(*input.shape[:-1], input.shape[-1] + output.shape[-1]).normal_()
-        noise = noise.abs().sqrt_().copysign_(noise)
-        before, after = noise.split([input.shape[-1], output.shape[-1]], -1)
-        return torch.addcmul(output, self.spread(input * before), after)
+        noise = noise.abs().sqrt_().copysign_(noise)  # sign(x) * sqrt(|x|)
+        eps_in, eps_out = noise.split([input.shape[-1], output.shape[-1]], -1)
+        return torch.addcmul(output, self.spread(input * eps_in), eps_out)
 
 
 def make_noisy(module: nn.Module) -> None:

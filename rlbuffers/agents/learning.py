@@ -19,7 +19,7 @@ def adam(parameters: Iterable[Tensor], learning_rate: float, eps: float = 1e-8) 
     return torch.optim.Adam(parameters, learning_rate, eps=eps, fused=True)
 
 
-def descend(optimizer: Optimizer, loss: Tensor, max_grad_norm: float | None = None) -> None:
+def gradient_step(optimizer: Optimizer, loss: Tensor, max_grad_norm: float | None = None) -> None:
     """One step on `loss`. Only the optimiser's own parameters get gradients."""
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     for parameter in parameters:
@@ -30,24 +30,27 @@ def descend(optimizer: Optimizer, loss: Tensor, max_grad_norm: float | None = No
     optimizer.step()
 
 
-def target_of(module: M) -> M:
+def make_target(module: M) -> M:
     return copy.deepcopy(module).requires_grad_(False)
 
 
 @torch.no_grad()
-def track(target: nn.Module, online: nn.Module, rate: float | Tensor) -> None:
-    """Moves the target's weights a share `rate` of the way to the online ones."""
-    targets: list[Tensor] = list(target.parameters())
-    sources: list[Tensor] = list(online.parameters())
-    if isinstance(rate, Tensor):
-        for weight, source in zip(targets, sources, strict=True):
-            weight.lerp_(source, rate)
+def polyak_update(target: nn.Module, online: nn.Module, tau: float | Tensor) -> None:
+    """target = (1 - tau) * target + tau * online, for each parameter. So 1 copies, and 0 skips."""
+    target_weights: list[Tensor] = list(target.parameters())
+    online_weights: list[Tensor] = list(online.parameters())
+    if isinstance(tau, Tensor):
+        for target_weight, online_weight in zip(target_weights, online_weights, strict=True):
+            target_weight.lerp_(online_weight, tau)
     else:
-        foreach_lerp(targets, sources, rate)
+        foreach_lerp(target_weights, online_weights, tau)
 
 
 class Every(nn.Module):
-    """Counts its calls in a tensor, and returns 1.0 at every `period`-th, else 0.0."""
+    """Returns 1.0 at every `period`-th call, else 0.0.
+
+    It counts in a tensor, because a replayed graph would not advance a Python counter.
+    """
 
     calls: Tensor
 

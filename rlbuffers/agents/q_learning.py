@@ -5,21 +5,21 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbuffers.agents.agent import Agent
-from rlbuffers.agents.learning import Every, adam, descend, target_of, track
+from rlbuffers.agents.learning import Every, adam, gradient_step, make_target, polyak_update
 from rlbuffers.checks import real_number, whole_number
 from rlbuffers.ops import safe_gather
 
-_LOWEST_RATE = 0.02
+_MIN_LR_FRACTION = 0.02
 
 
 class QLearner(Agent):
-    """Epsilon falls in a line from `epsilon_start` to `epsilon_end` over `epsilon_steps`
+    """Epsilon falls linearly from `epsilon_start` to `epsilon_end` over `epsilon_steps`
     environment steps. With `decay_steps`, so does the learning rate, to a fiftieth. The target
     network is copied every `target_period` updates."""
 
     capturable = True
     epsilon: Tensor
-    rate: Tensor
+    rate: Tensor  # the decayed learning rate
 
     def __init__(
         self,
@@ -54,37 +54,39 @@ class QLearner(Agent):
         self.register_buffer("epsilon", torch.tensor(self.epsilon_start))
 
     def on_step(self, env_steps: int) -> None:
-        share = min(env_steps / self.epsilon_steps, 1) if self.epsilon_steps else 1
-        self.epsilon.fill_(self.epsilon_start + share * (self.epsilon_end - self.epsilon_start))
-        if self.decay_steps:  # a graph reads a tensor anew at each replay, but not a float
-            left = max(1 - env_steps / self.decay_steps, _LOWEST_RATE)
-            self.optimizer.param_groups[0]["lr"] = self.rate.fill_(self.learning_rate * left)
-        elif isinstance(self.optimizer.param_groups[0]["lr"], Tensor):  # restored, from a decay
-            self.optimizer.param_groups[0]["lr"] = self.learning_rate
+        progress = min(env_steps / self.epsilon_steps, 1) if self.epsilon_steps else 1
+        self.epsilon.fill_(self.epsilon_start + progress * (self.epsilon_end - self.epsilon_start))
+        group = self.optimizer.param_groups[0]
+        if self.decay_steps:
+            fraction = max(1 - env_steps / self.decay_steps, _MIN_LR_FRACTION)
+            self.rate.fill_(self.learning_rate * fraction)
+            group["lr"] = self.rate  # a graph reads a tensor anew at each replay, but not a float
+        elif isinstance(group["lr"], Tensor):  # resumed from a run that had a decay
+            group["lr"] = self.learning_rate
 
-    def _adopt(self, online: nn.Module) -> None:
-        self.online, self.target = online, target_of(online)
+    def _set_network(self, online: nn.Module) -> None:
+        self.online, self.target = online, make_target(online)
         self.optimizer = adam(online.parameters(), self.learning_rate, self._adam_eps)
 
-    def _choose(self, q: Tensor, explore: bool) -> Tensor:
+    def _epsilon_greedy(self, q: Tensor, explore: bool) -> Tensor:
         """Actions [N] for the values [N, actions]."""
         action = q.argmax(-1)
         if explore:
-            at_random = torch.rand_like(q[:, 0]) < self.epsilon
-            action = torch.where(at_random, torch.randint_like(action, self.actions), action)
+            is_random = torch.rand_like(q[:, 0]) < self.epsilon
+            action = torch.where(is_random, torch.randint_like(action, self.actions), action)
         return action + self.first_action if self.first_action else action
 
-    def _taken(self, values: Tensor, action: Tensor) -> Tensor:
+    def _gather_taken(self, values: Tensor, action: Tensor) -> Tensor:
         """The entries of `values`, [..., actions, atoms], for the environment's actions."""
         index = action.long()
-        return pick(values, index - self.first_action if self.first_action else index)
+        return gather_actions(values, index - self.first_action if self.first_action else index)
 
-    def _learn(self, loss: Tensor) -> None:
-        descend(self.optimizer, loss, self.max_grad_norm)
-        track(self.target, self.online, self.target_due())
+    def _optimize(self, loss: Tensor) -> None:
+        gradient_step(self.optimizer, loss, self.max_grad_norm)
+        polyak_update(self.target, self.online, tau=self.target_due())
 
 
-def pick(values: Tensor, index: Tensor) -> Tensor:
-    """[..., actions, atoms] and [...] to [..., atoms]."""
+def gather_actions(values: Tensor, index: Tensor) -> Tensor:
+    """The entries [..., atoms] of `values` [..., actions, atoms] at the actions `index` [...]."""
     index = index[..., None, None].expand(*index.shape, 1, values.shape[-1])
     return safe_gather(values, -2, index, name="action").squeeze(-2)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import QHead
-from rlbuffers.agents.losses import huber, sequence_targets
-from rlbuffers.agents.q_learning import QLearner, pick
+from rlbuffers.agents.losses import huber, sequence_priority, sequence_targets
+from rlbuffers.agents.q_learning import QLearner, gather_actions
 from rlbuffers.checks import whole_number
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
@@ -38,13 +38,12 @@ class RecurrentDQN(QLearner):
         **options: Any,
     ) -> None:
         super().__init__(action_space, **options)
-        self.memory, self.n_step = (
-            whole_number(memory, "memory", 1),
-            whole_number(n_step, "n_step", 1),
-        )
+        self.memory = whole_number(memory, "memory", 1)
+        self.n_step = whole_number(n_step, "n_step", 1)
         self.burn_in = whole_number(burn_in, "burn_in", 0)
         self.sequence_length = self.burn_in + whole_number(unroll, "unroll", 1)
-        self._adopt(_Recurrent(network(observation_space), self.memory, self.actions, dueling))
+        encoder = network(observation_space)
+        self._set_network(_Recurrent(encoder, self.memory, self.actions, dueling))
 
     def initial_state(self, num_envs: int) -> Tensor:
         return self.epsilon.new_zeros(num_envs, self.memory)
@@ -52,9 +51,9 @@ class RecurrentDQN(QLearner):
     def act(
         self, obs: Any, state: Tensor, is_first: Tensor, explore: bool
     ) -> tuple[Tensor, Tensor]:
-        steps = pytree.tree_map(lambda leaf: leaf[:, None], obs)
-        values, state = self.online(steps, state * ~is_first[:, None])
-        return self._choose(values[:, 0, :, 0], explore), state
+        sequence = pytree.tree_map(lambda leaf: leaf[:, None], obs)
+        values, state = self.online(sequence, state * ~is_first[:, None])
+        return self._epsilon_greedy(values[:, 0, :, 0], explore), state
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         # T + 1 observations: the first, and then what each step led to.
@@ -63,25 +62,24 @@ class RecurrentDQN(QLearner):
         state = batch.state[:, 0] * ~starts_episode
         values, _ = self.online(obs, state, self.burn_in, starts_episode)
         with torch.no_grad():
-            rated = self.target(obs, state)[0][:, 1:]
-            choosing = values[:, 1:] if self.double_q else rated
-            following = pick(rated, choosing[..., 0].argmax(-1))[..., 0]
-            target = sequence_targets(
-                batch.reward, batch.discount, following, batch.mask, self.n_step
-            )
+            next_values = self.target(obs, state)[0][:, 1:]
+            selecting_values = values[:, 1:] if self.double_q else next_values
+            next_action = selecting_values[..., 0].argmax(-1)
+            next_q = gather_actions(next_values, next_action)[..., 0]
+            target = sequence_targets(batch.reward, batch.discount, next_q, batch.mask, self.n_step)
+        # Padding holds the action 0, which a Discrete with another start may not have.
         action = batch.action.masked_fill(~batch.mask, self.first_action)
-        q = self._taken(values[:, :-1], action)[..., 0]
-        burnt_in = torch.arange(q.shape[1], device=q.device) >= self.burn_in
-        learned = batch.mask & (burnt_in | starts_episode)
-        error, count = (target - q) * learned, learned.sum(1).clamp(min=1)
-        loss = (batch.weight[:, None] * huber(error)).sum() / count.sum()
-        self._learn(loss)
-
-        size = error.detach().abs()
+        q = self._gather_taken(values[:, :-1], action)[..., 0]
+        after_burn_in = torch.arange(q.shape[1], device=q.device) >= self.burn_in
+        loss_mask = batch.mask & (after_burn_in | starts_episode)
+        td_error = (target - q) * loss_mask
+        num_steps = loss_mask.sum(1).clamp(min=1)
+        loss = (batch.weight[:, None] * huber(td_error)).sum() / num_steps.sum()
+        self._optimize(loss)
         return {
             "td_loss": loss.detach(),
-            "q_values": (q.detach() * learned).sum() / count.sum(),
-            "td_error": 0.9 * size.amax(1) + 0.1 * size.sum(1) / count,
+            "q_values": (q.detach() * loss_mask).sum() / num_steps.sum(),
+            "td_error": sequence_priority(td_error.detach(), num_steps),
         }
 
 
@@ -93,16 +91,18 @@ class _Recurrent(nn.Module):
         self.head = QHead(memory, actions, 1, dueling)
 
     def forward(
-        self, obs: Any, state: Tensor, burn_in: int = 0, exact: Tensor | None = None
+        self, obs: Any, state: Tensor, burn_in: int = 0, starts_episode: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Observations [B, T, ...] to values [B, T, actions, 1], and the state after them.
 
-        No gradient flows back into the first `burn_in` steps, except where `exact` [B, 1].
+        No gradient flows back into the first `burn_in` steps, except in the sequences where
+        `starts_episode` [B, 1] is true.
         """
         features = self.encoder(pytree.tree_map(lambda leaf: leaf.flatten(0, 1), obs))
         states = []
         for t, step in enumerate(features.unflatten(0, (len(state), -1)).unbind(1)):
-            if t == burn_in and exact is not None:
-                state = torch.where(exact, state, state.detach())
-            states.append(state := self.cell(step, state).float())
+            if t == burn_in and starts_episode is not None:
+                state = torch.where(starts_episode, state, state.detach())
+            state = self.cell(step, state).float()
+            states.append(state)
         return self.head(torch.stack(states, 1)), state

@@ -6,9 +6,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rlbuffers.agents.actor_critic import ActorCritic, rate
+from rlbuffers.agents.actor_critic import ActorCritic, q_values
 from rlbuffers.agents.encoder import Encoder, Network
-from rlbuffers.agents.learning import Every, adam, descend, target_of, track
+from rlbuffers.agents.learning import Every, adam, gradient_step, make_target, polyak_update
 from rlbuffers.agents.losses import huber
 from rlbuffers.checks import real_number, whole_number
 from rlbuffers.ops.torch_internals import skip_step_where
@@ -32,44 +32,56 @@ class TD3(ActorCritic):
         target_noise: float = 0.2,
         target_noise_limit: float = 0.5,
     ) -> None:
-        super().__init__(observation_space, action_space, network, 1, learning_rate, tau)
+        super().__init__(
+            observation_space,
+            action_space,
+            network,
+            outputs=1,
+            learning_rate=learning_rate,
+            tau=tau,
+        )
         self.exploration_noise = real_number(exploration_noise, "exploration_noise", 0)
         self.target_noise = real_number(target_noise, "target_noise", 0)
         self.target_noise_limit = real_number(target_noise_limit, "target_noise_limit", 0)
         self.policy_due = Every(whole_number(policy_delay, "policy_delay", 1))
-        self.target_actor = target_of(self.actor)
+        self.target_actor = make_target(self.actor)
         self.actor_optimizer = adam(self.actor.parameters(), learning_rate)
 
     def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Tensor, None]:
         action = self.actor(obs).float().tanh()
         if explore:
             action = action.add(torch.randn_like(action), alpha=self.exploration_noise).clamp(-1, 1)
-        return self._for_env(action), None
+        return self._unscale_action(action), None
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        with torch.no_grad():
-            action, limit = (
-                self.target_actor(batch.next_obs).float().tanh(),
-                self.target_noise_limit,
-            )
-            noise = (self.target_noise * torch.randn_like(action)).clamp(-limit, limit)
-            value = rate(self.target_critics, batch.next_obs, (action + noise).clamp(-1, 1)).amin(0)
-            target = torch.addcmul(batch.reward, batch.discount, value)
-        q = rate(self.critics, batch.obs, self._from_env(batch.action))
-        error = q - target
-        critic_loss = (batch.weight * huber(error)).mean()
-        descend(self.critic_optimizer, critic_loss)
+        q_target = self._q_target(batch)
+        q = q_values(self.critics, batch.obs, self._scale_action(batch.action))
+        td_error = q - q_target
+        critic_loss = (batch.weight * huber(td_error)).mean()
+        gradient_step(self.critic_optimizer, critic_loss)
 
         # A graph cannot branch, so the actor's step is always queued, and skipped on the device.
         due = self.policy_due()
         skip_step_where(self.actor_optimizer, 1 - due)
-        actor_loss = -self.critics[0]((batch.obs, self.actor(batch.obs).tanh())).float().mean()
-        descend(self.actor_optimizer, actor_loss)
-        track(self.target_critics, self.critics, share := self.tau * due)
-        track(self.target_actor, self.actor, share)
+        action = self.actor(batch.obs).tanh()
+        actor_loss = -self.critics[0]((batch.obs, action)).float().mean()
+        gradient_step(self.actor_optimizer, actor_loss)
+        tau = self.tau * due
+        polyak_update(self.target_critics, self.critics, tau)
+        polyak_update(self.target_actor, self.actor, tau)
         return {
             "critic_loss": critic_loss.detach(),
             "actor_loss": actor_loss.detach(),
             "q_values": q.detach().mean(),
-            "td_error": error.detach().abs().amax(0),
+            "td_error": td_error.detach().abs().amax(0),
         }
+
+    @torch.no_grad()
+    def _q_target(self, batch: Batch) -> Tensor:
+        """Clipped double Q-learning, with target policy smoothing."""
+        next_action = self.target_actor(batch.next_obs).float().tanh()
+        noise = self.target_noise * torch.randn_like(next_action)
+        noise = noise.clamp(-self.target_noise_limit, self.target_noise_limit)
+        next_action = (next_action + noise).clamp(-1, 1)
+        next_q = q_values(self.target_critics, batch.next_obs, next_action).amin(0)
+        return torch.addcmul(batch.reward, batch.discount, next_q)

@@ -10,8 +10,8 @@ from rlbuffers.memory.pinning import capturing
 from rlbuffers.ops.torch_internals import pytree
 
 
-def side_by_side(*calls: partial[Any], shared: nn.Module | None = None) -> list[Any]:
-    """The results of calls of which none writes what another reads.
+def run_in_parallel(*calls: partial[Any], shared: nn.Module | None = None) -> list[Any]:
+    """Runs independent calls, and returns their results. No call may write what another reads.
 
     A small network fills little of a GPU, so under capture each call gets a stream, which its
     backward pass then uses too. Eagerly, switching streams would cost more than it gains.
@@ -26,14 +26,14 @@ def side_by_side(*calls: partial[Any], shared: nn.Module | None = None) -> list[
         stream.wait_stream(main)
         with torch.cuda.stream(stream):
             results.append(call())
-        _lend(call.args, stream)
-        _lend(results[-1], main)
+        _record_stream(call.args, stream)
+        _record_stream(results[-1], main)
     results.append(calls[-1]())
     for stream in streams:
         main.wait_stream(stream)
     return results
 
 
-def _lend(nest: Any, stream: torch.cuda.Stream) -> None:
+def _record_stream(nest: Any, stream: torch.cuda.Stream) -> None:
     """Keeps the allocator from handing out memory that another stream may still read."""
     pytree.tree_map_only(Tensor, lambda tensor: tensor.record_stream(stream), nest)

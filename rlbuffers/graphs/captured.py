@@ -12,7 +12,7 @@ from rlbuffers.ops.torch_internals import CAN_RECORD_OPERATORS
 
 T = TypeVar("T")
 
-_EAGER_CALLS = 3
+_WARMUP_CALLS = 3
 
 
 class Captured(Generic[T]):
@@ -34,7 +34,7 @@ class Captured(Generic[T]):
         self._stream = torch.cuda.Stream() if enabled and on_gpu else None
         self._calls = 0
         self._graph: torch.cuda.CUDAGraph | CpuGraph | None = None
-        self._unconfirmed: CpuGraph | None = None  # until the next call records the same
+        self._first_recording: CpuGraph | None = None  # kept to compare with the second
 
     @property
     def captured(self) -> bool:
@@ -43,39 +43,39 @@ class Captured(Generic[T]):
     def __call__(self) -> T:
         if not self._enabled:
             return self._function()
-        if self._calls < _EAGER_CALLS:
+        if self._calls < _WARMUP_CALLS:
             self._calls += 1
-            return self._function() if self._stream is None else self._on_own_stream(self._stream)
+            return self._function() if self._stream is None else self._warm_up(self._stream)
         if self._graph is None:
             if self._stream is None:
                 return self._run_and_record_on_cpu()
-            self._graph = self._record(self._stream)
+            self._graph = self._capture(self._stream)
         self._graph.replay()
         return self._result
 
     def _run_and_record_on_cpu(self) -> T:
         graph = CpuGraph()
         self._result: T = graph.record(self._function)
-        earlier, self._unconfirmed = self._unconfirmed, None
+        earlier, self._first_recording = self._first_recording, None
         if not graph.usable or (earlier is not None and not graph.repeats(earlier)):
             self._enabled = False
         elif earlier is None:
-            self._unconfirmed = graph
+            self._first_recording = graph
         else:
             self._graph = graph
         return self._result
 
-    def _on_own_stream(self, stream: torch.cuda.Stream) -> T:
+    def _warm_up(self, stream: torch.cuda.Stream) -> T:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             result = self._function()
         torch.cuda.current_stream().wait_stream(stream)
         return result
 
-    def _record(self, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    def _capture(self, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+        graph, gc_was_enabled = torch.cuda.CUDAGraph(), gc.isenabled()
         current = torch.cuda.current_stream()
-        gc.disable()  # freeing another graph now would spoil this one
+        gc.disable()  # collecting an old CUDA graph would invalidate this capture
         try:
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self._result = self._function()
@@ -83,13 +83,16 @@ class Captured(Generic[T]):
             torch.cuda.set_stream(current)
             raise self._failure from error
         finally:
-            if collecting:
+            if gc_was_enabled:
                 gc.enable()
         return graph
 
 
 def make_capturable(optimizers: Iterable[Optimizer], capturable: bool) -> None:
-    """Has torch's optimisers count their steps where the run needs them: on the GPU for a graph."""
+    """Sets each optimiser's `capturable`, and moves its step counts to where torch then wants them.
+
+    A checkpoint brings back the setting of the run that wrote it, which may not be this run's.
+    """
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             if "capturable" not in group:

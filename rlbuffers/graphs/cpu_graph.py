@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 _aten = torch.ops.aten
 # These read a tensor without an operator, so a graph would miss whatever came of it.
-_ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.data_ptr, Tensor.__dlpack__)
+_RAW_READS = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.data_ptr, Tensor.__dlpack__)
 
 
 class CpuGraph(TorchDispatchMode):
@@ -42,12 +42,14 @@ class CpuGraph(TorchDispatchMode):
         self.usable = True
         self._nodes: list[Callable[[], Any]] = []
         self._grad_enabled = False
-        self._calls: list[tuple[Any, Any]] = []  # holds their tensors, so no memory is used twice
-        self._made: dict[int, int] = {}  # numbers the memory that the call allocated
+        # Every operator's tensors. None is freed, so a storage's id stands for that storage alone.
+        self._keep_alive: list[tuple[Any, Any]] = []
+        # The storages that the call allocated, numbered so that two recordings can be compared.
+        self._allocations: dict[int, int] = {}
         self._signature: list[Any] = []
 
     def record(self, function: Callable[[], T]) -> T:
-        with _Escapes(self), self:
+        with _DetectRawReads(self), self:
             return function()
 
     def repeats(self, earlier: "CpuGraph") -> bool:
@@ -68,45 +70,48 @@ class CpuGraph(TorchDispatchMode):
         return result
 
     def _add_node(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        # Aliases keep today's shapes, whatever is done to the originals later.
+        # Aliases keep their shapes if an operator such as `t_` later changes the originals.
         args, kwargs, result = pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
-        self._calls.append(((args, kwargs), result))
+        self._keep_alive.append(((args, kwargs), result))
         if op is _aten.lift_fresh.default:  # torch.tensor(...), which may be changed in place next
-            self._made[storage_id(result)] = len(self._made)
+            self._allocations[storage_id(result)] = len(self._allocations)
             self._signature.append(result.tolist())
             self._nodes.append(functools.partial(result.copy_, result.clone()))
             return
-        given = {storage_id(tensor) for tensor in _tensors((args, kwargs))}
+        input_storages = {storage_id(tensor) for tensor in _tensors((args, kwargs))}
         outputs = _tensors(result)
-        fresh = [i for i, tensor in enumerate(outputs) if storage_id(tensor) not in given]
-        self._signature.append((op, pytree.tree_map_only(Tensor, self._place, (args, kwargs))))
-        self._made |= {storage_id(outputs[i]): len(self._made) + i for i in fresh}
+        fresh = [i for i, tensor in enumerate(outputs) if storage_id(tensor) not in input_storages]
+        self._signature.append((op, pytree.tree_map_only(Tensor, self._describe, (args, kwargs))))
+        self._allocations |= {storage_id(outputs[i]): len(self._allocations) + i for i in fresh}
         only_views = outputs and not fresh and not schema_of(op).is_mutable
         only_allocates = op.name().startswith(("aten::empty", "aten::new_empty"))
         if only_views or only_allocates or torch.Tag.inplace_view in op.tags:
             return
-        if self._grad_enabled != torch.is_grad_enabled():  # an LSTM saves more where it is on
+        # Grad mode is replayed too, since an LSTM saves more for its backward pass when it is on.
+        if self._grad_enabled != torch.is_grad_enabled():
             self._grad_enabled = torch.is_grad_enabled()
             self._nodes.append(functools.partial(set_grad_enabled, self._grad_enabled))
         call = functools.partial(unwrapped(op), *args, **kwargs)
         if not fresh:
             self._nodes.append(call)
-        elif isinstance(result, Tensor) and (writer := _out_variant(op)):
-            self._nodes.append(functools.partial(writer[0], *args, **kwargs, **{writer[1]: result}))
+        elif isinstance(result, Tensor) and (out_variant := _out_variant(op)):
+            out_op, out_name = out_variant
+            self._nodes.append(functools.partial(out_op, *args, **kwargs, **{out_name: result}))
         else:
             self._nodes.append(functools.partial(_copy_results, call, outputs, fresh))
 
-    def _place(self, tensor: Tensor) -> tuple[Any, ...]:
-        memory = self._made.get(storage_id(tensor), storage_id(tensor))
+    def _describe(self, tensor: Tensor) -> tuple[Any, ...]:
+        """What must match between recordings: which memory the tensor views, and how."""
+        memory = self._allocations.get(storage_id(tensor), storage_id(tensor))
         return memory, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-class _Escapes(TorchFunctionMode):
+class _DetectRawReads(TorchFunctionMode):
     def __init__(self, graph: CpuGraph) -> None:
         self._graph = graph
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ESCAPES:
+        if func in _RAW_READS:
             self._graph.usable = False
         return func(*args, **(kwargs or {}))
 
@@ -130,10 +135,10 @@ def _can_replay(op: Any, args: Any, kwargs: Any, result: Any) -> bool:
 
 @functools.cache
 def _out_variant(op: Any) -> tuple[Any, str] | None:
-    """The overload that takes the same arguments and writes its result to one more, by name."""
+    """The `out=` overload of `op` and the name of that argument, if there is one to use."""
     wanted = [(argument.name, argument.type) for argument in schema_of(op).arguments]
     if any(name == "reduction" for name, _ in wanted):
-        return None  # a loss resizes that argument, and uses it for the unreduced values
+        return None  # a loss resizes its `out`, to hold the unreduced values
     for name in op.overloadpacket.overloads():
         other = getattr(op.overloadpacket, name)
         arguments = schema_of(other).arguments

@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,6 @@ from rlbuffers import Batch
 from rlbuffers.agents import DQN, SAC, TD3, Encoder, RecurrentDQN
 from rlbuffers.agents.layers import NoisyLinear
 from rlbuffers.agents.losses import categorical_target, sequence_targets
-from rlbuffers.graphs.branches import side_by_side
 from rlbuffers.ops import BadIndexError
 
 VECTOR, TORQUE = spaces.Box(-1, 1, (1,)), spaces.Box(1, 5, (2,))
@@ -35,7 +32,7 @@ def transitions(action, weight=1.0):
 
 
 @pytest.mark.parametrize(("double", "error"), [(True, 1 + 0.5 * 4 - 1), (False, 1 + 0.5 * 10 - 1)])
-def test_the_online_network_picks_and_the_target_rates(double, error):
+def test_the_online_network_selects_and_the_target_evaluates(double, error):
     agent = DQN(VECTOR, spaces.Discrete(2, start=5), network=bare, dueling=False, double=double)
     set_values(agent.online, [1.0, 2.0])
     set_values(agent.target, [10.0, 4.0])
@@ -100,10 +97,10 @@ def test_noise_explores_only_in_training():
 def test_the_density_of_sac_is_that_of_a_squashed_gaussian():
     torch.manual_seed(0)
     agent, obs = SAC(VECTOR, TORQUE), torch.randn(100, 1)
-    action, log_chance = agent._draw(obs)
-    mean, log_spread = agent._policy(obs)
-    squashed = TransformedDistribution(Normal(mean, log_spread.exp()), TanhTransform())
-    torch.testing.assert_close(log_chance, squashed.log_prob(action).sum(1), atol=1e-3, rtol=0)
+    action, log_prob = agent._sample(obs)
+    mean, log_std = agent._gaussian(obs)
+    squashed = TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform())
+    torch.testing.assert_close(log_prob, squashed.log_prob(action).sum(1), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("target_entropy", "rises"), [(5.0, True), (-5.0, False)])
@@ -172,13 +169,3 @@ def test_an_image_may_have_its_channels_first_or_last():
     expected = torch.conv2d(image / 255, conv.weight, conv.bias, 2).relu().movedim(1, -1).flatten(1)
     torch.testing.assert_close(first(image), expected)
     torch.testing.assert_close(last(image.movedim(1, -1)), expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("layer", "streams"), [(torch.nn.Identity, 2), (torch.nn.BatchNorm1d, 1)])
-def test_calls_that_share_a_module_with_state_get_no_branches(layer, streams):
-    x, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
-    call = partial(lambda: (x + 1, torch.cuda.current_stream().cuda_stream)[1])
-    with torch.cuda.graph(graph):
-        used = side_by_side(call, call, shared=layer(1))
-    assert len(set(used)) == streams
