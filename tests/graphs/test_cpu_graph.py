@@ -75,6 +75,18 @@ def test_constants_and_shapes_that_change_in_place_start_afresh():
     assert step.captured
 
 
+def test_python_runs_for_three_warm_ups_and_two_recordings_and_never_again():
+    total, calls = torch.zeros(()), []
+
+    def function():
+        calls.append(None)
+        return total.add_(1)
+
+    step = replayed(function)
+    assert [step().item() for _ in range(8)] == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert len(calls) == 5
+
+
 @pytest.mark.parametrize(
     "read",
     [
@@ -83,12 +95,28 @@ def test_constants_and_shapes_that_change_in_place_start_afresh():
         lambda x: float(x.numpy().sum()),
         lambda x: len(x[x > 0]),
         lambda x: len(x.nonzero()),
+    ],
+    ids=["item", "tolist", "numpy", "mask", "nonzero"],
+)
+def test_a_function_that_reads_values_stays_eager(read):
+    x = torch.zeros(9)
+    step = replayed(lambda: torch.ones(()) * read(x))
+    # Both recordings see the same values, so comparing them cannot reveal the read.
+    assert [step().item() for _ in range(6)] == [0] * 6
+    x[:2] = 1
+    assert (step().item(), step.captured) == (2, False)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
         lambda x: torch.tensor([x.sum()]),
         lambda x: torch.FloatTensor([x.sum()]),
         lambda x: torch.ones(9).tensor_split(x.sum().long()[None])[0].sum(),
     ],
+    ids=["tensor", "FloatTensor", "tensor_split"],
 )
-def test_a_function_that_reads_values_stays_eager(read):
+def test_a_hidden_read_stays_eager_if_the_two_recordings_differ(read):
     x = torch.zeros(9)
     step = replayed(lambda: torch.ones(()) * read(x))
     for n in range(9):
@@ -97,15 +125,18 @@ def test_a_function_that_reads_values_stays_eager(read):
     assert not step.captured
 
 
+# A loss's `out=` overload resizes its output at each replay. torch reports that as a Python
+# warning or straight on stderr, depending on how the operator was called.
+@pytest.mark.filterwarnings("error:.*was resized")
 @pytest.mark.parametrize("loss", [nn.BCELoss(), nn.MSELoss(), nn.HuberLoss(), nn.SoftMarginLoss()])
-def test_a_reduced_loss_keeps_its_value(loss, capfd):
+def test_a_reduced_loss_keeps_its_value_and_resizes_nothing(loss, capfd):
     x, y = torch.rand(6), torch.rand(6)
     step = replayed(lambda: 2 * loss(x, y))
     for _ in range(8):
         x.uniform_()
         assert step() == 2 * loss(x, y)
     assert step.captured
-    assert not capfd.readouterr().err
+    assert "was resized" not in capfd.readouterr().err
 
 
 def test_state_that_is_replaced_or_kept_in_python_stays_eager():
@@ -120,10 +151,21 @@ def test_state_that_is_replaced_or_kept_in_python_stays_eager():
         assert not step.captured
 
 
-def test_a_gradient_that_is_known_to_be_zero_stays_eager():
+@pytest.mark.parametrize(
+    ("loss", "gradients"),
+    [
+        (lambda x: x.sgn() * x, [[-1, 1], [1, -1]]),
+        (lambda x: x.sgn(), [[0, 0], [0, 0]]),
+    ],
+    ids=["in_a_sum", "alone"],
+)
+def test_a_gradient_that_is_known_to_be_zero_stays_eager(loss, gradients):
+    # The gradient of sgn is a ZeroTensor, which has no memory for a replay to use.
     x = torch.tensor([-2.0, 3.0], requires_grad=True)
-    step = replayed(lambda: torch.autograd.grad((x.sgn() * x).sum(), x)[0])
-    assert [step().tolist() for _ in range(7)] == [[-1, 1]] * 7
+    step = replayed(lambda: torch.autograd.grad(loss(x).sum(), x)[0].clone())
+    assert [step().tolist() for _ in range(6)] == [gradients[0]] * 6
+    x.data.neg_()
+    assert (step().tolist(), step.captured) == (gradients[1], False)
 
 
 def test_a_bad_index_in_a_replay_is_reported():
