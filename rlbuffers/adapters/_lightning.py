@@ -23,8 +23,12 @@ from rlbuffers.replay.buffer import ReplayBuffer
 
 
 def batches_before_this(trainer: Any) -> int | None:
-    """Over all epochs; None if Lightning has moved the count. It is this package's only use of a
-    name that Lightning does not document."""
+    """The training batches before the current one, over all epochs; None if that is not known.
+
+    Lightning has no public name for this count, so a release may move it. `global_step` is no
+    substitute, since it counts the steps of all optimisers. This is the package's only use of a
+    name that Lightning does not document.
+    """
     try:
         return trainer.fit_loop.epoch_loop.total_batch_idx
     except AttributeError:
@@ -35,8 +39,13 @@ class CheckIndices:
     """Raises a bad index that a GPU has recorded, before the trainer logs, saves or ends."""
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        every, batches = trainer.log_every_n_steps, batches_before_this(trainer)
-        if every and (batches is None or (batches + 1) % every == 0):
+        every = trainer.log_every_n_steps
+        if not every:
+            return
+        # A check waits for the GPU, so it runs only after the batches that are logged. Without the
+        # count it runs after every batch, which is slower but misses nothing.
+        batches = batches_before_this(trainer)
+        if batches is None or (batches + 1) % every == 0:
             check()
 
     def _check(self, *_: Any, **__: Any) -> None:
