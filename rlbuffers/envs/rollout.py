@@ -24,7 +24,7 @@ class Rollout:
         self._mode = autoreset_of(envs)
         # An environment may write its next observation over the last. ALE's makes a new array.
         self._may_overwrite = type(envs).__module__ != "ale_py.vector_env"
-        self._last: tuple[Any, ...] = ()
+        self._last_step: tuple[Any, ...] = ()
         self._info: Any = None
 
     def reset(self, seed: int | None) -> None:
@@ -37,10 +37,10 @@ class Rollout:
         """Steps every environment, and returns the episodes that ended."""
         obs = self.obs
         if self._may_overwrite:
-            obs = obs.copy() if isinstance(obs, np.ndarray) else _copied(obs)
+            obs = obs.copy() if isinstance(obs, np.ndarray) else _copy_obs(obs)
         self.obs, reward, terminated, truncated, self._info = self.envs.step(action)
-        learned = np.clip(reward, -1, 1) if self._clip_rewards else reward
-        self._last = (obs, action, learned, self.obs, terminated, truncated)
+        stored_reward = np.clip(reward, -1, 1) if self._clip_rewards else reward
+        self._last_step = (obs, action, stored_reward, self.obs, terminated, truncated)
         self._returns += reward if np.ndim(reward) == 1 else np.sum(reward, axis=1)
         self._lengths += 1
         ended = np.logical_or(terminated, truncated)
@@ -55,13 +55,14 @@ class Rollout:
         episodes = [Episode(e, float(self._returns[e]), int(self._lengths[e])) for e in envs]
         self._returns[ended] = self._lengths[ended] = 0
         if self._mode is None:
-            self._last = (obs, action, learned, _copied(self.obs), terminated, truncated)
+            final_obs = _copy_obs(self.obs)  # the reset may overwrite it
+            self._last_step = (obs, action, stored_reward, final_obs, terminated, truncated)
             self.obs, _ = self.envs.reset(options={"reset_mask": ended})
         return episodes
 
     def add_to(self, buffer: ReplayBuffer, **extras: Any) -> None:
         """Adds the latest step."""
-        step = self._last
+        step = self._last_step
         if buffer.num_envs is None:
             step = pytree.tree_map(lambda part: part[0], step)
         buffer.add(*step, info=self._info, **extras)
@@ -71,7 +72,7 @@ class Rollout:
 
 
 def seed_for(*numbers: int) -> int:
-    """A seed that is unrelated to that of any other numbers, and small enough for every library."""
+    """Hashes `numbers`, such as a run's seed and a rank, to a seed that fits a signed int32."""
     return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0] >> 2)
 
 
@@ -85,5 +86,5 @@ def episode_charts(episodes: list[Episode]) -> dict[str, float]:
     }
 
 
-def _copied(obs: Any) -> Any:
+def _copy_obs(obs: Any) -> Any:
     return pytree.tree_map_only(np.ndarray, np.copy, obs)

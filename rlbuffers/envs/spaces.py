@@ -40,7 +40,7 @@ def with_options(
     leaves = dict(leaf for name, nest in fields.items() for leaf in named_fields(nest, name))
     stacks = _by_leaf({"obs": 1 if frame_stack is None else frame_stack}, leaves, "frame_stack")
     axes = _by_leaf({"obs": stack_axis}, leaves, "stack_axis")
-    stores = _stores(store or {}, leaves)
+    stores = _stored_dtypes(store or {}, leaves)
     changed = []
     for name, field in leaves.items():
         stack, axis = stacks.get(name, 1), axes.get(name, 0)
@@ -72,17 +72,21 @@ def autoreset_of(env: Any) -> str | None:
                 return "next_step"
             env = env.env
         return None
-    # Instances can share one `metadata`, so it is the last resort.
+    # `metadata` is the last resort: instances can share that dict, and overwrite each other's mode.
     mode = getattr(env, "autoreset_mode", None) or getattr(env.unwrapped, "autoreset_mode", None)
     mode = mode or env.metadata.get("autoreset_mode", "NextStep")
     return _MODES[gym.vector.AutoresetMode(mode).value]
 
 
-def _stores(store: Mapping[str, Any], leaves: Mapping[str, Field]) -> dict[str, Any]:
-    """A type given for a whole nest goes to the leaves that it narrows, within their kind."""
+def _stored_dtypes(store: Mapping[str, Any], leaves: Mapping[str, Field]) -> dict[str, Any]:
+    """The stored dtype of each leaf that `store` applies to.
+
+    `{"obs": "float16"}` applies to the float32 parts of `obs`, and not to its integer parts. If the
+    dtype narrows no part of its own kind, it applies to every part.
+    """
     stores = {}
-    for path, dtype in _paths(store):
-        named = _under(path, leaves, "store")
+    for path, dtype in _flatten_paths(store):
+        named = _leaves_under(path, leaves, "store")
         narrow = as_dtype(dtype)
         fitting = [
             name
@@ -94,20 +98,26 @@ def _stores(store: Mapping[str, Any], leaves: Mapping[str, Field]) -> dict[str, 
     return stores
 
 
-def _by_leaf(option: Mapping[str, Any], leaves: Mapping[str, Field], what: str) -> dict[str, Any]:
-    return {name: value for path, value in _paths(option) for name in _under(path, leaves, what)}
+def _by_leaf(
+    option: Mapping[str, Any], leaves: Mapping[str, Field], option_name: str
+) -> dict[str, Any]:
+    return {
+        name: value
+        for path, value in _flatten_paths(option)
+        for name in _leaves_under(path, leaves, option_name)
+    }
 
 
-def _paths(option: Mapping[Any, Any], prefix: str = "") -> list[tuple[str, Any]]:
+def _flatten_paths(option: Mapping[Any, Any], prefix: str = "") -> list[tuple[str, Any]]:
     paths = []
     for key, value in option.items():
         nested = isinstance(value, Mapping)
-        paths += _paths(value, f"{prefix}{key}.") if nested else [(f"{prefix}{key}", value)]
+        paths += _flatten_paths(value, f"{prefix}{key}.") if nested else [(f"{prefix}{key}", value)]
     return paths
 
 
-def _under(path: str, leaves: Mapping[str, Field], what: str) -> list[str]:
+def _leaves_under(path: str, leaves: Mapping[str, Field], option_name: str) -> list[str]:
     names = [name for name in leaves if name == path or name.startswith(f"{path}.")]
     if not names:
-        raise ValueError(f"{what} names {path}, but the fields are {list(leaves)}.")
+        raise ValueError(f"{option_name} names {path}, but the fields are {list(leaves)}.")
     return names

@@ -29,7 +29,8 @@ from rlbuffers.training.run import train
 
 _CONFIGS = "rlbuffers.configs"
 
-gc.freeze()  # the imports stay for good, and walking them takes a second at each full collection
+# The imported objects live until exit, and scanning them takes a second at each full collection.
+gc.freeze()
 
 
 def main() -> None:
@@ -57,13 +58,13 @@ def main() -> None:
 
 
 @contextlib.contextmanager
-def _reporting(in_full: bool) -> Iterator[None]:
+def _reporting(full_traceback: bool) -> Iterator[None]:
     try:
         yield
     except (UsageError, HydraException, OmegaConfBaseException, YAMLError, UnicodeError) as error:
-        _fail(_explained(error), 2, error if in_full else None)
+        _fail(_explained(error), 2, error if full_traceback else None)
     except (RunFailed, BadIndexError) as error:
-        _fail(str(error), 1, error if in_full else error.__cause__)
+        _fail(str(error), 1, error if full_traceback else error.__cause__)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -88,32 +89,32 @@ def _job(config: DictConfig) -> float:
     return train(config, hydra_config.runtime.output_dir)["eval_return"]
 
 
-def _open_run(verb: str, path: str, overrides: list[str]) -> float:
+def _open_run(mode: str, path: str, overrides: list[str]) -> float:
     """The saved config takes the place of the defaults, and the overrides apply to it."""
     folder = run_folder.run_of(path)
-    if verb == "resume" and folder != Path(path).expanduser().resolve():
+    if mode == "resume" and folder != Path(path).expanduser().resolve():
         raise UsageError(f"resume takes the folder of a run, and finds the checkpoint: {folder}")
     saved: Any = OmegaConf.load(folder / run_folder.CONFIG)
     choices = saved.get("choices", {})
-    kept = ["trainer.accelerator=auto"] if verb == "evaluate" else []
+    kept = ["trainer.accelerator=auto"] if mode == "evaluate" else []
     for line in overrides:
         key, _, value = line.lstrip("+").partition("=")
         if key == "debug":
             kept.append(f"++debug.sync={value == 'sync'}")
-        elif key == "eval.episodes" and verb == "evaluate":
+        elif key == "eval.episodes" and mode == "evaluate":
             kept.append(f"eval.final_episodes={value}")
         elif key in choices and value != choices[key]:
             raise UsageError(f"This run has {key}={choices[key]}, so it cannot take {line}.")
-        elif key == "hydra.run.dir" and verb == "resume" and Path(value).resolve() != folder:
+        elif key == "hydra.run.dir" and mode == "resume" and Path(value).resolve() != folder:
             raise UsageError(f"A run resumes in its own folder. To branch off, copy {folder}.")
-        elif key in ("resume", "evaluate") and key != verb:
+        elif key in ("resume", "evaluate") and key != mode:
             raise UsageError("Give resume or evaluate, not both.")
-        elif key not in (*choices, verb) and not key.startswith("hydra"):
+        elif key not in (*choices, mode) and not key.startswith("hydra"):
             kept.append(line)
     GlobalHydra.instance().clear()
     with hydra.initialize_config_dir(str(folder), version_base="1.3"):
         config = hydra.compose(run_folder.CONFIG, kept)
-    if verb == "evaluate":
+    if mode == "evaluate":
         print(json.dumps(result := evaluate(config, path)))
         return result["eval_return"]
     config.resume = "auto"

@@ -11,16 +11,16 @@ from rlbuffers.training.checkpoints.saving import Saving
 from rlbuffers.training.errors import RunFailed
 from rlbuffers.training.loop.evaluator import Evaluator
 from rlbuffers.training.loop.module import OffPolicy
-from rlbuffers.training.report import chart
+from rlbuffers.training.report import log_metrics
 
 # Keeps the seeds of the two kinds of evaluation apart.
-_ALONG_THE_WAY, FINAL = 0, 1
+_PERIODIC, FINAL = 0, 1
 
 
 class Evaluations(Callback):
-    """Evaluates along the way. At the end it saves, evaluates afresh, and makes the `result`.
+    """Evaluates periodically. At the end it saves, evaluates afresh, and reports the result.
 
-    Rank 0 plays, and tells the others.
+    Only rank 0 has an evaluator. The other ranks receive its mean return.
     """
 
     def __init__(
@@ -40,16 +40,17 @@ class Evaluations(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         run, config = self._run, self._run.config.eval
         if run.crossed(config.every) and not run.finished:
-            run.progress.eval_return = self._evaluate(trainer, config.episodes, _ALONG_THE_WAY)
+            run.progress.eval_return = self._evaluate(trainer, config.episodes, _PERIODIC)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         run, progress = self._run, self._run.progress
-        seconds = run.tick() if progress.env_steps > self._first_step else progress.seconds
+        has_trained = progress.env_steps > self._first_step
+        seconds = run.update_seconds() if has_trained else progress.seconds
         self._saving.save(trainer)
         eval_return = self._evaluate(trainer, self._final_episodes, FINAL)
-        self._saving.release_signals()
+        self._saving.restore_signal_handlers()
         if eval_return is None:
-            self._saving.exit_for(run.ranks.gather(run.stop_signal)[0])
+            self._saving.exit_for(run.ranks.all_gather(run.stop_signal)[0])
         result = {
             "env_steps": progress.env_steps,
             "updates": progress.updates,
@@ -64,11 +65,11 @@ class Evaluations(Callback):
         """None where a signal cuts it short."""
         run, steps = self._run, self._run.progress.env_steps
         seed = seed_for(run.config.seed, steps, kind, 0)
-        mean = run.ranks.gather(self._play(episodes, seed))[0]
+        mean = run.ranks.all_gather(self._play(episodes, seed))[0]
         if mean is None:
             return None
         if steps > self._charted_step:
-            chart(trainer, {"eval/return": mean}, steps)
+            log_metrics(trainer, {"eval/return": mean}, steps)
             self._charted_step = steps
         self._saving.save_if_best(trainer, mean)
         return mean
@@ -78,14 +79,14 @@ class Evaluations(Callback):
         if self._evaluator is None:
             return None
 
-        def heed_signals(_: Any) -> None:
+        def stop_on_signal(_: Any) -> None:
             if run.stop_signal:
                 raise InterruptedError
 
         try:
-            return self._evaluator.mean_return(episodes, seed, heed_signals)
+            return self._evaluator.mean_return(episodes, seed, stop_on_signal)
         except Exception as error:
-            if run.stop_signal:  # it may also have ended a worker
+            if run.stop_signal:  # the signal may have ended an environment's process
                 return None
             if isinstance(error, RunFailed | BadIndexError):
                 raise

@@ -16,8 +16,9 @@ def build_agent(
     config: RunConfig, observation_space: gym.Space, action_space: gym.Space, device: torch.device
 ) -> Agent:
     given = {"observation_space": observation_space, "action_space": action_space}
-    names, is_open = typed.parameters(typed.locate(config.agent.get("_target_"), "agent._target_"))
-    if "network" in names or is_open:
+    agent_class = typed.locate(config.agent.get("_target_"), "agent._target_")
+    names, takes_any_keyword = typed.parameters(agent_class)
+    if "network" in names or takes_any_keyword:
         given["network"] = typed.build({**config.network, "_partial_": True}, "network")
     agent = typed.build(config.agent, "agent", **given)
     if not isinstance(agent, Agent):

@@ -56,10 +56,10 @@ class Policy:
     def __call__(self, obs: Any, is_first: Any = False) -> Any:
         fields, values = named_fields(self._nest, "obs"), leaf_values(self._nest, obs, "obs")
         shape = as_array(values[0], "obs").shape
-        lead = shape[:1] if len(shape) > len(fields[0][1].shape) else ()
+        batch_shape = shape[:1] if len(shape) > len(fields[0][1].shape) else ()
         pairs = zip(fields, values, strict=True)
-        arrays = [to_stored(value, f, name, lead + f.shape) for (name, f), value in pairs]
-        count = lead[0] if lead else 1
+        arrays = [to_stored(value, f, name, batch_shape + f.shape) for (name, f), value in pairs]
+        count = batch_shape[0] if batch_shape else 1
         if self._actor is None or count != self._count:
             options = {"explore": False, "capture": False}
             self._actor = Actor(self.agent, self._spaces, count, self._device, **options)
@@ -67,7 +67,7 @@ class Policy:
         self._actor.request(filled(self._nest, iter(arrays)), np.asarray(is_first, bool))
         action = self._actor.wait()
         check()
-        return action if lead else pytree.tree_map(lambda part: part[0], action)
+        return action if batch_shape else pytree.tree_map(lambda part: part[0], action)
 
 
 def load_policy(run: str | Path, *, device: Any = "cpu") -> Policy:

@@ -27,14 +27,17 @@ class RanksStrategy(DDPStrategy):
         pass
 
 
-def share_weights(agent: nn.Module) -> None:
+def broadcast_weights(agent: nn.Module) -> None:
     for tensor in agent.state_dict().values():
         if isinstance(tensor, torch.Tensor):
             dist.broadcast(tensor, 0)
 
 
 def average_gradients(optimizers: Iterable[Optimizer]) -> None:
-    """Before each of their steps, in one collective that a CUDA graph can record."""
+    """Hooks each optimiser, so that it averages its gradients over the ranks before each step.
+
+    That is one all-reduce for each step, which a CUDA graph can record.
+    """
 
     def average(optimizer: Optimizer, *_: Any) -> None:
         groups = optimizer.param_groups
@@ -56,34 +59,37 @@ class Ranks:
         self.rank, self.size = rank, size
         self._group: Any = None
         self._finished = threading.Event()
-        self._watcher: threading.Thread | None = None
+        self._watchdog: threading.Thread | None = None
 
     def connect(self, timeout: float) -> None:
         self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-        pulse = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
-        self._watcher = threading.Thread(target=self._watch, args=(pulse,), daemon=True)
-        self._watcher.start()
+        heartbeat = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        self._watchdog = threading.Thread(target=self._watch, args=(heartbeat,), daemon=True)
+        self._watchdog.start()
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value. It is a barrier too."""
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in the order of the ranks."""
         if self._group is None:
             return [value]
         values = [None] * self.size
         dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def leave(self) -> None:
-        """Waits until all ranks have finished, so that none takes another's exit for a loss."""
-        self._finished.set()
-        if self._watcher:
-            self._watcher.join()
+    def barrier(self) -> None:
+        self.all_gather(None)
 
-    def _watch(self, pulse: Any) -> None:
+    def leave(self) -> None:
+        """Waits until all ranks have finished, so that none takes another's exit for a crash."""
+        self._finished.set()
+        if self._watchdog:
+            self._watchdog.join()
+
+    def _watch(self, heartbeat: Any) -> None:
         # A collective inside a CUDA graph has no timeout, so a lost rank would hang the others.
         try:
             while True:
                 finished = torch.tensor([int(self._finished.is_set())], device="cpu")
-                dist.all_reduce(finished, group=pulse)
+                dist.all_reduce(finished, group=heartbeat)
                 if finished.item() == self.size:
                     return
                 time.sleep(0.5)

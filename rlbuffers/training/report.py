@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from rlbuffers.training.loop.module import OffPolicy
 
 
-def chart(trainer: Trainer, values: dict[str, float], env_steps: int) -> None:
+def log_metrics(trainer: Trainer, values: dict[str, float], env_steps: int) -> None:
     for logger in trainer.loggers:
         logger.log_metrics(values, step=env_steps)
 
@@ -31,8 +31,9 @@ class Charts(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         run, stretch = self._run, self._run.stretch
         for step, values in stretch.episodes.items():
-            chart(trainer, values, step)
-        steps, seconds = run.progress.env_steps - stretch.first_step, run.tick() - self._seconds
+            log_metrics(trainer, values, step)
+        steps = run.progress.env_steps - stretch.first_step
+        seconds = run.update_seconds() - self._seconds
         self._seconds += seconds
         if not steps:
             return
@@ -43,7 +44,7 @@ class Charts(Callback):
         values |= {f"buffer/{name}": float(value) for name, value in run.buffer.stats().items()}
         if hasattr(run.buffer.sampler, "beta"):
             values["buffer/beta"] = run.buffer.sampler.beta
-        chart(trainer, values, run.progress.env_steps)
+        log_metrics(trainer, values, run.progress.env_steps)
 
 
 class StepBar(TQDMProgressBar):

@@ -127,8 +127,8 @@ def _assemble(
     evaluator = None
     if ranks.rank == 0:
         count = min(config.eval.num_envs, max(config.eval.episodes, final_episodes(config)))
-        others = stack.enter_context(opened(config.env, count))
-        evaluator = Evaluator(agent, others, device, capture, config.eval.max_episode_steps)
+        eval_envs = stack.enter_context(opened(config.env, count))
+        evaluator = Evaluator(agent, eval_envs, device, capture, config.eval.max_episode_steps)
 
     def report(values: dict[str, Any]) -> None:
         result.update(values)

@@ -11,7 +11,7 @@ from rlbuffers.training.config.envs import make_envs
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
 
-_MOST_FRAMES = 2000
+_MAX_FRAMES = 2000
 
 
 class Recorder:
@@ -37,14 +37,14 @@ class Recorder:
                 ) from None
 
     def __call__(self, rollout: Rollout) -> None:
-        if len(self._frames) < _MOST_FRAMES:
+        if len(self._frames) < _MAX_FRAMES:
             frame: Any = self.envs.render() if self._renders else rollout.obs[:, -1]
             self._frames.append(Image.fromarray(np.array(frame[0])))
 
     def close(self) -> None:
-        rate = self.envs.metadata.get("render_fps") or 15
+        fps = self.envs.metadata.get("render_fps") or 15
         self.envs.close()
         if self._frames:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             first, *rest = self._frames
-            first.save(self._path, save_all=True, append_images=rest, duration=1000 / rate, loop=0)
+            first.save(self._path, save_all=True, append_images=rest, duration=1000 / fps, loop=0)

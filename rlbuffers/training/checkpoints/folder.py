@@ -1,7 +1,7 @@
 """The folder of a run's checkpoints.
 
 Each is a folder that is written under a hidden name and renamed once all its parts are on disk,
-so one that can be seen is whole. It leaves by a rename too.
+so one that can be seen is whole. It is renamed before it is deleted, for the same reason.
 """
 
 import json
@@ -18,7 +18,7 @@ from rlbuffers.training.errors import UsageError
 
 FORMAT = 1
 MODEL, MANIFEST = "agent.ckpt", "manifest.json"
-_WITH_BUFFERS = 2
+_KEEP_BUFFERS = 2  # only so many of the newest checkpoints keep their buffer files
 
 
 def buffer_file(folder: Path, rank: int) -> Path:
@@ -43,9 +43,12 @@ class CheckpointFolder:
         self.clear_leftovers()
         self.draft.mkdir(parents=True)
 
-    def finish(self, kind: str, env_steps: int, facts: dict[str, Any]) -> Path:
-        """Makes the draft count. Buffer files are synced by their writers, and carry checksums."""
-        manifest = {"format": FORMAT, "env_steps": env_steps, **facts}
+    def finish(self, kind: str, env_steps: int, metadata: dict[str, Any]) -> Path:
+        """Commits the draft: adds its manifest, syncs it, and renames it.
+
+        The buffer files need neither a sync nor a checksum here, since `buffer.save` does both.
+        """
+        manifest = {"format": FORMAT, "env_steps": env_steps, **metadata}
         manifest["checksum"] = _checksum(self.draft, manifest)
         (self.draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
         for path in (self.draft / MODEL, self.draft / MANIFEST, self.draft):
@@ -60,7 +63,7 @@ class CheckpointFolder:
     def prune(self, keep: int) -> None:
         for old in self.newest_first("step")[keep:]:
             self._remove(old)
-        for old in self.newest_first("step")[_WITH_BUFFERS:]:
+        for old in self.newest_first("step")[_KEEP_BUFFERS:]:
             for file in old.glob("buffer_*"):
                 file.unlink()
         best = self.best()
@@ -78,7 +81,7 @@ class CheckpointFolder:
         return max(scored, default=None)
 
     def set_aside(self, folder: Path) -> None:
-        """A damaged checkpoint stays for its owner to look at, but no longer counts."""
+        """Renames a damaged checkpoint, so that it can be inspected but is never resumed from."""
         aside = folder.with_name(f"damaged_{folder.name}")
         if aside.exists():
             self._remove(aside)

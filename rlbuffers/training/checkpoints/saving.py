@@ -39,30 +39,31 @@ class Saving(Checkpoint):
         self._saved_step, self._saved_seconds, self._best = 0, 0.0, -math.inf
         self._first_settings = _settings(run)
         self._random_states: list[Any] = []
-        self._handlers: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         run, ranks = self._run, self._run.ranks
-        folder, resuming = ranks.gather((self._folder, run.config.resume is not None))[0]
+        folder, resuming = ranks.all_gather((self._folder, run.config.resume is not None))[0]
         self._folder = folder
         if ranks.rank == 0:
             folder.clear_leftovers()
         if not (resuming and self._restore(trainer)) and run.config.prefill:
             prefill(run.buffer, run.config.prefill, ranks, run.config.env.clip_rewards)
         self._saved_step, self._saved_seconds = run.progress.env_steps, run.progress.seconds
-        self._best = ranks.gather((ranks.rank == 0 and folder.best()) or (-math.inf,))[0][0]
+        best = folder.best() if ranks.rank == 0 else None
+        self._best = ranks.all_gather(best[0] if best else -math.inf)[0]
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if threading.current_thread() is threading.main_thread():
             # This replaces Lightning's handler, which ends with exit code 0 and saves nothing.
             for number in (signal.SIGTERM, signal.SIGINT):
-                self._handlers[number] = signal.signal(number, self._note_signal)
+                self._previous_handlers[number] = signal.signal(number, self._on_signal)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         run, config = self._run, self._run.config.checkpoint
         period = 60 * (config.every_minutes or math.inf)
-        overdue = run.tick() // period > self._saved_seconds // period
-        signals, overdues = zip(*run.ranks.gather((run.stop_signal, overdue)), strict=True)
+        overdue = run.update_seconds() // period > self._saved_seconds // period
+        signals, overdues = zip(*run.ranks.all_gather((run.stop_signal, overdue)), strict=True)
         if max(signals) or overdues[0] or run.crossed(config.every_steps):
             self.save(trainer)
         if max(signals):
@@ -77,16 +78,17 @@ class Saving(Checkpoint):
         }
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        self.release_signals()
+        self.restore_signal_handlers()
 
-    def release_signals(self) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())
+    def restore_signal_handlers(self) -> None:
+        while self._previous_handlers:
+            signal.signal(*self._previous_handlers.popitem())
 
     def save(self, trainer: Trainer) -> None:
         if self._run.progress.env_steps > self._saved_step:
             self._write(trainer, "step", {})
-            self._saved_step, self._saved_seconds = self._run.progress.env_steps, self._run.tick()
+            self._saved_step = self._run.progress.env_steps
+            self._saved_seconds = self._run.update_seconds()
 
     def save_if_best(self, trainer: Trainer, eval_return: float) -> None:
         if eval_return > self._best:
@@ -101,12 +103,12 @@ class Saving(Checkpoint):
             print(f"\n{signal.Signals(number).name} at step {steps:,}.{advice}", file=sys.stderr)
         raise SystemExit(128 + number)
 
-    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self._run.stop_signal == number == signal.SIGINT:
             raise SystemExit(128 + number)  # a second Ctrl-C does not wait for the save
         self._run.stop_signal = number
 
-    def _write(self, trainer: Trainer, kind: str, facts: dict[str, Any]) -> None:
+    def _write(self, trainer: Trainer, kind: str, metadata: dict[str, Any]) -> None:
         if not self._enabled:
             return
         run, ranks, folder = self._run, self._run.ranks, self._folder
@@ -114,7 +116,7 @@ class Saving(Checkpoint):
         for name, parameter in run.agent.named_parameters():
             if not parameter.isfinite().all():
                 raise RunFailed(f"At step {steps:,}, {name} is not finite, so it was not saved.")
-        self._random_states = ranks.gather(_random_state(run.buffer.device))
+        self._random_states = ranks.all_gather(_random_state(run.buffer.device))
         for logger in trainer.loggers:  # the charts must reach as far as the checkpoint
             if ranks.rank == 0 and hasattr(getattr(logger, "experiment", None), "flush"):
                 logger.experiment.flush()  # type: ignore[attr-defined]
@@ -122,12 +124,12 @@ class Saving(Checkpoint):
             if ranks.rank == 0:
                 folder.begin()
             trainer.save_checkpoint(folder.draft / MODEL, weights_only=False)
-            ranks.gather(None)
+            ranks.barrier()
             if kind == "step":
                 run.buffer.save(buffer_file(folder.draft, ranks.rank))
-            ranks.gather(None)
+            ranks.barrier()
             if ranks.rank == 0:
-                folder.finish(kind, steps, {"ranks": ranks.size, **facts})
+                folder.finish(kind, steps, {"ranks": ranks.size, **metadata})
                 folder.prune(run.config.checkpoint.keep)
         except OSError as error:
             folder.clear_leftovers()
@@ -139,7 +141,7 @@ class Saving(Checkpoint):
     def _restore(self, trainer: Trainer) -> bool:
         """Takes the newest checkpoint that is whole for every rank. False if there is none yet."""
         ranks = self._run.ranks
-        candidates = ranks.gather(self._folder.newest_first("step"))[0]
+        candidates = ranks.all_gather(self._folder.newest_first("step"))[0]
         for position, folder in enumerate(candidates):
             try:
                 self._load(trainer, folder)
@@ -150,14 +152,14 @@ class Saving(Checkpoint):
                 raise UsageError(f"The overrides change the buffer. {error}") from None
             except (ValueError, FileNotFoundError) as error:
                 fault = str(error)
-            faults = [found for found in ranks.gather(fault) if found]
+            faults = [found for found in ranks.all_gather(fault) if found]
             if ranks.rank == 0:
-                news = (
+                message = (
                     f"Passing over {folder.name}: {faults[0]}"
                     if faults
                     else f"Resuming from {folder}."
                 )
-                print(news, file=sys.stderr)
+                print(message, file=sys.stderr)
             if not faults:
                 for damaged in candidates[:position] if ranks.rank == 0 else []:
                     self._folder.set_aside(damaged)
@@ -184,13 +186,18 @@ class Saving(Checkpoint):
         n_step, gamma = run.buffer.n_step, run.buffer.gamma
         beta = getattr(run.buffer.sampler, "beta", None)
         run.buffer.restore(buffer_file(folder, run.ranks.rank))
-        run.buffer.n_step, run.buffer.gamma = n_step, gamma  # the config has the say
+        run.buffer.n_step, run.buffer.gamma = n_step, gamma  # the config overrides the snapshot
         if beta is not None:
             run.buffer.sampler.beta = beta
 
-        parts = (saved["optimizers"], saved["first_settings"], self._first_settings)
-        for optimizer, *given in zip(run.agent.optimizers(), *parts, strict=True):
-            _load_optimizer(optimizer, *given)
+        for optimizer, state, saved_settings, settings in zip(
+            run.agent.optimizers(),
+            saved["optimizers"],
+            saved["first_settings"],
+            self._first_settings,
+            strict=True,
+        ):
+            _load_optimizer(optimizer, state, saved_settings, settings)
         # trainer.max_time is what this process may take, so its timer starts afresh.
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if callback.state_key in model.get("callbacks", {}) and not isinstance(callback, Timer):
@@ -199,16 +206,20 @@ class Saving(Checkpoint):
         _set_random_state(saved["random_states"][run.ranks.rank], run.buffer.device)
 
 
-def _load_optimizer(optimizer: Any, state: Any, first_then: Any, first_now: Any) -> None:
-    before = [dict(group) for group in optimizer.param_groups]
+def _load_optimizer(optimizer: Any, state: Any, saved_settings: Any, settings: Any) -> None:
+    """The settings are each group's before any step: in the saved run, and in this one."""
+    fresh_groups = [dict(group) for group in optimizer.param_groups]
     optimizer.load_state_dict(state)
-    for group, own, then, now in zip(
-        optimizer.param_groups, before, first_then, first_now, strict=True
+    for group, fresh, old, new in zip(
+        optimizer.param_groups, fresh_groups, saved_settings, settings, strict=True
     ):
         # A schedule's values come back, but not over a setting that has been overridden since.
-        group.update({key: value for key, value in now.items() if value != then.get(key)})
+        group.update({key: value for key, value in new.items() if value != old.get(key)})
         # The agent may hold a tensor, such as a learning rate, that it changes in place.
-        group.update({k: v.copy_(group[k]) for k, v in own.items() if torch.is_tensor(v)})
+        for key, value in fresh.items():
+            if torch.is_tensor(value):
+                value.copy_(group[key])
+                group[key] = value
 
 
 def _settings(run: OffPolicy) -> list[list[dict[str, Any]]]:
@@ -223,10 +234,10 @@ def _settings(run: OffPolicy) -> list[list[dict[str, Any]]]:
 
 def _random_state(device: torch.device) -> dict[str, Any]:
     """In types that `torch.load` accepts without running code."""
-    kind, words, *rest = np.random.get_state()
+    algorithm, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
-        "numpy": (kind, np.asarray(words).tolist(), *rest),
+        "numpy": (algorithm, np.asarray(keys).tolist(), *rest),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
     }

@@ -45,8 +45,9 @@ def make_envs(config: EnvConfig, count: int, *, training: bool = False, **more: 
             "NormalizeObservation keeps statistics of its own in each environment, so evaluations "
             "and resumed runs would see other observations. Normalise in the network instead."
         )
-    shaping = (gym.RewardWrapper, gym.wrappers.NormalizeReward)
-    wrappers = [wrapper for wrapper in wrappers if training or not _is_kind(wrapper, shaping)]
+    if not training:
+        reward_wrappers = (gym.RewardWrapper, gym.wrappers.NormalizeReward)
+        wrappers = [wrapper for wrapper in wrappers if not _is_kind(wrapper, reward_wrappers)]
     options: dict[str, Any] = {"vectorization_mode": "vector_entry_point"}
     if config.vectorization != "native":
         if config.frame_stack > 1:
@@ -72,8 +73,8 @@ def make_envs(config: EnvConfig, count: int, *, training: bool = False, **more: 
 
 def find_spec(name: str) -> registration.EnvSpec:
     module, _, own_name = name.rpartition(":")
-    for package, (marks, extra) in _PLUGINS.items():
-        if module == package or any(mark in own_name for mark in marks):
+    for package, (markers, extra) in _PLUGINS.items():
+        if module == package or any(marker in own_name for marker in markers):
             try:
                 importlib.import_module(package)
             except ImportError as error:
@@ -81,9 +82,10 @@ def find_spec(name: str) -> registration.EnvSpec:
     try:
         if module:
             importlib.import_module(module)
-        space, game, version = registration.parse_env_id(own_name)
-        version = registration.find_highest_version(space, game) if version is None else version
-        return gym.spec(registration.get_env_id(space, game, version))
+        namespace, base_name, version = registration.parse_env_id(own_name)
+        if version is None:
+            version = registration.find_highest_version(namespace, base_name)
+        return gym.spec(registration.get_env_id(namespace, base_name, version))
     except (ImportError, gym.error.Error) as error:
         raise UsageError(
             f"env.id={name} is not an environment: {str(error).rstrip(' .')}\n"

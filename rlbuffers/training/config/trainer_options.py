@@ -19,7 +19,7 @@ from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import RanksStrategy
 
 # Settings of Lightning's that would silently do nothing here, and what does their job.
-_NOT_OURS = {
+_UNSUPPORTED = {
     "max_epochs": "total_steps",
     "min_epochs": "total_steps",
     "gradient_clip_val": "agent.max_grad_norm",
@@ -52,8 +52,10 @@ def trainer_options(config: RunConfig, folder: Path, stack: contextlib.ExitStack
     for key in given:
         if key not in known:
             raise typed.unknown_key(f"trainer.{key}", (f"trainer.{name}" for name in known))
-        if key in _NOT_OURS:
-            raise UsageError(f"trainer.{key} has no meaning in this trainer. Use {_NOT_OURS[key]}.")
+        if key in _UNSUPPORTED:
+            raise UsageError(
+                f"trainer.{key} has no meaning in this trainer. Use {_UNSUPPORTED[key]}."
+            )
     if str(given.get("precision", 32)) not in ("32", "32-true", "bf16", "bf16-mixed"):
         raise UsageError(
             f"trainer.precision={given['precision']} cannot be honoured, since agents step their "
@@ -74,14 +76,15 @@ def trainer_options(config: RunConfig, folder: Path, stack: contextlib.ExitStack
         if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)  # TensorBoard reads files by name, so a resume's needs a later second
         given["logger"] = TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
-    if "LOCAL_WORLD_SIZE" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun knows
+    if "LOCAL_WORLD_SIZE" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
+        # torchrun has started the processes already, so its counts override the config's.
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         given |= {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}
 
-    # Lightning's notes go to the logger of whichever of its two copies was imported last.
-    for notes in map(logging.getLogger, ("lightning.pytorch", "pytorch_lightning")):
-        stack.callback(notes.setLevel, notes.level)
-        notes.setLevel(logging.WARNING)
+    # Lightning's messages go to the logger of whichever of its two copies was imported last.
+    for logger in map(logging.getLogger, ("lightning.pytorch", "pytorch_lightning")):
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.WARNING)
     stack.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("ignore", "GPU available but not used|.*LeafSpec")
     fixed = {"max_epochs": 1, "log_every_n_steps": 1, "default_root_dir": folder}
@@ -95,5 +98,5 @@ def strategy_of(config: RunConfig) -> Any:
     one = devices == 1 or (isinstance(devices, list) and len(devices) == 1)
     alone = one and (config.trainer.get("num_nodes") or 1) == 1
     launched = "TORCHELASTIC_RUN_ID" in os.environ
-    patience = timedelta(seconds=max(config.rank_timeout, 60))  # for ranks that never arrive
-    return "auto" if alone and asked == "auto" and not launched else RanksStrategy(timeout=patience)
+    timeout = timedelta(seconds=max(config.rank_timeout, 60))  # for ranks that never arrive
+    return "auto" if alone and asked == "auto" and not launched else RanksStrategy(timeout=timeout)

@@ -41,13 +41,13 @@ def call(target: Any, path: str, /, *arguments: Any, **values: Any) -> Any:
 
 
 def checked_arguments(target: Any, node: Mapping[str, Any], path: str) -> dict[str, Any]:
-    hints, is_open = parameters(target)
+    hints, takes_any_keyword = parameters(target)
     values = {}
     for key, value in node.items():
         if key in ("_target_", "_partial_", "_convert_"):
             continue
         name = f"{path}.{key}" if path else key
-        if key not in hints and not is_open:
+        if key not in hints and not takes_any_keyword:
             raise unknown_key(name, (f"{path}.{known}".lstrip(".") for known in hints))
         values[key] = convert(value, hints.get(key, Any), name)
     return values

@@ -38,12 +38,13 @@ class Actor:
         on_gpu = device.type == "cuda"
 
         fields = {"obs": _batched(self._obs_nest, count), "is_first": Field((count,), "bool")}
-        self._inputs = Arena(fields, pin=on_gpu)
-        self._moved = self._inputs.to(device) if on_gpu else self._inputs
-        self._obs, self._is_first = self._moved["obs"], self._moved["is_first"]
-        # Raw views are safe here, since `wait` comes between each request and the next.
-        self._obs_arrays = [view.numpy() for view in self._leaves(self._inputs["obs"])]
-        self._is_first_array = self._inputs["is_first"].numpy()
+        self._host_inputs = Arena(fields, pin=on_gpu)
+        self._device_inputs = self._host_inputs.to(device) if on_gpu else self._host_inputs
+        self._obs, self._is_first = self._device_inputs["obs"], self._device_inputs["is_first"]
+        # No queued copy can be reading these when they are written, since `wait` comes between
+        # each request and the next.
+        self._obs_arrays = [view.numpy() for view in self._leaves(self._host_inputs["obs"])]
+        self._is_first_array = self._host_inputs["is_first"].numpy()
 
         fields = {"action": _batched(self._action_nest, count)}
         if report_state:
@@ -51,11 +52,11 @@ class Actor:
         outputs = Arena(fields, pin=on_gpu)
         self._actions = leaf_values(self._action_nest, outputs["action"], "action")
         self._action_arrays = [view.numpy() for view in self._actions]
-        self.given_state = outputs["state"] if report_state else None
+        self.input_state = outputs["state"] if report_state else None
 
         failure = not_capturable(f"{type(agent).__name__}.act")
         self._act = Captured(self._run, device, capture, failure)
-        self._done = torch.cuda.Event() if on_gpu else None
+        self._done_event = torch.cuda.Event() if on_gpu else None
 
     def reset(self) -> None:
         _copy_nest(self._state, self._initial_state(self._count, self._device))
@@ -66,21 +67,21 @@ class Actor:
             array[...] = value
         self._is_first_array[...] = is_first
         self._act()
-        if self._done is not None:
-            self._done.record()
+        if self._done_event is not None:
+            self._done_event.record()
 
     def wait(self) -> Any:
         """The actions as NumPy arrays. It does not wait for work queued after the request."""
-        if self._done is not None:
-            self._done.synchronize()
+        if self._done_event is not None:
+            self._done_event.synchronize()
         return filled(self._action_nest, (array.copy() for array in self._action_arrays))
 
     @torch.no_grad()
     def _run(self) -> None:
-        if self._moved is not self._inputs:
-            self._moved.block.copy_(self._inputs.block, non_blocking=True)
-        if self.given_state is not None:
-            _copy_nest(self.given_state, self._state)
+        if self._device_inputs is not self._host_inputs:
+            self._device_inputs.block.copy_(self._host_inputs.block, non_blocking=True)
+        if self.input_state is not None:
+            _copy_nest(self.input_state, self._state)
         result = self._agent.act(self._obs, self._state, self._is_first, self._explore)
         if not isinstance(result, tuple) or len(result) != 2:
             raise ValueError("act must return (action, state), with None where there is no state.")
@@ -91,7 +92,7 @@ class Actor:
                 raise ValueError(
                     f"act must return a tensor of shape {tuple(target.shape)}, not {got}."
                 )
-            target.copy_(part, non_blocking=self._done is not None)
+            target.copy_(part, non_blocking=self._done_event is not None)
         if self._state is not None:
             _copy_nest(self._state, result[1])
 

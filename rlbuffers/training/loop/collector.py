@@ -14,7 +14,7 @@ class Progress:
     env_steps: int = 0
     updates: int = 0
     seconds: float = 0.0
-    eval_return: float | None = None  # of the latest evaluation along the way
+    eval_return: float | None = None  # of the latest periodic evaluation
 
 
 @dataclass

@@ -41,28 +41,31 @@ class Evaluator:
         rollout, actor = self._rollout, self._actor
         rollout.reset(seed)
         actor.reset()
-        # Each environment owes a fixed number. Taking the first to end would favour short ones.
-        owed = np.bincount(np.arange(episodes) % rollout.envs.num_envs).tolist()
-        returns, quiet, steps = list[float](), 0, 0
+        # Each environment plays a fixed number of episodes. Taking the first episodes to end, from
+        # whichever environment, would favour short ones.
+        remaining = np.bincount(np.arange(episodes) % rollout.envs.num_envs).tolist()
+        returns, steps_without_result, steps = list[float](), 0, 0
         while len(returns) < episodes:
             if on_step:
                 on_step(rollout)
             actor.request(rollout.obs, rollout.is_first)
             ended = rollout.step(actor.wait())
-            quiet, steps = quiet + 1, steps + 1
-            if quiet >= self._max_steps:
-                ended = self._cut_short(ended, owed, seed + steps)
+            steps_without_result, steps = steps_without_result + 1, steps + 1
+            if steps_without_result >= self._max_steps:
+                ended = self._truncate(ended, remaining, seed + steps)
             for episode in ended:
-                if episode.env < len(owed) and owed[episode.env]:
-                    owed[episode.env] -= 1
+                if episode.env < len(remaining) and remaining[episode.env]:
+                    remaining[episode.env] -= 1
                     returns.append(episode.total_reward)
-                    quiet = 0
+                    steps_without_result = 0
         return returns
 
-    def _cut_short(self, ended: list[Episode], owed: list[int], seed: int) -> list[Episode]:
+    def _truncate(self, ended: list[Episode], remaining: list[int], seed: int) -> list[Episode]:
         done = {episode.env for episode in ended}
-        stuck = [self._rollout.unfinished(env) for env in range(len(owed)) if env not in done]
-        if any(owed[episode.env] for episode in stuck):
+        unfinished = [
+            self._rollout.unfinished(env) for env in range(len(remaining)) if env not in done
+        ]
+        if any(remaining[episode.env] for episode in unfinished):
             warnings.warn(
                 f"An evaluation episode was cut off after {self._max_steps:,} steps. Give the "
                 f"environment a time limit, or raise eval.max_episode_steps.",
@@ -70,4 +73,4 @@ class Evaluator:
                 stacklevel=1,
             )
         self._rollout.reset(seed)
-        return ended + stuck
+        return ended + unfinished

@@ -20,14 +20,14 @@ class Learner:
         self._agent, self._buffer, self._batch_size = agent, buffer, batch_size
         # Host storage works on the CPU, so its calls stay outside, and the graph reads a copy.
         self._samples_eagerly = capture and buffer.storage == "host"
-        self._batch: Batch | None = None
-        learn = self._learn_from_copy if self._samples_eagerly else self._draw_and_learn
+        self._static_batch: Batch | None = None
+        learn = self._learn_from_static_batch if self._samples_eagerly else self._sample_and_learn
         failure = not_capturable(f"{type(agent).__name__}.update")
         self._step: Captured[Any] = Captured(learn, buffer.device, capture, failure)
         self._names: list[str] = []
         self._sums: Tensor | None = None
         self._updates = 0
-        self._absences: Counter[str] = Counter()  # updates that did not return this scalar
+        self._missing_counts: Counter[str] = Counter()  # updates that did not return a scalar
 
     @property
     def captured(self) -> bool:
@@ -39,31 +39,30 @@ class Learner:
         if not self._samples_eagerly:
             self._step()
             return
-        batch = self._draw()
-        if self._batch is None:
-            self._batch = pytree.tree_map(torch.clone, batch)
+        batch = self._sample()
+        if self._static_batch is None:
+            self._static_batch = pytree.tree_map(torch.clone, batch)
         else:
             for name, field in batch.items():
-                if isinstance(field, Tensor):  # much quicker than a walk
-                    self._batch[name].copy_(field)
+                if isinstance(field, Tensor):  # much quicker than tree_map
+                    self._static_batch[name].copy_(field)
                 else:
-                    pytree.tree_map(Tensor.copy_, self._batch[name], field)
-        self._prioritize(batch.key, self._step())
+                    pytree.tree_map(Tensor.copy_, self._static_batch[name], field)
+        self._update_priorities(batch.key, self._step())
 
     def mean_losses(self) -> dict[str, float]:
         """The means of the agent's scalars since the last call. It waits for the GPU."""
         if self._sums is None or not self._updates:
             return {}
-        counts = [self._updates - self._absences[name] for name in self._names]
+        counts = [self._updates - self._missing_counts[name] for name in self._names]
         sums = self._sums.tolist()
         self._sums.zero_()
-        self._absences.clear()
+        self._missing_counts.clear()
         self._updates = 0
-        return {
-            n: s / count for n, s, count in zip(self._names, sums, counts, strict=True) if count
-        }
+        columns = zip(self._names, sums, counts, strict=True)
+        return {name: total / count for name, total, count in columns if count}
 
-    def _draw(self) -> Batch:
+    def _sample(self) -> Batch:
         length = self._agent.sequence_length
         if length is None:
             batch = self._buffer.sample(self._batch_size)
@@ -74,13 +73,13 @@ class Learner:
             batch.weight /= batch.weight.max()
         return batch
 
-    def _draw_and_learn(self) -> None:
-        batch = self._draw()
-        self._prioritize(batch.key, self._learn(batch))
+    def _sample_and_learn(self) -> None:
+        batch = self._sample()
+        self._update_priorities(batch.key, self._learn(batch))
 
-    def _learn_from_copy(self) -> Tensor | None:
-        assert self._batch is not None
-        return self._learn(Batch(dict(self._batch)))  # the agent may assign to its batch
+    def _learn_from_static_batch(self) -> Tensor | None:
+        assert self._static_batch is not None
+        return self._learn(Batch(dict(self._static_batch)))  # the agent may assign to its batch
 
     def _learn(self, batch: Batch) -> Tensor | None:
         """Returns `td_error`."""
@@ -90,32 +89,33 @@ class Learner:
         ):
             raise ValueError(f"update must return a dict of tensors, but returned {outputs!r}.")
         scalars = {name: value for name, value in outputs.items() if value.dim() == 0}
-        self._add_up(scalars)
-        error = outputs.get("td_error")
-        return None if error is None else error.detach()
+        self._accumulate(scalars)
+        td_error = outputs.get("td_error")
+        return None if td_error is None else td_error.detach()
 
     @torch.no_grad()
-    def _add_up(self, scalars: dict[str, Tensor]) -> None:
-        # Sums on the device cost two small kernels, and a value that is not finite stays in them.
+    def _accumulate(self, scalars: dict[str, Tensor]) -> None:
+        # Summing on the device needs no wait, and a NaN or an infinity stays in the sum until
+        # `mean_losses` reads it.
         if list(scalars) == self._names and self._sums is not None:
             self._sums += torch.stack(list(scalars.values()))
             return
-        self._absences.update(name for name in self._names if name not in scalars)
+        self._missing_counts.update(name for name in self._names if name not in scalars)
         for name, value in scalars.items():  # the first update, or one with other names
             if name not in self._names:
                 self._names.append(name)
-                self._absences[name] = self._updates - 1
+                self._missing_counts[name] = self._updates - 1
                 zero = value.new_zeros(1, dtype=torch.float32)
                 self._sums = zero if self._sums is None else torch.cat([self._sums, zero])
             assert self._sums is not None
             self._sums[self._names.index(name)] += value
 
-    def _prioritize(self, keys: Tensor, error: Tensor | None) -> None:
+    def _update_priorities(self, keys: Tensor, td_error: Tensor | None) -> None:
         if self._buffer.sampler is None:
             return
-        if error is None:
+        if td_error is None:
             raise ValueError(
                 f"A prioritised buffer needs td_error from {type(self._agent).__name__}.update. "
                 f"Return it, or use buffer/sampler=uniform."
             )
-        self._buffer.update_priorities(keys if keys.dim() == 1 else keys[:, 0], error)
+        self._buffer.update_priorities(keys if keys.dim() == 1 else keys[:, 0], td_error)

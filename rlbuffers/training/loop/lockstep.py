@@ -76,7 +76,7 @@ class Lockstep:
             raise RunFailed(f"{config.env.id} crashed at step {steps:,}: {error!r}") from error
         times.append(perf_counter())
 
-        extras = {} if actor.given_state is None else {"state": actor.given_state}
+        extras = {} if actor.input_state is None else {"state": actor.input_state}
         try:
             rollout.add_to(self._buffer, **extras)
         except ValueError as error:
@@ -90,6 +90,7 @@ class Lockstep:
             stretch.seconds[phase] += end - start
 
     def _updates_by(self, env_steps: int) -> int:
-        """A function of the step alone, so that ranks and resumed runs agree on it."""
-        learning = max(env_steps - self._config.learning_starts, 0) / self._world_size
-        return math.floor(learning * self._config.replay_ratio + 1e-9)
+        """How many updates are due by that step. It depends on nothing else, so that ranks and
+        resumed runs agree on it."""
+        learning_steps = max(env_steps - self._config.learning_starts, 0) / self._world_size
+        return math.floor(learning_steps * self._config.replay_ratio + 1e-9)

@@ -22,7 +22,7 @@ from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import RunFailed
 from rlbuffers.training.loop.collector import Collector, Progress, Stretch
 from rlbuffers.training.loop.learner import Learner
-from rlbuffers.training.ranks import Ranks, RanksStrategy, average_gradients, share_weights
+from rlbuffers.training.ranks import Ranks, RanksStrategy, average_gradients, broadcast_weights
 
 
 class OffPolicy(LightningModule):
@@ -42,7 +42,7 @@ class OffPolicy(LightningModule):
         self.capture, self.progress = capture, Progress()
         self.learner, self.collector = learner, collector
         self.stop_signal = 0
-        self._first_beta = getattr(buffer.sampler, "beta", None)
+        self._initial_beta = getattr(buffer.sampler, "beta", None)
         self._started = perf_counter()
 
     @property
@@ -56,7 +56,7 @@ class OffPolicy(LightningModule):
         steps = self.progress.env_steps
         return interval is not None and steps // interval > self.stretch.first_step // interval
 
-    def tick(self) -> float:
+    def update_seconds(self) -> float:
         """Brings the training time up to date, and returns it."""
         self.progress.seconds = perf_counter() - self._started
         return self.progress.seconds
@@ -70,7 +70,7 @@ class OffPolicy(LightningModule):
 
     def setup(self, stage: str) -> None:
         if isinstance(self.trainer.strategy, RanksStrategy):
-            share_weights(self.agent)
+            broadcast_weights(self.agent)
             average_gradients(self.agent.optimizers())
 
     def on_train_start(self) -> None:
@@ -86,11 +86,10 @@ class OffPolicy(LightningModule):
         self.stretch = Stretch(progress.env_steps)
         intervals = (config.log_every, config.eval.every, config.checkpoint.every_steps)
         end = min(config.total_steps, *((progress.env_steps // n + 1) * n for n in intervals if n))
-        if self._first_beta is not None and config.final_beta is not None:
-            share = progress.env_steps / config.total_steps
-            self.buffer.sampler.beta = self._first_beta + share * (
-                config.final_beta - self._first_beta
-            )
+        if self._initial_beta is not None and config.final_beta is not None:
+            fraction = progress.env_steps / config.total_steps
+            change = config.final_beta - self._initial_beta
+            self.buffer.sampler.beta = self._initial_beta + fraction * change
         try:
             # Ranks must take equal numbers of steps, so they heed signals only between stretches.
             while progress.env_steps < end and not (self.stop_signal and self.ranks.size == 1):
@@ -101,14 +100,15 @@ class OffPolicy(LightningModule):
                 raise
         self._check_health()
         self.optimizers().step()  # type: ignore[union-attr]
-        self.tick()
+        self.update_seconds()
 
     def _check_health(self) -> None:
         """A bad loss is often the cause of whatever else went wrong, so it is looked for first."""
         start = perf_counter()
         self.stretch.losses = self.learner.mean_losses()
         self.stretch.seconds["wait"] += perf_counter() - start
-        if bad := [f"{n} is {v}" for n, v in self.stretch.losses.items() if not math.isfinite(v)]:
+        losses = self.stretch.losses.items()
+        if bad := [f"{name} is {value}" for name, value in losses if not math.isfinite(value)]:
             raise RunFailed(
                 f"At step {self.progress.env_steps:,}, {', '.join(bad)}. All was finite at step "
                 f"{self.stretch.first_step:,}, and no checkpoint was written since."
