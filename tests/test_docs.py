@@ -9,6 +9,8 @@ import yaml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Other pages have rows of the same names, such as the buffer's `seed`, that mean something else.
+SETTINGS_PAGES = [ROOT / "docs" / "training.md", ROOT / "docs" / "resuming.md"]
 CONFIGS = ROOT / "configs"
 # The trainer's settings are Lightning's own, and its manual explains them.
 CONFIG_FILES = sorted(file for file in CONFIGS.rglob("*.yaml") if file.parent.name != "trainer")
@@ -57,7 +59,7 @@ def table_rows():
     has nothing after its first cell explains nothing, and is left out.
     """
     rows = defaultdict(set)
-    text = "\n".join(page.read_text() for page in PAGES)
+    text = "\n".join(page.read_text() for page in SETTINGS_PAGES)
     for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
         heading, _, *lines = table.splitlines()
         prefix = "".join(re.findall(r"^\| `(\w+[.=])` \|", heading))
