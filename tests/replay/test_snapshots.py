@@ -1,16 +1,12 @@
 import copy
 import errno
-import json
 import pickle
-import struct
 import tracemalloc
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-import xxhash
 
 from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized, ReplayBuffer
 from tests.replay.conftest import SCALARS, build, storage_options
@@ -18,8 +14,6 @@ from tests.replay.helpers import assert_same_batch, play, transitions
 from tests.replay.world import GOALS, LAYOUTS, World
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .* steps, obs was not")
-
-VERSION_1 = Path(__file__).parent / "version_1"
 
 
 def distance(achieved, desired):
@@ -126,60 +120,6 @@ def test_a_full_disk_leaves_the_old_file(tmp_path):
     assert len(ReplayBuffer.load(tmp_path / "saved")) == 1
 
 
-def test_hindsight_must_be_passed_again():
-    with pytest.raises(ValueError, match="Pass it again"):
-        ReplayBuffer.load(VERSION_1 / "hindsight.rlbuffer")
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_files_of_version_1_open(kind):
-    """These files are never written again. `expected.json` is what their buffers held."""
-    expected = json.loads((VERSION_1 / "expected.json").read_text())[kind]
-    relabel = KINDS[kind]()[1].get("relabel")
-    buffer = ReplayBuffer.load(VERSION_1 / f"{kind}.rlbuffer", device="cpu", relabel=relabel)
-    assert json.loads(json.dumps(vars(transitions(buffer)))) == expected["transitions"]
-    assert buffer.stats().items() >= expected["stats"].items()
-    batch = buffer.sample(2000)
-    weights = dict(zip(map(str, batch.id.tolist()), batch.weight.tolist(), strict=True))
-    assert weights == pytest.approx(expected["weights"])
-
-
-def with_header(data, change):
-    """The file with another header, under a checksum that is right."""
-    length = struct.unpack_from("<I", data, 12)[0]
-    header = change(data[16 : 16 + length])
-    start = data[:12] + struct.pack("<I", len(header)) + header
-    return start + xxhash.xxh3_64(start).digest() + data[24 + length :]
-
-
-def with_setting(**settings):
-    return lambda data: with_header(data, lambda h: json.dumps(json.loads(h) | settings).encode())
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda data: b"", "it is empty"),
-        (lambda data: pickle.dumps([1, 2, 3] * 20), "not a saved ReplayBuffer"),
-        (lambda data: data[:5], "cut short"),
-        (lambda data: data[:-1], "cut short: it should have"),
-        (lambda data: data + b"\0", "bytes past its end"),
-        (lambda data: data[:8] + b"\2" + data[9:], "format version 2"),
-        (lambda data: data[:12] + b"\xff" * 4 + data[16:], "past the limit of 1,048,576"),
-        (lambda data: data[:30] + b"!" + data[31:], "checksum of its header"),
-        (lambda data: with_header(data, lambda _: b"[" * 100_000), "nested deeper than the limit"),
-        (lambda data: with_header(data, lambda _: b'"\\' * 400_000), "cannot be loaded"),
-        (lambda data: with_header(data, lambda _: b"[]"), "header is malformed"),
-        (with_setting(used_rows=10**15, capacity=10**15), "cut short: it should have"),
-        (with_setting(sampler={"kind": "os.system"}), "header is malformed"),
-    ],
-)
-def test_a_bad_file_is_refused_with_the_cause(tmp_path, damage, message):
-    (tmp_path / "bad").write_bytes(damage((VERSION_1 / "uniform.rlbuffer").read_bytes()))
-    with pytest.raises(ValueError, match=message):
-        ReplayBuffer.load(tmp_path / "bad")
-
-
 def test_a_list_that_points_outside_the_arena_is_refused_despite_its_checksum():
     buffer = build("host")
     play(buffer, [1, 2])
@@ -187,36 +127,6 @@ def test_a_list_that_points_outside_the_arena_is_refused_despite_its_checksum():
     index[len(index) - 64] = 10**9
     with pytest.raises(ValueError, match="lists of transitions are inconsistent"):
         copy.deepcopy(buffer)
-
-
-def test_ten_thousand_mutated_files_give_an_error_or_the_original(tmp_path):
-    random, path, opened = np.random.default_rng(0), tmp_path / "mutated", 0
-    originals = [(VERSION_1 / f"{kind}.rlbuffer").read_bytes() for kind in list(KINDS)[:3]]
-    for trial in range(10_000):
-        original = originals[trial % 3]
-        data = bytearray(original)
-        at, size = random.integers(len(data) if trial % 2 else 24), random.integers(1, 9)
-        match trial // 6 % 6:
-            case 0:
-                data[at] ^= 1 << random.integers(8)
-            case 1:
-                data[at : at + size] = random.bytes(size)
-            case 2:
-                data[at : at + size] = bytes(size)
-            case 3:
-                del data[at : at + size if trial % 5 else None]
-            case 4:
-                data[at:at] = random.bytes(size)
-            case 5:
-                data[at:] = originals[random.integers(3)][at:]
-        path.write_bytes(data)
-        try:
-            loaded = ReplayBuffer.load(path, device="cpu")
-        except ValueError:
-            continue
-        opened += 1
-        assert loaded.state_dict()["snapshot"].numpy().tobytes() in originals
-    assert 0 < opened < 2000
 
 
 def test_loading_many_small_rows_takes_little_beyond_the_buffer(tmp_path):

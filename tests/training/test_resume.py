@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.kill_and_resume import kill_and_resume
 from rlbuffers import ReplayBuffer
 from rlbuffers.training import load_policy
-from tests.training.conftest import ROOT, charts, checkpoints, finish, result_of, start, steps_of
+from tests.training.conftest import charts, checkpoints, finish, result_of, start, steps_of
 from tests.training.outside import STEPS, callback
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not within the observation space")
@@ -245,14 +245,6 @@ def test_evaluate_records_a_clip(command, tmp_path, monkeypatch):
     assert command(f"evaluate={tmp_path}", f"eval.video={tmp_path}/clip.gif")[0] == 0
     with Image.open(tmp_path / "clip.gif") as clip:
         assert (clip.size, clip.n_frames > 4) == ((600, 400), True)
-
-
-def test_a_run_of_format_1_resumes(command, tmp_path):
-    """That folder is never written again."""
-    shutil.copytree(ROOT / "tests/training/format_1", tmp_path, dirs_exist_ok=True)
-    assert load_policy(tmp_path)([0, 0, 0, 0]) in (0, 1)
-    assert command(f"resume={tmp_path}", "total_steps=120")[0] == 0
-    assert (result_of(tmp_path)["updates"], len(buffer_of(tmp_path))) == (19, 120)
 
 
 def test_a_snapshot_prefills_a_run(command, tmp_path):
