@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 
 from rlbuffers import Hindsight, ReplayBuffer
 from rlbuffers.training import load_policy
-from tests.released.conftest import HERE, train_py
+from tests.released.conftest import HERE
+from tests.released.user_code import train_py
 
 VERSION_1 = HERE / "version_1"
 KINDS = ["uniform", "prioritized", "loss_adjusted", "hindsight"]
