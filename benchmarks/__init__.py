@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios to peers in one run. Each module runs with `python -m`."""
+"""Speed and memory, as ratios to peers in one run. `python -m benchmarks` runs the suite."""

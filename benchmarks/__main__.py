@@ -17,9 +17,10 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU then leave
 
 import torch
 
-from benchmarks import adding, charts, report, sampling, training, workloads
-from benchmarks.processes import isolated
-from benchmarks.timing import machine
+from benchmarks import adding, sampling, training
+from benchmarks.harness import charts, report, workloads
+from benchmarks.harness.processes import isolated
+from benchmarks.harness.timing import machine
 from rlbuffers.files import replacing
 
 

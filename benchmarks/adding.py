@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import peers, workloads
-from benchmarks.timing import Figure, race
-from benchmarks.workloads import EPISODE, Workload
+from benchmarks.harness import peers, workloads
+from benchmarks.harness.timing import Figure, race
+from benchmarks.harness.workloads import EPISODE, Workload
 from rlbuffers import ReplayBuffer
 
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.timing import machine, memory_bytes, print_table
-from benchmarks.workloads import workload
+from benchmarks.harness.timing import machine, memory_bytes, print_table
+from benchmarks.harness.workloads import workload
 from rlbuffers import ReplayBuffer
 
 

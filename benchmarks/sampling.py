@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import peers, workloads
-from benchmarks.peers import Mode
-from benchmarks.timing import Figure, captured, race
-from benchmarks.workloads import Workload
+from benchmarks.harness import peers, workloads
+from benchmarks.harness.peers import Mode
+from benchmarks.harness.timing import Figure, captured, race
+from benchmarks.harness.workloads import Workload
 from rlbuffers import Prioritized, ReplayBuffer
 from rlbuffers.memory.free import require_free
 
@@ -99,7 +99,7 @@ def _filled(makers: dict[Any, Any], *arguments: Any) -> dict[Any, dict[str, Any]
 
 
 def _floors(load: Workload, buffer: ReplayBuffer, size: int) -> dict[str, Callable[[], Any]]:
-    from benchmarks.floors import bare_gather, plain_copy  # loads Triton
+    from benchmarks.harness.floors import bare_gather, plain_copy  # loads Triton
 
     gather = bare_gather(buffer._storage.arena, size, load.bus_bytes(1), GPU)
     calls = {"bare gather": gather, "bare gather, captured": captured(gather)}

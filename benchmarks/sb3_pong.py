@@ -11,8 +11,8 @@ from typing import Any
 
 from stable_baselines3 import DQN
 
+from benchmarks.harness.timing import machine, memory_bytes, print_table
 from benchmarks.sb3_agents import Pong
-from benchmarks.timing import machine, memory_bytes, print_table
 from rlbuffers.adapters.sb3 import ArenaReplayBuffer
 
 ENVS = 32

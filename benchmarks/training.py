@@ -15,8 +15,8 @@ from omegaconf import DictConfig
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from benchmarks import sb3_agents
-from benchmarks.processes import isolated
-from benchmarks.timing import Figure
+from benchmarks.harness.processes import isolated
+from benchmarks.harness.timing import Figure
 from rlbuffers.training import train
 
 _QUIET = ["trainer.enable_progress_bar=false"]

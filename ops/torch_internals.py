@@ -64,6 +64,7 @@ current_device = _find("torch:_C._cuda_getDevice", torch.cuda.current_device)
 current_raw_stream = _find(
     "torch:_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
 )
+cuda_synchronize = _find("torch:_C._cuda_synchronize", torch.cuda.synchronize)
 has_cuda_context = _find(
     "torch:_C._cuda_hasPrimaryContext",
     lambda gpu: gpu == torch.cuda.current_device() or torch.cuda.memory_reserved(gpu) > 0,

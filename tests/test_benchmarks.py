@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import charts, report, targets, workloads
-from benchmarks.timing import Figure
+from benchmarks.harness import charts, report, targets, workloads
+from benchmarks.harness.timing import Figure
 
 
 def record(kind, figures, **more):

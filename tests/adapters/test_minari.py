@@ -12,8 +12,8 @@ from minari.data_collector import EpisodeBuffer
 from rlbuffers import ReplayBuffer
 from rlbuffers.adapters.minari import from_minari, to_minari
 from rlbuffers.training import train
-from tests.replay.reference import same
-from tests.replay.world import stacked
+from tests.replay.support.reference import same
+from tests.replay.support.world import stacked
 from tests.training.conftest import compose
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

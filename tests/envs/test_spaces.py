@@ -9,9 +9,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rlbuffers import Field, ReplayBuffer
 from tests.replay.conftest import storage_options
-from tests.replay.helpers import transitions
-from tests.replay.reference import same
-from tests.replay.world import on_host, row
+from tests.replay.support.helpers import transitions
+from tests.replay.support.reference import same
+from tests.replay.support.world import on_host, row
 
 
 class Counting(gym.Env):

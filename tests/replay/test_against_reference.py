@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from rlbuffers import Hindsight, LossAdjusted, Prioritized
-from tests.replay.helpers import assert_same_batch
-from tests.replay.reference import same, zeros_like
-from tests.replay.world import GOALS, LAYOUTS, World, assert_matches, on_host, row, stacked
+from tests.replay.support.helpers import assert_same_batch
+from tests.replay.support.reference import same, zeros_like
+from tests.replay.support.world import GOALS, LAYOUTS, World, assert_matches, on_host, row, stacked
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .* steps, obs was not")
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rlbuffers import Batch, Field
-from tests.replay.helpers import assert_same_batch
+from tests.replay.support.helpers import assert_same_batch
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import torch
 
 from rlbuffers import Field, ReplayBuffer
 from tests.replay.conftest import SCALARS, build
-from tests.replay.helpers import play
+from tests.replay.support.helpers import play
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,7 +31,7 @@ def test_importing_loads_no_trainer_no_compiler_and_no_cuda():
 
 
 def test_every_kernel_compiles_for_sm90():
-    built = set(python("-m", "tests.replay.compile_for_sm90").split())
+    built = set(python("-m", "tests.replay.support.compile_for_sm90").split())
     plans = {"_plan_transitions", "_plan_sequences"}
     assert built == {*plans, "_gather", "_write_journal", "_rewrite", "_set_priorities"}
 

@@ -17,8 +17,8 @@ from rlbuffers.memory.pinning import PinningError
 from rlbuffers.ops import check
 from tests.gpu_tools import capture, keep_busy, profiled, resident_bytes
 from tests.replay.conftest import SCALARS, build
-from tests.replay.helpers import assert_same_batch, play
-from tests.replay.world import GOALS, LAYOUTS, World
+from tests.replay.support.helpers import assert_same_batch, play
+from tests.replay.support.world import GOALS, LAYOUTS, World
 
 pytestmark = pytest.mark.gpu
 
@@ -215,7 +215,7 @@ def test_compute_sanitizer_finds_nothing():
         "--error-exitcode=9",
         sys.executable,
         "-m",
-        "tests.replay.exercise",
+        "tests.replay.support.exercise",
     ]
     with mock.patch.dict("os.environ", PYTORCH_NO_CUDA_MEMORY_CACHING="1"):  # exact bounds
         done = subprocess.run(

@@ -11,7 +11,7 @@ from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized
 from rlbuffers.ops import check
 from rlbuffers.replay.layout import tree
 from tests.replay.conftest import SCALARS
-from tests.replay.helpers import as_lists, chi_square_p, play, transitions
+from tests.replay.support.helpers import as_lists, chi_square_p, play, transitions
 
 
 def assert_shares(values, shares):

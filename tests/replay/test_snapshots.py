@@ -10,8 +10,8 @@ import torch
 
 from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized, ReplayBuffer
 from tests.replay.conftest import SCALARS, build, storage_options
-from tests.replay.helpers import assert_same_batch, play, transitions
-from tests.replay.world import GOALS, LAYOUTS, World
+from tests.replay.support.helpers import assert_same_batch, play, transitions
+from tests.replay.support.world import GOALS, LAYOUTS, World
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .* steps, obs was not")
 

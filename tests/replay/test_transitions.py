@@ -9,7 +9,13 @@ import torch
 
 from rlbuffers import Field, Prioritized, ReplayBuffer
 from tests.replay.conftest import SCALARS, storage_options
-from tests.replay.helpers import as_lists, assert_same_batch, chi_square_p, play, transitions
+from tests.replay.support.helpers import (
+    as_lists,
+    assert_same_batch,
+    chi_square_p,
+    play,
+    transitions,
+)
 
 FRAMES = {**SCALARS, "obs": Field((3,), "uint8", stack=3)}
 

@@ -13,7 +13,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from benchmarks.workloads import EPISODE, Workload
+from benchmarks.harness.workloads import EPISODE, Workload
 
 Mode = Callable[[int, torch.device], tuple[Tensor, ...]]
 

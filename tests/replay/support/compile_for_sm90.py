@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rlbuffers.ops.launch import Launcher
-from tests.replay.exercise import exercise
+from tests.replay.support.exercise import exercise
 
 
 def compile_only(self, programs, *arguments):

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from rlbuffers import Field
 from tests.replay.conftest import build
-from tests.replay.reference import Reference, same
+from tests.replay.support.reference import Reference, same
 
 ID = Field((), "int64")
 LAYOUTS = {

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks import targets
-from benchmarks.targets import TIMES, Record
-from benchmarks.timing import Figure, table
+from benchmarks.harness import targets
+from benchmarks.harness.targets import TIMES, Record
+from benchmarks.harness.timing import Figure, table
 
 _TITLES = {
     "pinned": "Sampling from the host to the GPU, in microseconds",

@@ -5,7 +5,7 @@ import torch
 
 from rlbuffers import Field, Hindsight, Prioritized
 from tests.replay.conftest import build
-from tests.replay.world import GOALS, LAYOUTS, World
+from tests.replay.support.world import GOALS, LAYOUTS, World
 
 
 def exercise(storage):

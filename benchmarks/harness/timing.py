@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rlbuffers.ops.torch_internals import cuda_synchronize
+
 
 class Figure(NamedTuple):
     """A median, and half the distance between the quartiles."""
@@ -35,8 +37,7 @@ def race(
 
     They take turns, so that a slow spell of the machine falls on all of them.
     """
-    # torch.cuda.synchronize spends longer in Python than the quickest calls take.
-    wait = torch._C._cuda_synchronize if torch.cuda.is_initialized() else lambda: None
+    wait = cuda_synchronize if torch.cuda.is_initialized() else lambda: None
     times: dict[Any, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():

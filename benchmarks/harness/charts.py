@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.targets import TIMES, Record, fastest_peer
+from benchmarks.harness.targets import TIMES, Record, fastest_peer
 
 _PANELS = {
     "pinned": "From pinned memory to the GPU",

@@ -1,0 +1,1 @@
+"""What the benchmarks share: workloads, peers, timing, and the report."""
