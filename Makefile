@@ -2,10 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint wheel-check
+.PHONY: train quick test lint wheel-check
 
 train: .venv/.train
 	$(BIN)/python train.py $(ARGS)
+
+QUICK := tests/replay tests/memory tests/agents tests/graphs \
+	tests/released/test_formats.py tests/released/test_objects.py
+SLOW := interpreted or sm90 or trial or ten_thousand or dataloader or many_small_rows
+
+quick: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not gpu" -k "not ($(SLOW))" $(QUICK) $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
@@ -14,6 +21,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 wheel-check: .venv/.dev
 	.ci/install-check $(BIN)/python

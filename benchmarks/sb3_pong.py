@@ -24,9 +24,15 @@ def filled(rows: int, **options: Any) -> tuple[DQN, float]:
     envs.reset()
     before = memory_bytes()
     model = DQN(
-        "CnnPolicy", envs, buffer_size=rows, learning_starts=rows, train_freq=1, gradient_steps=4,
-        seed=0, **options,
-    )  # fmt: skip
+        "CnnPolicy",
+        envs,
+        buffer_size=rows,
+        learning_starts=rows,
+        train_freq=1,
+        gradient_steps=4,
+        seed=0,
+        **options,
+    )
     model.learn(rows)
     assert model.replay_buffer is not None
     return model, (memory_bytes() - before) / (model.replay_buffer.size() * ENVS)

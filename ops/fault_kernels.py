@@ -5,19 +5,19 @@ import triton.language as tl
 
 
 @triton.jit
-def claim(record: tl.tensor, site: tl.tensor) -> tl.tensor:
+def claim(record_ptr: tl.tensor, site: tl.tensor) -> tl.tensor:
     """Whether this program is the one to fill the record. It crosses the bus: call it on a fault.
 
     Atomics on mapped host memory are atomic among one device's threads, and each device has
     records of its own.
     """
     empty = tl.zeros((), tl.int64)
-    return tl.atomic_cas(record, empty, empty + site) == 0
+    return tl.atomic_cas(record_ptr, empty, empty + site) == 0
 
 
 @triton.jit
-def report(record: tl.tensor, position: tl.tensor, value: tl.tensor, detail: tl.tensor) -> None:
+def report(record_ptr: tl.tensor, position: tl.tensor, value: tl.tensor, detail: tl.tensor) -> None:
     """Fills a claimed record with three integer scalars."""
-    tl.store(record + 1, position)
-    tl.store(record + 2, value)
-    tl.store(record + 3, detail)
+    tl.store(record_ptr + 1, position)
+    tl.store(record_ptr + 2, value)
+    tl.store(record_ptr + 3, detail)

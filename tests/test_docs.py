@@ -91,9 +91,7 @@ def name_of(file):
 
 
 @pytest.mark.parametrize("file", CONFIG_FILES, ids=name_of)
-def test_every_setting_is_explained_in_its_own_row_or_that_of_its_group(file, request):
-    if file.stem in ("prioritized", "loss_adjusted", "hindsight"):
-        request.applymarker(pytest.mark.xfail(reason="training.md lacks these keys", strict=True))
+def test_every_setting_is_explained_in_its_own_row_or_that_of_its_group(file):
     rows, missing = table_rows(), []
     for setting in settings_of(file):
         group, _, key = setting.rpartition(".")

@@ -11,10 +11,10 @@ from rlbuffers.ops.launch import Launcher, kernel, programs_for, tile_shape
 
 @kernel()
 def _gather(
-    arena: tl.tensor,
-    out: tl.tensor,
-    picked: tl.tensor,
-    seed: tl.tensor,
+    arena_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    picked_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
     step: tl.int64,
     rows: tl.int64,
     slots: tl.int64,
@@ -23,19 +23,20 @@ def _gather(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
+    """out[slot] = WORDS words from a random row. With step 0, `picked` gets the rows."""
     CHUNKS: tl.constexpr = (WORDS + TILE_COLUMNS - 1) // TILE_COLUMNS
     program = tl.program_id(0).to(tl.int64)
     slot = program // CHUNKS * TILE_ROWS + tl.arange(0, TILE_ROWS)
     word = (program % CHUNKS * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
-    mixed = ((tl.load(seed) + slot) * 0x2545F491) & 0x7FFFFFFF
+    mixed = ((tl.load(seed_ptr) + slot) * 0x2545F491) & 0x7FFFFFFF
     row = (((mixed ^ (mixed >> 15)) * 0x2C1B3C6D) & 0x7FFFFFFF).to(tl.int32) % rows.to(tl.int32)
     inside = (slot < slots)[:, None] & (word < WORDS)
-    value = tl.load(arena + row[:, None].to(tl.int64) * ROW_WORDS + word, mask=inside)
-    tl.store(out + slot[:, None] * WORDS + word, value, mask=inside)
+    value = tl.load(arena_ptr + row[:, None].to(tl.int64) * ROW_WORDS + word, mask=inside)
+    tl.store(out_ptr + slot[:, None] * WORDS + word, value, mask=inside)
     if step == 0:
-        tl.store(picked + slot, row, mask=slot < slots)
+        tl.store(picked_ptr + slot, row, mask=slot < slots)
     elif program == tl.num_programs(0) - 1:
-        tl.store(seed, (tl.load(seed) + step) & 0x7FFFFFFF)
+        tl.store(seed_ptr, (tl.load(seed_ptr) + step) & 0x7FFFFFFF)
 
 
 def bare_gather(arena: Tensor, slots: int, nbytes: int, device: torch.device) -> Callable[[], None]:

@@ -19,10 +19,10 @@ _MOST_PARTS = 1024
 
 @triton.jit(do_not_specialize=["pixels", "tiles", "part_rows", "part_columns"])
 def _fold_kernel(
-    plain: tl.tensor,
-    folded: tl.tensor,
-    parts: tl.tensor,
-    total: tl.tensor,
+    plain_ptr: tl.tensor,
+    folded_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    total_ptr: tl.tensor,
     scale: tl.tensor,
     pixels: tl.tensor,
     tiles: tl.tensor,
@@ -48,7 +48,10 @@ def _fold_kernel(
     SUM_ROWS: tl.constexpr,
     SUM_COLUMNS: tl.constexpr,
 ) -> None:
-    # The first `tiles` programs move a tile of [pixels, depth]. The others add up `parts`.
+    """folded = space_to_depth(plain) * scale, or the reverse with UNFOLD; total = parts.sum(0).
+
+    The first `tiles` programs each move a tile of [pixels, depth]. The others add up `parts`.
+    """
     program = tl.program_id(0)
     if program < tiles:
         across: tl.constexpr = (DEPTH + COLUMNS - 1) // COLUMNS
@@ -73,25 +76,25 @@ def _fold_kernel(
         if LEFT > 0 or FOLDED_WIDTH * BLOCK_WIDTH > WIDTH:
             column = left[:, None] + right[None, :]
             in_plain &= (column >= 0) & (column < WIDTH)
-        plain_at = plain + corner[:, None] + within[None, :]
-        folded_at = folded + pixel.to(tl.int64)[:, None] * DEPTH + depth[None, :]
+        plain_at = plain_ptr + corner[:, None] + within[None, :]
+        folded_at = folded_ptr + pixel.to(tl.int64)[:, None] * DEPTH + depth[None, :]
         if UNFOLD:
             value = tl.load(folded_at, mask=in_folded).to(tl.float32)
             tl.store(plain_at, value * scale, mask=in_plain)
         else:
             value = tl.load(plain_at, mask=in_plain, other=0).to(tl.float32)
             tl.store(folded_at, value * scale, mask=in_folded)
-    elif parts is not None:
+    elif parts_ptr is not None:
         entry = (program - tiles) * SUM_COLUMNS + tl.arange(0, SUM_COLUMNS)
         sums = tl.zeros((SUM_ROWS, SUM_COLUMNS), tl.float32)
         start = 0
         while start < part_rows:
             part = start + tl.arange(0, SUM_ROWS)
             held = (part < part_rows)[:, None] & (entry < part_columns)[None, :]
-            at = parts + part[:, None] * part_columns + entry[None, :]
+            at = parts_ptr + part[:, None] * part_columns + entry[None, :]
             sums += tl.load(at, mask=held, other=0).to(tl.float32)
             start += SUM_ROWS
-        tl.store(total + entry, tl.sum(sums, axis=0), mask=entry < part_columns)
+        tl.store(total_ptr + entry, tl.sum(sums, axis=0), mask=entry < part_columns)
 
 
 @triton.jit
@@ -113,10 +116,10 @@ def _offsets(
 
 @triton.jit(do_not_specialize=["pixels"])
 def _gate_kernel(
-    grad: tl.tensor,
-    output: tl.tensor,
-    gated: tl.tensor,
-    parts: tl.tensor,
+    grad_ptr: tl.tensor,
+    output_ptr: tl.tensor,
+    gated_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
     pixels: tl.tensor,
     image_stride: tl.tensor,
     channel_stride: tl.tensor,
@@ -128,6 +131,7 @@ def _gate_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """gated = where(output > 0, grad, 0), and parts[program] = the sum of its pixels."""
     channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     start = tl.program_id(0) * ROWS
@@ -138,16 +142,16 @@ def _gate_kernel(
         strided = _offsets(
             pixel, channel, image_stride, channel_stride, row_stride, column_stride, HEIGHT, WIDTH
         )
-        value = tl.load(grad + strided, mask=inside, other=0).to(tl.float32)
-        if output is not None:
-            active = tl.load(output + dense, mask=inside, other=0).to(tl.float32)
+        value = tl.load(grad_ptr + strided, mask=inside, other=0).to(tl.float32)
+        if output_ptr is not None:
+            active = tl.load(output_ptr + dense, mask=inside, other=0).to(tl.float32)
             value = tl.where(active <= 0, 0.0, value)
-        if gated is not None:
-            tl.store(gated + dense, value, mask=inside)
+        if gated_ptr is not None:
+            tl.store(gated_ptr + dense, value, mask=inside)
         sums += value
         start += tl.num_programs(0) * ROWS
-    if parts is not None:
-        at = parts + tl.program_id(0) * CHANNELS + channel
+    if parts_ptr is not None:
+        at = parts_ptr + tl.program_id(0) * CHANNELS + channel
         tl.store(at, tl.sum(sums, axis=0), mask=channel < CHANNELS)
 
 
@@ -183,10 +187,37 @@ def move(
     if parts is not None and total is not None:
         part_columns = total.numel()
         part_rows = parts.numel() // part_columns
+    image_stride, channel_stride, row_stride, column_stride = plain.stride()
+    _, channels, plain_height, plain_width = fold.plain
     _fold_kernel[(tiles + -(-part_columns // _SUM_COLUMNS),)](
-        *(plain, folded, parts, total, scale, pixels, tiles, part_rows, part_columns),
-        *(*plain.stride(), *fold.plain[1:], depth, height, width, *fold.block, *fold.shift),
-        *(unfold, rows, columns, _SUM_ROWS, _SUM_COLUMNS),
+        plain_ptr=plain,
+        folded_ptr=folded,
+        parts_ptr=parts,
+        total_ptr=total,
+        scale=scale,
+        pixels=pixels,
+        tiles=tiles,
+        part_rows=part_rows,
+        part_columns=part_columns,
+        image_stride=image_stride,
+        channel_stride=channel_stride,
+        row_stride=row_stride,
+        column_stride=column_stride,
+        CHANNELS=channels,
+        HEIGHT=plain_height,
+        WIDTH=plain_width,
+        DEPTH=depth,
+        FOLDED_HEIGHT=height,
+        FOLDED_WIDTH=width,
+        BLOCK_HEIGHT=fold.block[0],
+        BLOCK_WIDTH=fold.block[1],
+        TOP=fold.shift[0],
+        LEFT=fold.shift[1],
+        UNFOLD=unfold,
+        ROWS=rows,
+        COLUMNS=columns,
+        SUM_ROWS=_SUM_ROWS,
+        SUM_COLUMNS=_SUM_COLUMNS,
     )
 
 
@@ -206,8 +237,17 @@ def gate(grad: Tensor, output: Tensor | None, *, sums: bool) -> tuple[Tensor, Te
     parts = grad.new_empty((programs, channels), dtype=torch.float32) if sums else None
     if gated is not None or sums:
         _gate_kernel[(programs, across)](
-            *(grad, output, gated, parts, pixels, *grad.stride()),
-            *(channels, height, width, rows, columns),
+            grad,
+            output,
+            gated,
+            parts,
+            pixels,
+            *grad.stride(),
+            CHANNELS=channels,
+            HEIGHT=height,
+            WIDTH=width,
+            ROWS=rows,
+            COLUMNS=columns,
         )
     return grad if gated is None else gated, parts
 

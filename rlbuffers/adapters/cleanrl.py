@@ -47,10 +47,18 @@ class ReplayBuffer(Classic):
             is_atari = observation_space.dtype == np.uint8 and len(shape) == 3 and shape[0] == 4
             frame_stack = 4 if is_atari else 1
         super().__init__(
-            buffer_size, observation_space, action_space, device, n_envs,
-            handle_timeout_termination, frame_stack=frame_stack, stack_axis=stack_axis, store=store,
-            storage=storage, seed=seed,
-        )  # fmt: skip
+            buffer_size,
+            observation_space,
+            action_space,
+            device,
+            n_envs,
+            handle_timeout_termination,
+            frame_stack=frame_stack,
+            stack_axis=stack_axis,
+            store=store,
+            storage=storage,
+            seed=seed,
+        )
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         finals = ("final_obs", "final_observation", "final_info")

@@ -61,9 +61,17 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             "gamma": 1.0 if gamma is None else gamma,
         }
         super().__init__(
-            buffer_size, observation_space, action_space, device, n_envs,
-            handle_timeout_termination, store=store, storage=storage, seed=seed, **options,
-        )  # fmt: skip
+            buffer_size,
+            observation_space,
+            action_space,
+            device,
+            n_envs,
+            handle_timeout_termination,
+            store=store,
+            storage=storage,
+            seed=seed,
+            **options,
+        )
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape: Any = get_obs_shape(observation_space)
         self.action_dim = get_action_dim(action_space)

@@ -86,9 +86,14 @@ class ArenaReplayBuffer:
             }
             next_obs = {name: at["next", *key] for name, key in self._keys["obs"].items()}
             arena.add(
-                groups.pop("obs"), groups.pop("action")["action"], at["next", "reward"], next_obs,
-                terminated[:, t], done[:, t], **groups,
-            )  # fmt: skip
+                groups.pop("obs"),
+                groups.pop("action")["action"],
+                at["next", "reward"],
+                next_obs,
+                terminated[:, t],
+                done[:, t],
+                **groups,
+            )
 
     def sample(self, batch_size: int | None = None) -> TensorDict:
         """Views of one batch, with `index`, `priority_weight` and `steps_to_next_obs`."""

@@ -54,7 +54,7 @@ class CpuGraph(TorchDispatchMode):
 
     def repeats(self, earlier: "CpuGraph") -> bool:
         """Whether both ran the same operators, with the same constants, on the same state."""
-        return self._signature == earlier._signature
+        return self._signature == earlier._signature  # noqa: SLF001
 
     def replay(self) -> None:
         with torch.no_grad(), below_autograd():

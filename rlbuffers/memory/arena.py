@@ -114,7 +114,7 @@ class Arena:
         device = resolve_device(device)
         queued = device.type == "cuda"
         moved = copy.copy(self)
-        moved._adopt(self.block.to(device, non_blocking=queued, copy=True))
+        moved._adopt(self.block.to(device, non_blocking=queued, copy=True))  # noqa: SLF001
         if queued and capturing():
             held_for_graphs.add(self)
             self._captured_on.add(device)

@@ -23,7 +23,9 @@ triton.runtime.driver.set_active(SimpleNamespace(
 ))
 
 def compile_only(kernel, grid):
-    return lambda *arguments: print(len(kernel.warmup(*arguments, grid=grid).asm["cubin"]) > 0)
+    def launch(*arguments, **named):
+        print(len(kernel.warmup(*arguments, grid=grid, **named).asm["cubin"]) > 0)
+    return launch
 
 triton.JITFunction.__getitem__ = compile_only
 

@@ -33,7 +33,24 @@ def test_importing_loads_no_trainer_no_compiler_and_no_cuda():
 def test_every_kernel_compiles_for_sm90():
     built = set(python("-m", "tests.replay.support.compile_for_sm90").split())
     plans = {"_plan_transitions", "_plan_sequences"}
-    assert built == {*plans, "_gather", "_write_journal", "_rewrite", "_set_priorities"}
+    writes = {"_write_journal", "_rewrite", "_set_priorities"}
+    assert built == {*plans, *writes, "_gather", "rule_kernel"}
+
+
+@pytest.mark.parametrize("kernel", ["_write_journal", "_plan_transitions", "_gather"])
+def test_the_trial_finds_a_kernel_that_does_nothing_from_its_second_launch_on(kernel, monkeypatch):
+    from rlbuffers.ops.launch import Launcher
+
+    launch, launched = Launcher.__call__, set()
+
+    def only_once(self, *arguments):
+        if self not in launched or self._kernel.fn.__name__ != kernel:
+            launched.add(self)
+            launch(self, *arguments)
+
+    monkeypatch.setattr(Launcher, "__call__", only_once)
+    with pytest.raises(RuntimeError, match="Triton could not run a kernel"):
+        build("pinned" if torch.cuda.is_available() else "interpreted")
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def write_steps(
     for i, env in enumerate(envs):
         steps.flags[i].is_filler = next_step_reset and rings[env].filler != 0
     found = check(steps, len(envs))
-    if found[0] != FINE:
+    if found[0] != FINE or len(envs) == 0:
         return found, 0
     stack, row_bytes = newest_rows.shape[1:]
     first_env, last_env, all_breaks = len(rings), 0, 0
@@ -184,18 +184,20 @@ def _enqueue(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int)
 def _update_starts(
     index: np.ndarray, journal: Journal, rings: np.ndarray, first_env: int, last_env: int
 ) -> None:
-    """After the rings from `first_env` to `last_env` have changed. Later ones may have to move."""
-    rank = np.int64(start(index, first_env).rank)
-    for env in range(first_env, len(rings)):
+    """After the rings from `first_env` to `last_env` have changed."""
+    starts_word, rank = header(index).starts_word, np.int64(start(index, first_env).rank)
+    for env in range(first_env, last_env + 1):
         entry, ring = start(index, env), rings[env]
-        if env > last_env and entry.rank == rank:
-            return
         entry.rank, entry.oldest = rank, ring.evicted % header(index).ring_rows
-        _patch(journal, header(index).starts_word + env)
+        _patch(journal, starts_word + env)
         rank += ring.added - ring.evicted
-    start(index, len(rings)).rank = header(index).transitions = rank
-    _patch(journal, header(index).starts_word + len(rings))
-    _patch(journal, _TRANSITIONS_WORD)
+    growth = rank - start(index, last_env + 1).rank
+    if growth:
+        for env in range(last_env + 1, len(rings) + 1):
+            start(index, env).rank += growth
+            _patch(journal, starts_word + env)
+        header(index).transitions += growth
+        _patch(journal, _TRANSITIONS_WORD)
 
 
 @inlined

@@ -53,9 +53,7 @@ def ranks_to_rows(index: np.ndarray, ranks: np.ndarray) -> None:
     queues_address = address(index) + 8 * header(index).order_word
     envs_per_rank = header(index).envs / header(index).transitions
     for i, rank in enumerate(ranks):
-        env = np.int64(rank * envs_per_rank)  # rings tend to be filled alike, so it is mostly right
-        if not start(index, env).rank <= rank < start(index, env + 1).rank:
-            env = _search_ring(index, rank, env)
+        env = _ring_of(index, rank, envs_per_rank)
         place = start(index, env).oldest + rank - start(index, env).rank
         ranks[i] = env * ring_rows + place - ring_rows * (place >= ring_rows)
         prefetch(queues_address + 4 * ranks[i])
@@ -64,12 +62,22 @@ def ranks_to_rows(index: np.ndarray, ranks: np.ndarray) -> None:
 
 
 @inlined
-def _search_ring(index: np.ndarray, rank: int, guess: int) -> int:
-    """The last ring that starts at or before `rank`. It looks beside `guess` first."""
-    low, high = max(guess - 1, 0), min(guess + 2, header(index).envs)
-    if not start(index, low).rank <= rank < start(index, high).rank:
-        low, high = 0, header(index).envs
-    span = high - low
+def _ring_of(index: np.ndarray, rank: int, envs_per_rank: float) -> int:
+    """The last ring that starts at or before `rank`.
+
+    Rings tend to be filled alike, so two steps of interpolation search mostly land on it or beside
+    it. A binary search, which is the fallback, takes several times as long.
+    """
+    envs = header(index).envs
+    if envs == 1:
+        return 0
+    env = np.int64(rank * envs_per_rank)
+    env = np.int64(env + (rank - start(index, env).rank) * envs_per_rank)
+    env = min(max(env, 0), envs - 1)
+    env += (start(index, env + 1).rank <= rank) - (start(index, env).rank > rank)
+    if start(index, env).rank <= rank < start(index, env + 1).rank:
+        return int(env)
+    low, span = 0, envs
     while span > 1:  # no branch in here depends on the rank, so none is mispredicted
         half = span >> 1
         low += half * (start(index, low + half).rank <= rank)

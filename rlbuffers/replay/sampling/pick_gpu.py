@@ -63,10 +63,14 @@ def row_of_rank(index_ptr: tl.tensor, rank: tl.tensor) -> tl.tensor:
     starts_ptr = int32_ptr + 2 * tl.load(index_ptr + header_word("starts_word"))
     ranks_ptr = starts_ptr + start_word("rank")
 
-    # The ring is the last that starts at or before the rank. Rings tend to be filled alike, so it
-    # is mostly beside this guess, which saves up to a dozen loads that wait for one another.
-    guess = (rank.to(tl.float32) * (envs.to(tl.float32) / transitions.to(tl.float32))).to(tl.int64)
-    high = tl.minimum(guess + 2, envs)
+    # The ring is the last that starts at or before the rank. Rings tend to be filled alike, so two
+    # steps of interpolation search mostly land beside it. That saves most of the binary search,
+    # whose loads wait for one another.
+    envs_per_rank = envs.to(tl.float32) / transitions.to(tl.float32)
+    guess = tl.minimum((rank.to(tl.float32) * envs_per_rank).to(tl.int64), envs - 1)
+    miss = rank - tl.load(ranks_ptr + 2 * guess)
+    guess = (guess.to(tl.float32) + miss.to(tl.float32) * envs_per_rank).to(tl.int64)
+    high = tl.minimum(tl.maximum(guess, 0) + 2, envs)
     low = tl.maximum(high - 3, 0)
     near = (tl.load(ranks_ptr + 2 * low) <= rank) & (rank < tl.load(ranks_ptr + 2 * high))
     low, high = tl.where(near, low, 0), tl.where(near, high, envs)

@@ -76,17 +76,17 @@ class GpuStorage(Storage):
 
         Each kernel runs twice, since a `Launcher` takes another path from its second launch on.
         """
-        for n_step in (2, 1):
+        layout, plan, gather = self._build(self.spec.draw)
+        sized = layout.sized((1,))
+        for launches, n_step in enumerate((2, 1), start=1):
             self.set("n_step", n_step)
-            batch = self.batch(self.spec.draw, (1,))
-            drawn = self.read_state()["drawn"]
-            mirrored = self._mirror[:HEADER_WORDS].tolist()
-            self.state.zero_()
-            if mirrored != self.index.words[:HEADER_WORDS].tolist():
+            if self._mirror[:HEADER_WORDS].tolist() != self.index.words[:HEADER_WORDS].tolist():
                 raise RuntimeError("the write kernel did not change the index")
-            if (batch.steps.item(), drawn) != (1, self.spec.draw.random_numbers):
+            block = torch.zeros(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
+            plan(self._tables, self.state, block, (1,))
+            gather(self.arena, self._mirror, self.state, block, 1, drawn=1)
+            if layout.batch(block, sized).steps != 1 or self.read_state()["drawn"] != launches:
                 raise RuntimeError("the kernels of sample() gave a wrong result")
-            batch.steps.zero_()  # the next batch may get this memory
 
     def _next_journal(self) -> Journal:
         _refuse_capture()
