@@ -24,10 +24,8 @@ def gpu(monkeypatch):
         device_count=lambda: 2,
         synchronize=synchronize,
     )
-    used = SimpleNamespace(_cuda_hasPrimaryContext=lambda index: index == 0)
-    monkeypatch.setattr(
-        debug, "torch", SimpleNamespace(cuda=cuda, _C=used, compiler=torch.compiler)
-    )
+    monkeypatch.setattr(debug, "torch", SimpleNamespace(cuda=cuda, compiler=torch.compiler))
+    monkeypatch.setattr(debug, "has_cuda_context", lambda index: index == 0)
     monkeypatch.setattr(debug, "_enabled", True)
     return state
 
