@@ -25,7 +25,7 @@ class QLearning(LightningModule):
         return torch.where(explore, torch.randint_like(greedy, 2), greedy)
 
     def training_step(self, batch: Any) -> Tensor:
-        if self.global_step % 50 == 0:
+        if self.global_step % 200 == 0:
             self.target.load_state_dict(self.online.state_dict())
         goal = batch.reward + batch.discount * self.target(batch.next_obs).amax(1)
         q = self.online(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
