@@ -1,12 +1,15 @@
 """This checkout against an earlier release: python -m benchmarks.against_release RELEASE
 
 RELEASE is a git revision, or a folder that holds its source. Each side runs in a process of its
-own, and they take turns. The command fails if a call is slower by more than both 10% and 3 µs.
+own, with one thread. They take many short turns on one core, and a ratio is the median over
+neighbouring turns, since a machine's speed drifts. The command fails if a call is slower by more
+than both 10% and 3 µs.
 """
 
 import argparse
 import itertools
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -23,8 +26,8 @@ import torch
 # Nothing above imports rlbuffers, since each worker must find its own copy.
 
 ROOT = Path(__file__).parents[1]
-ROUNDS = 15
-ROUND_SECONDS = 0.03
+ROUNDS = 100
+ROUND_SECONDS = 0.003
 
 
 class Case(NamedTuple):
@@ -46,6 +49,7 @@ _calls: dict[str, Callable[[], Any]] = {}  # of this worker
 
 
 def _use_source(folder: Path) -> None:
+    torch.set_num_threads(1)
     sys.path.insert(0, str(folder))
     import rlbuffers
 
@@ -112,6 +116,7 @@ def _prepare(case: Case, storage: str) -> list[str]:
     _calls["add, prioritized"] = lambda: prioritized.add(*step)
     for call in _calls.values():
         call()
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     return list(_calls)
 
 
@@ -141,12 +146,12 @@ def compare(release: Path, storages: list[str]) -> Iterator[dict[str, str]]:
                 for name in names:
                     times: dict[Any, list[float]] = {before: [], now: []}
                     for _, side in itertools.product(range(ROUNDS), times):
-                        time.sleep(0.02)  # the other side's threads spin for a while
                         times[side].append(side.submit(_time, name).result())
-                    old, new = (statistics.median(values) for values in times.values())
+                    old = statistics.median(times[before])
+                    new = old * statistics.median(np.divide(times[now], times[before]))
                     yield {
                         "storage": storage,
-                        "rows": f"{case.name}, {case.rings:,} rings",
+                        "rows": f"{case.name}, {case.rings:,} ring{'s' * (case.rings > 1)}",
                         "call": name,
                         "release, µs": f"{old:,.1f}",
                         "now, µs": f"{new:,.1f}",

@@ -3,6 +3,12 @@
 import triton
 import triton.language as tl
 
+from rlbuffers.ops.faults import WORDS
+
+_POSITION = tl.constexpr(WORDS.index("position"))
+_VALUE = tl.constexpr(WORDS.index("value"))
+_DETAIL = tl.constexpr(WORDS.index("detail"))
+
 
 @triton.jit
 def claim(record_ptr: tl.tensor, site: tl.tensor) -> tl.tensor:
@@ -18,6 +24,6 @@ def claim(record_ptr: tl.tensor, site: tl.tensor) -> tl.tensor:
 @triton.jit
 def report(record_ptr: tl.tensor, position: tl.tensor, value: tl.tensor, detail: tl.tensor) -> None:
     """Fills a claimed record with three integer scalars."""
-    tl.store(record_ptr + 1, position)
-    tl.store(record_ptr + 2, value)
-    tl.store(record_ptr + 3, detail)
+    tl.store(record_ptr + _POSITION, position)
+    tl.store(record_ptr + _VALUE, value)
+    tl.store(record_ptr + _DETAIL, detail)

@@ -26,18 +26,31 @@ class Site(NamedTuple):
     warn: bool
 
 
+WORDS = ("site", "position", "value", "detail")
+
+
+class _Fault(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int64) for name in WORDS]
+
+
 class _Record:
     def __init__(self, device: torch.device) -> None:
         self.tensor = torch.zeros(
-            4, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
+            len(WORDS), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
         )
-        self.words = (ctypes.c_int64 * 4).from_address(self.tensor.data_ptr())
+        self.fault = _Fault.from_address(self.tensor.data_ptr())
+
+
+class _Records(NamedTuple):
+    """Those of one device. There are two, so that a warning cannot hide an error."""
+
+    warning: _Record
+    error: _Record
 
 
 # Neither is ever dropped: a captured graph holds site numbers and record addresses.
 _sites: list[Site] = []
-# A device has one record for warnings and one for errors, so a warning cannot hide an error.
-_records: dict[torch.device, tuple[_Record, _Record]] = {}
+_records: dict[torch.device, _Records] = {}
 _lock = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
@@ -59,9 +72,10 @@ def record(site: Site, device: torch.device) -> Tensor:
 def note(site: Site, position: int, value: int, detail: int) -> None:
     """Records a fault from the host, unless an earlier one is still held."""
     with _lock:
-        words = _record(site, torch.device("cpu")).words
-        if not words[0]:
-            words[:] = [site.number, position, value, detail]
+        fault = _record(site, torch.device("cpu")).fault
+        if not fault.site:
+            fault.position, fault.value, fault.detail = position, value, detail
+            fault.site = site.number
 
 
 def deliver(site: Site, position: int, value: int, detail: int) -> None:
@@ -75,7 +89,7 @@ def deliver(site: Site, position: int, value: int, detail: int) -> None:
 def poll(device: torch.device) -> None:
     """Raises a fault that has already arrived from `device`. Waits only if there is one."""
     held = _records.get(device)
-    if held and (held[0].words[0] or held[1].words[0]) and not _capturing(device):
+    if held and (held.warning.fault.site or held.error.fault.site) and not _capturing(device):
         _drain(device)
 
 
@@ -94,8 +108,10 @@ def check() -> None:
 
 
 def _record(site: Site, device: torch.device) -> _Record:
-    held = _records.get(device) or _records.setdefault(device, (_Record(device), _Record(device)))
-    return held[0] if site.warn else held[1]
+    held = _records.get(device)
+    if held is None:
+        held = _records.setdefault(device, _Records(_Record(device), _Record(device)))
+    return held.warning if site.warn else held.error
 
 
 def _capturing(device: torch.device) -> bool:
@@ -107,8 +123,8 @@ def _drain(device: torch.device) -> None:
         torch.cuda.synchronize(device)  # the site is written first; the rest may be on its way
     for held in _records[device]:
         with _lock:
-            number, position, value, detail = held.words
-            if number:
-                held.words[0] = 0
-        if number:
-            deliver(_sites[number - 1], position, value, detail)
+            fault = _Fault.from_buffer_copy(held.fault)
+            if fault.site:
+                held.fault.site = 0
+        if fault.site:
+            deliver(_sites[fault.site - 1], fault.position, fault.value, fault.detail)

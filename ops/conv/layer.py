@@ -80,10 +80,17 @@ class CudnnConv2d(nn.Conv2d):
         unbatched = input.dim() == 3
         input, padding = self._pad(input.unsqueeze(0) if unbatched else input)
         options = Options(
-            *(_pair(self.stride), padding, _pair(self.dilation), self.groups),
-            *(self.activation == "relu", self.input_scale, dtype),
-            input.dtype == torch.uint8 or is_channels_last(input) or is_channels_last(weight),
-            self.workspace_limit,
+            stride=_pair(self.stride),
+            padding=padding,
+            dilation=_pair(self.dilation),
+            groups=self.groups,
+            relu=self.activation == "relu",
+            scale=self.input_scale,
+            dtype=dtype,
+            channels_last=(
+                input.dtype == torch.uint8 or is_channels_last(input) or is_channels_last(weight)
+            ),
+            workspace_limit=self.workspace_limit,
         )
         obstacle = _obstacle(weight.device, dtype)
         if torch.compiler.is_compiling():

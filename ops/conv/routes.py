@@ -83,9 +83,17 @@ class TorchRoute:
         if output is not None:
             grad = torch.ops.aten.threshold_backward(grad, output, 0)
         raw = torch.ops.aten.convolution_backward(
-            *(grad, input, weight, None if call.bias is None else [weight.shape[0]]),
-            *(options.stride, options.padding, options.dilation, False, (0, 0), options.groups),
-            call.needs,
+            grad,
+            input,
+            weight,
+            bias_sizes=None if call.bias is None else [weight.shape[0]],
+            stride=options.stride,
+            padding=options.padding,
+            dilation=options.dilation,
+            transposed=False,
+            output_padding=(0, 0),
+            groups=options.groups,
+            output_mask=call.needs,
         )
         input_scale, weight_scale = scales(call.input.dtype, options)
 

@@ -19,7 +19,7 @@ class QLearner(Agent):
 
     capturable = True
     epsilon: Tensor
-    rate: Tensor  # the decayed learning rate
+    rate: Tensor  # the decayed learning rate; checkpoints hold it under this name
 
     def __init__(
         self,

@@ -72,7 +72,10 @@ class Rollout:
 
 
 def seed_for(*numbers: int) -> int:
-    """Hashes `numbers`, such as a run's seed and a rank, to a seed that fits a signed int32."""
+    """Hashes `numbers`, such as a run's seed and a rank, to a seed that fits a signed int32.
+
+    How many there are counts too, so callers pad with zeros to get a stream of their own.
+    """
     return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0] >> 2)
 
 

@@ -99,6 +99,14 @@ def test_a_refused_state_changes_nothing():
     assert transitions(buffer).reward == [1, 2, 4]
 
 
+def test_saving_and_loading_ignore_torchs_default_device(tmp_path):
+    world = make_world("host", "prioritized").run(5)
+    with torch.device("meta"):
+        world.buffer.save(tmp_path / "saved")
+        world.buffer = ReplayBuffer.load(tmp_path / "saved", device="cpu")
+    world.check_contents()
+
+
 def test_only_used_rows_are_written(tmp_path):
     buffer = build("host", 1_000_000)
     buffer.save(tmp_path / "empty")

@@ -74,11 +74,11 @@ class Trajectory:
         self.rows = open_steps = 0
         newest_rows = np.zeros((schema.stack, schema.row_bytes), np.uint8)
         for staging, positions in self.chunks():
-            found, rows, open_steps = check_and_count(
+            fault, step, part, rows, open_steps = check_and_count(
                 staging.steps, len(positions), newest_rows, open_steps
             )
-            if found[0] != FINE:
-                staging.refuse(found, positions, None)
+            if fault != FINE:
+                staging.refuse(fault, step, part, positions, None)
             self.rows += rows
 
     def chunks(self) -> Iterator[tuple[Staging, range]]:

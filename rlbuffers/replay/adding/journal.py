@@ -43,8 +43,8 @@ def bulk_steps(schema: Schema) -> int:
 def journal_sizes(spec: Spec) -> tuple[int, int, int]:
     """The most targets, patches and touched rows that one call can need."""
     steps, rows = max(spec.envs, bulk_steps(spec.schema)), spec.schema.stack + 1
-    # A row patches its mark, and that of the transition that it evicts. A step also patches the
-    # rest of its record, its entry of `order`, and the mark of a broken episode.
-    step_patches = 2 * rows + record_words(spec.schema.rewards) + 1
-    call_patches = spec.envs + 3  # `starts`, and two words of the header
+    # A row patches its mark, and if it evicts, another mark and an entry of `starts`. A step also
+    # patches the rest of its record, its entry of `order`, and the mark of a broken episode.
+    step_patches = 3 * rows + record_words(spec.schema.rewards) + 1
+    call_patches = spec.envs + 2  # the ranks in `starts`, and two words of the header
     return steps * rows, steps * step_patches + call_patches, steps * (rows + 1)

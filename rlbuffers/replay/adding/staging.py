@@ -122,14 +122,14 @@ class Staging:
             self._borrowed.clear()
 
     def refuse(
-        self, found: tuple[int, int, int], envs: np.ndarray | range, autoreset: str | None
+        self, fault: int, step: int, part: int, envs: np.ndarray | range, autoreset: str | None
     ) -> NoReturn:
         """Raises what `steps_cpu.check` found: a reward, or frames that do not slide."""
-        fault, i, which = found
-        at = where(envs if self._batched else None, i)
+        at = where(envs if self._batched else None, step)
         if fault == BAD_REWARD:
-            raise ValueError(f"reward{at} is {self.steps.reward[i, which]}, but it must be finite.")
-        leaf = self._schema.leaves["obs"][which]
+            reward = self.steps.reward[step, part]
+            raise ValueError(f"reward{at} is {reward}, but it must be finite.")
+        leaf = self._schema.leaves["obs"][part]
         raise ValueError(
             f"The frames of {leaf.name}{at} do not slide: with stack={leaf.field.stack} on axis "
             f"{leaf.field.stack_axis}, next_obs must be obs without its oldest frame, and one new "

@@ -46,16 +46,16 @@ def write_steps(
     steps: Steps,
     envs: np.ndarray,
     next_step_reset: bool,
-) -> tuple[tuple[int, int, int], int]:
+) -> tuple[int, int, int, int]:
     """Checks all steps, and if they are fine, writes step i to the ring of `envs[i]`.
 
     Returns what `check` found, and how many episodes were broken.
     """
     for i, env in enumerate(envs):
         steps.flags[i].is_filler = next_step_reset and rings[env].filler != 0
-    found = check(steps, len(envs))
-    if found[0] != FINE or len(envs) == 0:
-        return found, 0
+    fault, step, part = check(steps, len(envs))
+    if fault != FINE or len(envs) == 0:
+        return fault, step, part, 0
     stack, row_bytes = newest_rows.shape[1:]
     first_env, last_env, all_breaks = len(rings), 0, 0
     for i, env in enumerate(envs):
@@ -82,7 +82,7 @@ def write_steps(
     _update_starts(index, journal, rings, first_env, last_env)
     _patch(journal, _LONGEST_EPISODE_WORD)
     _fill_in_patches(index, journal)
-    return found, all_breaks
+    return fault, step, part, all_breaks
 
 
 @lean_kernel
@@ -99,7 +99,7 @@ def end_episodes(index: np.ndarray, rings: np.ndarray, journal: Journal, envs: n
 @lean_kernel
 def check_and_count(
     steps: Steps, count: int, newest_rows: np.ndarray, open_steps: int
-) -> tuple[tuple[int, int, int], int, int]:
+) -> tuple[int, int, int, int, int]:
     """A dry run of successive steps of one environment, a chunk at a time.
 
     Returns what `check` found, the rows that the steps take, and `open_steps` for the next chunk.
@@ -119,7 +119,8 @@ def check_and_count(
         rows += new_rows
     for j in range(stack):
         make_row(address(newest_rows) + j * row_bytes, steps, count - 1, stack - 1 - j)
-    return check(steps, count), rows, open_steps
+    fault, step, part = check(steps, count)
+    return fault, step, part, rows, open_steps
 
 
 @inlined
@@ -139,13 +140,9 @@ def _append_row(
     row = env * header(index).ring_rows + place
     ring.head += 1
 
-    # This overwrites a frame of the transition `stack` rows on, which is the ring's oldest.
-    evicted = shifted(index, row, header(index).stack)
-    if record(index, evicted).mark & ix.LIVE:
-        record(index, evicted).mark &= ~ix.LIVE
-        ring.evicted += 1
-        _patch(journal, record_word(index, evicted))
-        _touch(journal, evicted)
+    dependent = shifted(index, row, header(index).stack)  # its obs begins with the frame here
+    if record(index, dependent).mark & ix.LIVE:
+        _evict(index, journal, ring, env, dependent)
 
     record(index, row).mark = (lap * header(index).rows + row) << ix.FLAG_BITS
     _patch(journal, record_word(index, row))
@@ -184,20 +181,28 @@ def _enqueue(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int)
 def _update_starts(
     index: np.ndarray, journal: Journal, rings: np.ndarray, first_env: int, last_env: int
 ) -> None:
-    """After the rings from `first_env` to `last_env` have changed."""
-    starts_word, rank = header(index).starts_word, np.int64(start(index, first_env).rank)
-    for env in range(first_env, last_env + 1):
-        entry, ring = start(index, env), rings[env]
-        entry.rank, entry.oldest = rank, ring.evicted % header(index).ring_rows
-        _patch(journal, starts_word + env)
-        rank += ring.added - ring.evicted
-    growth = rank - start(index, last_env + 1).rank
-    if growth:
-        for env in range(last_env + 1, len(rings) + 1):
-            start(index, env).rank += growth
-            _patch(journal, starts_word + env)
-        header(index).transitions += growth
-        _patch(journal, _TRANSITIONS_WORD)
+    """Renews the running sum, after the rings from `first_env` to `last_env` have changed."""
+    rank = np.int64(start(index, first_env).rank)
+    for env in range(first_env, len(rings)):
+        rank += rings[env].added - rings[env].evicted
+        if start(index, env + 1).rank != rank:
+            start(index, env + 1).rank = rank
+            _patch(journal, header(index).starts_word + env + 1)
+        elif env >= last_env:
+            return
+    header(index).transitions = rank
+    _patch(journal, _TRANSITIONS_WORD)
+
+
+@inlined
+def _evict(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int) -> None:
+    """`row` is the ring's oldest transition."""
+    record(index, row).mark &= ~ix.LIVE
+    ring.evicted += 1
+    start(index, env).oldest = ring.evicted % header(index).ring_rows
+    _patch(journal, record_word(index, row))
+    _patch(journal, header(index).starts_word + env)
+    _touch(journal, row)
 
 
 @inlined

@@ -5,9 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from rlbuffers.ops.launch import Launcher, kernel, programs_for, tile_shape
+from rlbuffers.replay.adding.journal import PATCH
+from rlbuffers.replay.layout.index import word_of
 from rlbuffers.replay.layout.index_gpu import header_word, holds
 
 _PATCH_TILE = 256
+_PATCH_WORDS = tl.constexpr(PATCH.itemsize // 8)
+_PATCH_WORD = tl.constexpr(word_of(PATCH, "word"))
+_PATCH_VALUE = tl.constexpr(word_of(PATCH, "value"))
 
 
 @kernel()
@@ -44,8 +49,9 @@ def _write_journal(
     else:
         patch = (program - row_programs) * PATCH_TILE + tl.arange(0, PATCH_TILE)
         used = patch < patch_count
-        patched_word = tl.load(patches_ptr + 2 * patch, mask=used, other=0)
-        patched_value = tl.load(patches_ptr + 2 * patch + 1, mask=used)
+        patch_ptr = patches_ptr + _PATCH_WORDS * patch
+        patched_word = tl.load(patch_ptr + _PATCH_WORD, mask=used, other=0)
+        patched_value = tl.load(patch_ptr + _PATCH_VALUE, mask=used)
         tl.store(index_ptr + patched_word, patched_value, mask=used)
 
 

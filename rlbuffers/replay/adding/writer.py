@@ -63,7 +63,7 @@ class Writer:
     def _write(self, staging: Staging, envs: np.ndarray, next_step_reset: bool) -> int:
         """Returns how many episodes the steps broke."""
         storage, index = self._storage, self._index
-        found, breaks = write_cpu.write_steps(
+        fault, step, part, breaks = write_cpu.write_steps(
             index.words,
             index.rings,
             storage.newest_rows,
@@ -74,8 +74,8 @@ class Writer:
             next_step_reset,
         )
         storage.commit()
-        if found[0] != FINE:
-            staging.refuse(found, envs, self._autoreset)
+        if fault != FINE:
+            staging.refuse(fault, step, part, envs, self._autoreset)
         return breaks
 
     def _envs(self, env_ids: Any) -> np.ndarray:

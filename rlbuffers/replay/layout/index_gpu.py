@@ -24,6 +24,7 @@ def words_of(struct: np.dtype) -> Any:
     return tl.constexpr(tuple((name, ix.word_of(struct, name)) for name in struct.names or ()))
 
 
+START_WORDS = tl.constexpr(ix.START.itemsize // 4)
 _HEADER_WORDS = tl.constexpr(ix.HEADER_WORDS)
 _HEADER = words_of(ix.HEADER)
 _RECORD = words_of(ix.RECORD)

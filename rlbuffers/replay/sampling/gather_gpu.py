@@ -4,34 +4,34 @@ The arena may be pinned host memory, so each frame is loaded once and stored eve
 """
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlbuffers.memory.field import type_name
 from rlbuffers.ops.launch import Launcher, kernel, programs_for, tile_shape
 from rlbuffers.replay.layout.block import BlockLayout, Copy
 from rlbuffers.replay.layout.block_gpu import PLAN_WORDS, column, plan_word
 from rlbuffers.replay.layout.index_gpu import shifted, state_word
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# A kernel's constants name a type by its place here. bfloat16 is moved as its bits.
-_TYPES = (
-    *(torch.bfloat16, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.float32, torch.float64),
-)
-_BFLOAT16 = tl.constexpr(0)
 _NARROW = 32  # words, at most, of a leaf that shares its programs with others
 _SHARED_ROWS = 32  # slots of such a program
 
 
-class Job(NamedTuple):
-    """A `Copy` in words: the widest that fit where nothing is converted, else the elements."""
+@dataclass(frozen=True)
+class Job:
+    """A `Copy` in words: the widest that fit where nothing is converted, else the elements.
 
-    stored: int  # the type in the arena
-    wanted: int  # the type in the block
+    It is no named tuple, since Triton drops the names of one that is inside another tuple.
+    """
+
+    stored: str  # the type in the arena
+    wanted: str  # the type in the block
     offset: int  # of the frame in a row
     row_words: int
     frame_words: int
@@ -75,7 +75,7 @@ def _gather(
 
 @triton.constexpr_function
 def _nth(jobs: tuple[Job, ...], number: int) -> Job:
-    """Indexing within a kernel would give a plain tuple, without the members' names."""
+    """A job as a constant. Triton 3.6 cannot pass on what indexing within a kernel gives."""
     return jobs[number]
 
 
@@ -109,7 +109,7 @@ def _copy(
         words_ptr = arena_ptr.to(tl.pointer_type(_bits(JOB.stored)))
         source_ptr = words_ptr + row[:, None] * JOB.row_words + JOB.offset + word
         inside = (used & filled)[:, None] & (word < JOB.frame_words)
-        value = _widened(tl.load(source_ptr, mask=inside, other=0), JOB.stored, JOB.wanted)
+        value = _widened(tl.load(source_ptr, mask=inside, other=0), JOB)
 
         out_ptr = column(block_ptr, slots, JOB.before, JOB.column, _bits(JOB.wanted))
         for later in tl.static_range(JOB.reach + 1):
@@ -148,20 +148,20 @@ def _store(
 
 
 @triton.constexpr_function
-def _bits(number: int) -> Any:
-    integers = (tl.uint16, tl.uint8, tl.uint8, tl.int8, tl.int16, tl.int32, tl.int64)
-    return (*integers, tl.float16, tl.float32, tl.float64)[number]
+def _bits(name: str) -> Any:
+    """The type in which values of the named type are moved."""
+    return getattr(tl, {"bfloat16": "uint16", "bool": "uint8"}.get(name, name))
 
 
 @triton.jit
-def _widened(value: tl.tensor, STORED: tl.constexpr, WANTED: tl.constexpr) -> tl.tensor:
-    if STORED != WANTED:
-        if STORED == _BFLOAT16:
+def _widened(value: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
+    if JOB.stored != JOB.wanted:
+        if JOB.stored == "bfloat16":
             value = (value.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-        if WANTED == _BFLOAT16:
+        if JOB.wanted == "bfloat16":
             value = (value.to(tl.float32).to(tl.uint32, bitcast=True) >> 16).to(tl.uint16)
         else:
-            value = value.to(_bits(WANTED))
+            value = value.to(_bits(JOB.wanted))
     return value
 
 
@@ -196,14 +196,14 @@ def _share_programs(jobs: list[Job]) -> list[Job]:
         return jobs
     rows = min(_SHARED_ROWS, *(job.tile_rows for job in narrow))
     parts = [
-        job._replace(frames=1, first_frame=frame, shares=True, tile_rows=rows)
+        replace(job, frames=1, first_frame=frame, shares=True, tile_rows=rows)
         for job in narrow
         for frame in range(job.frames)
     ]
     return [
         *(job for job in jobs if job not in narrow),
         *parts[:-1],
-        parts[-1]._replace(shares=False),
+        replace(parts[-1], shares=False),
     ]
 
 
@@ -217,8 +217,8 @@ def _job(copy: Copy, layout: BlockLayout, row_bytes: int, sequences: bool) -> Jo
     words, paired = leaf.frame_bytes // word, copy.next_column >= 0
     rows, columns = tile_shape(words, word)
     return Job(
-        stored=_TYPES.index(stored),
-        wanted=_TYPES.index(wanted),
+        stored=type_name(stored),
+        wanted=type_name(wanted),
         offset=leaf.offset // word,
         row_words=row_bytes // word,
         frame_words=words,

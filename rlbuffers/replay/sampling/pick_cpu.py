@@ -51,9 +51,9 @@ def ranks_to_rows(index: np.ndarray, ranks: np.ndarray) -> None:
     """Replaces each rank with the row of its transition."""
     queues, ring_rows = order(index), header(index).ring_rows
     queues_address = address(index) + 8 * header(index).order_word
-    envs_per_rank = header(index).envs / header(index).transitions
+    envs = _rings_of(index, ranks)
     for i, rank in enumerate(ranks):
-        env = _ring_of(index, rank, envs_per_rank)
+        env = envs[i]
         place = start(index, env).oldest + rank - start(index, env).rank
         ranks[i] = env * ring_rows + place - ring_rows * (place >= ring_rows)
         prefetch(queues_address + 4 * ranks[i])
@@ -62,27 +62,34 @@ def ranks_to_rows(index: np.ndarray, ranks: np.ndarray) -> None:
 
 
 @inlined
-def _ring_of(index: np.ndarray, rank: int, envs_per_rank: float) -> int:
-    """The last ring that starts at or before `rank`.
+def _rings_of(index: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """For each rank, the last ring that starts at or before it.
 
-    Rings tend to be filled alike, so two steps of interpolation search mostly land on it or beside
-    it. A binary search, which is the fallback, takes several times as long.
+    No branch depends on a rank, since it could not be predicted.
     """
-    envs = header(index).envs
-    if envs == 1:
-        return 0
-    env = np.int64(rank * envs_per_rank)
-    env = np.int64(env + (rank - start(index, env).rank) * envs_per_rank)
-    env = min(max(env, 0), envs - 1)
-    env += (start(index, env + 1).rank <= rank) - (start(index, env).rank > rank)
-    if start(index, env).rank <= rank < start(index, env + 1).rank:
-        return int(env)
-    low, span = 0, envs
-    while span > 1:  # no branch in here depends on the rank, so none is mispredicted
+    count, envs = header(index).envs, np.zeros(len(ranks), np.int64)
+    if count == 1:
+        return envs
+    # Rings tend to be filled alike, so two steps of interpolation mostly land on it or beside it.
+    envs_per_rank = count / header(index).transitions
+    missed, misses = np.empty(len(ranks), np.int64), 0
+    for i, rank in enumerate(ranks):
+        env = np.int64(rank * envs_per_rank)
+        env = np.int64(env + (rank - start(index, env).rank) * envs_per_rank)
+        env = min(max(env, 0), count - 1)
+        env += (start(index, env + 1).rank <= rank) - (start(index, env).rank > rank)
+        found = (start(index, env).rank <= rank) & (rank < start(index, env + 1).rank)
+        envs[i], missed[misses] = env * found, i
+        misses += not found
+    # The others take a binary search, all a level at a time, so that their loads overlap.
+    span = count
+    while span > 1:
         half = span >> 1
-        low += half * (start(index, low + half).rank <= rank)
+        for j in range(misses):
+            at = np.uint64(missed[j])
+            envs[at] += half * (start(index, envs[at] + half).rank <= ranks[at])
         span -= half
-    return low
+    return envs
 
 
 @inlined

@@ -4,7 +4,13 @@ import triton
 import triton.language as tl
 
 from rlbuffers.replay.layout import draw, tree
-from rlbuffers.replay.layout.index_gpu import header_word, setting, start_word, state_word
+from rlbuffers.replay.layout.index_gpu import (
+    START_WORDS,
+    header_word,
+    setting,
+    start_word,
+    state_word,
+)
 
 PRIORITY = tl.constexpr(draw.PRIORITY)
 FAN = tl.constexpr(tree.FAN)
@@ -58,9 +64,9 @@ def row_of_rank(index_ptr: tl.tensor, rank: tl.tensor) -> tl.tensor:
     envs = tl.load(index_ptr + header_word("envs"))
     ring_rows = tl.load(index_ptr + header_word("ring_rows"))
     transitions = tl.maximum(tl.load(index_ptr + header_word("transitions")), 1)
-    int32_ptr = index_ptr.to(tl.pointer_type(tl.int32))
-    order_ptr = int32_ptr + 2 * tl.load(index_ptr + header_word("order_word"))
-    starts_ptr = int32_ptr + 2 * tl.load(index_ptr + header_word("starts_word"))
+    INT32_PTR: tl.constexpr = tl.pointer_type(tl.int32)
+    order_ptr = (index_ptr + tl.load(index_ptr + header_word("order_word"))).to(INT32_PTR)
+    starts_ptr = (index_ptr + tl.load(index_ptr + header_word("starts_word"))).to(INT32_PTR)
     ranks_ptr = starts_ptr + start_word("rank")
 
     # The ring is the last that starts at or before the rank. Rings tend to be filled alike, so two
@@ -68,19 +74,21 @@ def row_of_rank(index_ptr: tl.tensor, rank: tl.tensor) -> tl.tensor:
     # whose loads wait for one another.
     envs_per_rank = envs.to(tl.float32) / transitions.to(tl.float32)
     guess = tl.minimum((rank.to(tl.float32) * envs_per_rank).to(tl.int64), envs - 1)
-    miss = rank - tl.load(ranks_ptr + 2 * guess)
+    miss = rank - tl.load(ranks_ptr + START_WORDS * guess)
     guess = (guess.to(tl.float32) + miss.to(tl.float32) * envs_per_rank).to(tl.int64)
     high = tl.minimum(tl.maximum(guess, 0) + 2, envs)
     low = tl.maximum(high - 3, 0)
-    near = (tl.load(ranks_ptr + 2 * low) <= rank) & (rank < tl.load(ranks_ptr + 2 * high))
+    near = (tl.load(ranks_ptr + START_WORDS * low) <= rank) & (
+        rank < tl.load(ranks_ptr + START_WORDS * high)
+    )
     low, high = tl.where(near, low, 0), tl.where(near, high, envs)
     while tl.max(high - low, 0) > 1:
         middle = (low + high) // 2
-        passed = tl.load(ranks_ptr + 2 * middle) <= rank
+        passed = tl.load(ranks_ptr + START_WORDS * middle) <= rank
         low, high = tl.where(passed, middle, low), tl.where(passed, high, middle)
 
-    oldest = tl.load(starts_ptr + 2 * low + start_word("oldest"))
-    place = rank - tl.load(ranks_ptr + 2 * low) + oldest
+    oldest = tl.load(starts_ptr + START_WORDS * low + start_word("oldest"))
+    place = rank - tl.load(ranks_ptr + START_WORDS * low) + oldest
     place = tl.where(place < ring_rows, place, place - ring_rows)
     return tl.load(order_ptr + low * ring_rows + place).to(tl.int64)
 

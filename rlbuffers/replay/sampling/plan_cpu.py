@@ -34,7 +34,8 @@ def plan_transitions(
 ) -> None:
     """For each slot: reward = sum of gamma**i * r_i over k steps, and discount = gamma**k.
 
-    k is n_step, or less where the episode or the ring ends. `block` is the block's address.
+    k is n_step, or less where the episode's end or the newest step comes first.
+    `block` is the block's address.
     """
     n_step, gamma, reward_size = header(index).n_step, header(index).gamma, header(index).rewards
     out = _columns(block, offsets, end_slot, reward_size)

@@ -53,7 +53,7 @@ def _plan_transitions(
 ) -> None:
     """For each slot: reward = sum of gamma**i * r_i over k steps, and discount = gamma**k.
 
-    k is n_step, or less where the episode or the ring ends.
+    k is n_step, or less where the episode's end or the newest step comes first.
     """
     slot = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     used, number = slot < slots, slot * RANDOM_NUMBERS

@@ -108,9 +108,8 @@ def _chunk_rows(table: Tensor) -> int:
 
 
 def _used_part(table: Tensor, index: ix.Index) -> Iterator[np.ndarray]:
-    source = table.numpy() if table.is_cpu else table
     for rows in _used_rows(index, _chunk_rows(table)):
-        yield torch.as_tensor(source[rows]).numpy(force=True)
+        yield table.numpy()[rows] if table.is_cpu else table[rows].numpy(force=True)
 
 
 def _fill_used_part(table: Tensor, index: ix.Index, fill: Fill) -> None:

@@ -32,7 +32,7 @@ _JOURNAL_BYTES = 8 << 20
 _MOST_JOURNALS = 64
 
 
-class _Slot(NamedTuple):
+class _PinnedJournal(NamedTuple):
     """A journal in pinned memory, and the same memory as tensors."""
 
     journal: Journal
@@ -60,7 +60,7 @@ class GpuStorage(Storage):
         self._mirror[:HEADER_WORDS] = torch.from_numpy(self.index.words[:HEADER_WORDS])
         self._tables = (self._mirror, self.state, self.tree)
 
-        self._slots, self._slot = self._journal_slots(), 0
+        self._journals, self._current = self._pinned_journals(), 0
         self._halves = [torch.cuda.Event(), torch.cuda.Event()] if self._cuda else None
         self._write = WriteJournal(spec.schema.row_bytes, device)
         self._priorities = Priorities(self._tables, spec.rows, device) if spec.prioritized else None
@@ -74,7 +74,8 @@ class GpuStorage(Storage):
     def _trial_launch(self) -> None:
         """Finds a Triton that cannot work now, while there is a storage to fall back on.
 
-        Each kernel runs twice, since a `Launcher` takes another path from its second launch on.
+        The kernels of `add` and `sample` each run twice, since a `Launcher` takes another path
+        from its second launch on.
         """
         layout, plan, gather = self._build(self.spec.draw)
         sized = layout.sized((1,))
@@ -87,26 +88,28 @@ class GpuStorage(Storage):
             gather(self.arena, self._mirror, self.state, block, 1, drawn=1)
             if layout.batch(block, sized).steps != 1 or self.read_state()["drawn"] != launches:
                 raise RuntimeError("the kernels of sample() gave a wrong result")
+            if self._priorities:  # row 0 holds no transition, so this changes nothing
+                self._priorities.reset(self.state.new_zeros(1), 1)
 
     def _next_journal(self) -> Journal:
         _refuse_capture()
-        following = (self._slot + 1) % len(self._slots)
-        half, place = divmod(following, len(self._slots) // 2)
+        following = (self._current + 1) % len(self._journals)
+        half, place = divmod(following, len(self._journals) // 2)
         if place == 0 and self._halves:
             # The journals are used in a circle. One event for each half says when it is free.
             self._halves[1 - half].record(torch.cuda.current_stream(self.spec.device))
             self._halves[half].synchronize()
-        self._slot = following
-        return self._slots[following].journal
+        self._current = following
+        return self._journals[following].journal
 
     def _apply(self, journal: Journal) -> None:
         _refuse_capture()
-        slot = self._slots[self._slot]
+        pinned = self._journals[self._current]
         rows, patches, touched = journal.used.item()
         if patches:
-            self._write(self.arena, self._mirror, slot.changes, rows, patches)
+            self._write(self.arena, self._mirror, pinned.changes, rows, patches)
         if touched and self._priorities:
-            self._priorities.reset(slot.touched, touched)
+            self._priorities.reset(pinned.touched, touched)
 
     def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
         self._note_capture()
@@ -169,7 +172,7 @@ class GpuStorage(Storage):
     def _host_memory(self, nbytes: int) -> Tensor:
         return pinned_bytes(nbytes, self.spec.device) if self._cuda else host_bytes(nbytes)
 
-    def _journal_slots(self) -> list[_Slot]:
+    def _pinned_journals(self) -> list[_PinnedJournal]:
         schema = self.spec.schema
         targets, patches, touched = journal_sizes(self.spec)
         parts: list[tuple[torch.dtype, tuple[int, ...]]] = [
@@ -182,7 +185,7 @@ class GpuStorage(Storage):
         size = round_up(size, 128)
         count = 2 * min(max(_JOURNAL_BYTES // (2 * size), 1), _MOST_JOURNALS // 2)
         memory = self._host_memory(count * size)
-        slots = []
+        journals = []
         for start in range(0, count * size, size):
             rows, targets_view, patches_view, touched_view = (
                 view_bytes(memory, *part, start + at)
@@ -195,8 +198,10 @@ class GpuStorage(Storage):
                 touched=touched_view.numpy(),
                 used=np.zeros(1, USED),
             )
-            slots.append(_Slot(journal, (rows, targets_view, patches_view), touched_view))
-        return slots
+            journals.append(
+                _PinnedJournal(journal, (rows, targets_view, patches_view), touched_view)
+            )
+        return journals
 
 
 def _refuse_capture() -> None:
