@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rlbuffers.checks import real_number
 
@@ -23,7 +23,7 @@ class Sampler:
         """Fixed, since the stored priorities were worked out with it."""
         return self._alpha
 
-    def _arguments(self) -> dict[str, float]:
+    def _arguments(self) -> dict[str, Any]:
         return {"alpha": self._alpha}
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -35,7 +35,7 @@ class Sampler:
         return {**self.__dict__, "_watchers": []}
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value}" for name, value in self._arguments().items())
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
         return f"{type(self).__name__}({arguments})"
 
 
@@ -43,11 +43,29 @@ class Prioritized(Sampler):
     """Prioritised experience replay (Schaul et al. 2016).
 
     The priority is `(|error| + eps) ** alpha`, at least 1e-12. A batch's `weight` is
-    `(lowest priority held / this priority) ** beta`.
+    `(lowest priority / this priority) ** beta`. `normalize` says whether that is the lowest in
+    the "buffer", or in the "batch", whose largest weight is then 1.
     """
 
-    def __init__(self, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6) -> None:
+    _normalize = "buffer"  # for pickles from before this setting
+
+    def __init__(
+        self,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        eps: float = 1e-6,
+        *,
+        normalize: Literal["buffer", "batch"] = "buffer",
+    ) -> None:
         super().__init__(alpha, beta, eps, floor=1e-12)
+        if normalize not in ("buffer", "batch"):
+            raise ValueError(f'normalize must be "buffer" or "batch", but is {normalize!r}.')
+        self._normalize = normalize
+
+    @property
+    def normalize(self) -> str:
+        """Fixed, since a captured graph could not follow a change."""
+        return self._normalize
 
     @property
     def eps(self) -> float:
@@ -66,8 +84,10 @@ class Prioritized(Sampler):
                 tell(value)
         self._beta = value
 
-    def _arguments(self) -> dict[str, float]:
-        return {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
+    def _arguments(self) -> dict[str, Any]:
+        arguments = {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
+        # The default is left out, since a snapshot of format 1 has no place for it.
+        return arguments | ({"normalize": self._normalize} if normalizes_batch(self) else {})
 
 
 class LossAdjusted(Sampler):
@@ -93,7 +113,11 @@ def formula_of(sampler: Sampler) -> Formula:
     return Formula(sampler._alpha, sampler._beta, sampler._eps, sampler._floor)
 
 
-def arguments_of(sampler: Sampler) -> dict[str, float]:
+def normalizes_batch(sampler: Sampler | None) -> bool:
+    return isinstance(sampler, Prioritized) and sampler.normalize == "batch"
+
+
+def arguments_of(sampler: Sampler) -> dict[str, Any]:
     """Those of its constructor."""
     return sampler._arguments()
 

@@ -11,7 +11,7 @@ from rlbuffers.replay.layout.draw import NO_RELABEL, PRIORITY, UNIFORM, Draw
 from rlbuffers.replay.layout.index import MAX_ROWS
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.layout.spec import Spec
-from rlbuffers.replay.samplers import Sampler
+from rlbuffers.replay.samplers import Sampler, normalizes_batch
 
 
 @dataclass
@@ -66,4 +66,5 @@ class Settings:
         source = PRIORITY if self.sampler else UNIFORM
         draw = Draw(source, STRATEGIES[self.relabel.strategy] if self.relabel else NO_RELABEL)
         goal = goal_leaf(self.schema) if self.relabel else None
-        return Spec(self.schema, self.envs, self.ring_rows, device, draw, goal)
+        normalize_batch = normalizes_batch(self.sampler)
+        return Spec(self.schema, self.envs, self.ring_rows, device, draw, goal, normalize_batch)

@@ -33,7 +33,7 @@ def test_importing_loads_no_trainer_no_compiler_and_no_cuda():
 def test_every_kernel_compiles_for_sm90():
     built = set(python("-m", "tests.replay.support.compile_for_sm90").split())
     plans = {"_plan_transitions", "_plan_sequences"}
-    writes = {"_write_journal", "_rewrite", "_set_priorities"}
+    writes = {"_write_journal", "_rewrite", "_set_priorities", "_normalize_weights"}
     assert built == {*plans, *writes, "_gather", "rule_kernel"}
 
 

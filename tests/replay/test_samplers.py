@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ import torch
 from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized
 from rlbuffers.ops import check
 from rlbuffers.replay.layout import tree
-from tests.replay.conftest import SCALARS
+from tests.gpu_tools import capture
+from tests.replay.conftest import SCALARS, build
 from tests.replay.support.helpers import as_lists, chi_square_p, play, transitions
 
 
@@ -45,6 +47,61 @@ def test_priorities_set_the_shares_and_the_weights(make_buffer):
     assert weights(batch) == {0: 1, 1: 1, 2: 0.5}
     buffer.sampler.beta = 2
     assert weights(buffer.sample(64))[2] == 0.25
+
+
+@pytest.mark.parametrize(("normalize", "largest"), [("buffer", 1e-6**0.6), ("batch", 1)])
+def test_one_zero_error_among_a_thousand(make_buffer, normalize, largest):
+    buffer = make_buffer(capacity=1001, sampler=Prioritized(beta=1, normalize=normalize))
+    steps = np.arange(1000)
+    buffer.add_episode(steps, steps, steps, steps + 1, False, True)
+    set_errors(buffer, [0] + [1] * 999)
+    assert buffer.sample(32).weight.max().item() == pytest.approx(largest, rel=1e-5)
+
+
+def test_batch_weights_are_exact_where_those_of_the_buffer_underflow(make_buffer):
+    buffer = make_buffer(sampler=Prioritized(alpha=1, beta=1, eps=0, normalize="batch"))
+    play(buffer, [0, 0, 0, 0])
+    set_errors(buffer, [0, 2.0**120, 2.0**121, 2.0**122])  # 1e-12 / 2 ** 120 is 0 in float32
+    assert weights(buffer.sample(100)) == {1: 1, 2: 0.5, 3: 0.25}
+    buffer.sampler.beta = 2
+    steps = buffer.sample_sequences(100, 3)
+    steps.action = steps.action[:, 0]
+    assert weights(steps) == {1: 1, 2: 0.25, 3: 0.0625}
+    assert [buffer.sample(1).weight.item() for _ in range(4)] == [1] * 4
+    assert transitions(buffer).weight == [1] * 4
+
+
+def test_the_lowest_priority_is_found_anywhere_in_a_large_batch(make_buffer):
+    buffer = make_buffer(capacity=601, sampler=Prioritized(1, 1, 0, normalize="batch"))
+    steps = np.arange(600)
+    buffer.add_episode(steps, steps, steps, steps + 1, False, True)
+    set_errors(buffer, steps + 1000)
+    for _ in range(4):
+        batch = buffer.sample(700)
+        torch.testing.assert_close(batch.weight, (batch.obs.min() + 1000) / (batch.obs + 1000))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("storage", ["pinned", "device"])
+def test_batch_weights_follow_priorities_and_beta_in_a_graph(storage):
+    buffer = build(storage, sampler=Prioritized(alpha=1, beta=1, eps=0, normalize="batch"))
+    play(buffer, [0, 0, 0])
+    graph, batch = capture(lambda: buffer.sample(200))
+    set_errors(buffer, [0, 2, 4])
+    buffer.sampler.beta = 2
+    graph.replay()
+    assert weights(batch) == {1: 1, 2: 0.25}
+
+
+def test_normalize_is_checked_fixed_and_pickled():
+    with pytest.raises(ValueError, match='normalize must be "buffer" or "batch", but is True'):
+        Prioritized(normalize=True)
+    sampler = Prioritized(normalize="batch")
+    with pytest.raises(AttributeError):
+        sampler.normalize = "buffer"
+    assert repr(pickle.loads(pickle.dumps(sampler))).endswith("normalize='batch')")
+    del sampler._normalize  # as in a pickle of the first release
+    assert pickle.loads(pickle.dumps(sampler)).normalize == "buffer"
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ def distance(achieved, desired):
 KINDS = {
     "uniform": lambda: (LAYOUTS["nested"], {}),
     "prioritized": lambda: (LAYOUTS["stacked"], {"sampler": Prioritized(0.7, 0.5)}),
+    "normalize_batch": lambda: (LAYOUTS["vector"], {"sampler": Prioritized(normalize="batch")}),
     "loss_adjusted": lambda: (LAYOUTS["vector"], {"sampler": LossAdjusted()}),
     "hindsight": lambda: (GOALS, {"relabel": Hindsight(distance), "n_step": 1}),
 }
@@ -97,6 +98,12 @@ def test_a_refused_state_changes_nothing():
     ):
         buffer.load_state_dict(other.state_dict())
     assert transitions(buffer).reward == [1, 2, 4]
+
+
+def test_a_state_with_other_weights_is_refused():
+    saved = build("host", sampler=Prioritized(normalize="batch")).state_dict()
+    with pytest.raises(ValueError, match=r"'normalize': 'batch'} there"):
+        build("host", sampler=Prioritized()).load_state_dict(saved)
 
 
 def test_saving_and_loading_ignore_torchs_default_device(tmp_path):

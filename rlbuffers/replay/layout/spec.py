@@ -16,6 +16,7 @@ class Spec(NamedTuple):
     device: torch.device
     draw: Draw  # that of `sample`
     goal: Leaf | None  # the leaf that hindsight takes its goals from
+    normalize_batch: bool = False  # weights are relative to the lowest priority in their batch
 
     @property
     def prioritized(self) -> bool:

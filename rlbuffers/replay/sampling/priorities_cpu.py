@@ -3,9 +3,11 @@
 import numpy as np
 
 from rlbuffers.replay.jit import inlined, kernel
+from rlbuffers.replay.layout.draw import PRIORITY
 from rlbuffers.replay.layout.index import LIVE
 from rlbuffers.replay.layout.index_cpu import header, holds, record
 from rlbuffers.replay.layout.tree import FAN, MAX_PRIORITY
+from rlbuffers.replay.sampling.pick_cpu import priority_of, weight_of
 
 
 @kernel
@@ -45,6 +47,21 @@ def reset_priorities(
     for row in rows:
         tree[2 * first_leaf + row] = highest if record(index, row).mark & LIVE else 0.0
     _refresh_ancestors(tree, first_leaf, rows + first_leaf)
+
+
+@kernel
+def normalize_weights(
+    index: np.ndarray, tree: np.ndarray, keys: np.ndarray, weights: np.ndarray
+) -> None:
+    """weight = (lowest priority among the keys / the key's priority) ** beta.
+
+    It starts from the priorities, since weights relative to the buffer can underflow float32.
+    """
+    rows, lowest = header(index).rows, np.inf
+    for key in keys:
+        lowest = min(lowest, priority_of(index, tree, key % rows))
+    for sample, key in enumerate(keys):
+        weights[sample] = weight_of(index, tree, PRIORITY, key % rows, lowest)
 
 
 @inlined

@@ -17,7 +17,7 @@ from rlbuffers.ops.launch import Launcher, kernel, programs_for
 from rlbuffers.replay.layout import tree
 from rlbuffers.replay.layout.index_gpu import LIVE, header_word, holds, record, setting, state_word
 from rlbuffers.replay.samplers import not_finite
-from rlbuffers.replay.sampling.pick_gpu import FAN
+from rlbuffers.replay.sampling.pick_gpu import FAN, priority_of
 
 _MAX_PRIORITY_BITS = tl.constexpr(struct.unpack("q", struct.pack("d", tree.MAX_PRIORITY))[0])
 _TILE = 256
@@ -133,6 +133,47 @@ def _refresh_ancestor(
     tl.store(tree_ptr + node, tl.where(total > 0, lowest, 0.0), mask=mask)
 
 
+@kernel(unaligned=("keys_ptr", "weights_ptr"))
+def _normalize_weights(
+    index_ptr: tl.tensor,
+    tree_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    samples: tl.int64,
+    key_stride: tl.int64,
+    TILE: tl.constexpr,
+) -> None:
+    """weight = (lowest priority among the keys / the key's priority) ** beta; 0 for a key of -1.
+
+    It starts from the priorities, since weights relative to the buffer can underflow float32.
+    One program does it all, so that the minimum needs no second launch.
+    """
+    lows = tl.full((TILE,), float("inf"), tl.float64)
+    start = tl.program_id(0).to(tl.int64)
+    while start < samples:
+        sample = start + tl.arange(0, TILE)
+        key = tl.load(keys_ptr + sample * key_stride, mask=sample < samples, other=-1)
+        priority = _priority_of_key(index_ptr, tree_ptr, key)
+        lows = tl.where((priority > 0) & (priority < lows), priority, lows)
+        start += TILE
+    lowest = tl.min(lows, 0)
+    start = tl.program_id(0).to(tl.int64)
+    while start < samples:
+        sample = start + tl.arange(0, TILE)
+        key = tl.load(keys_ptr + sample * key_stride, mask=sample < samples, other=-1)
+        priority = _priority_of_key(index_ptr, tree_ptr, key)
+        ratio = tl.where(priority > 0, lowest, 1.0) / tl.where(priority > 0, priority, 1.0)
+        weight = tl.where(priority > 0, tl.exp(setting(index_ptr, "beta") * tl.log(ratio)), 0.0)
+        tl.store(weights_ptr + sample, weight.to(tl.float32), mask=sample < samples)
+        start += TILE
+
+
+@triton.jit
+def _priority_of_key(index_ptr: tl.tensor, tree_ptr: tl.tensor, key: tl.tensor) -> tl.tensor:
+    row = tl.maximum(key, 0) % tl.load(index_ptr + header_word("rows"))
+    return tl.where(key >= 0, priority_of(index_ptr, tree_ptr, row), 0.0)
+
+
 class Priorities:
     """`tables` is the index, the state and the tree."""
 
@@ -144,6 +185,7 @@ class Priorities:
             dtype: Launcher(_set_priorities, device, num_warps=8, RESET=dtype is None, TILE=_TILE)
             for dtype in (None, torch.float32, torch.float64)
         }
+        self._normalize = Launcher(_normalize_weights, device, num_warps=8, TILE=_TILE)
 
     def set(self, keys: Tensor, errors: Tensor) -> None:
         """An error that is not finite is skipped, and recorded for `check`."""
@@ -152,6 +194,11 @@ class Priorities:
     def reset(self, rows: Tensor, count: int) -> None:
         """Gives new transitions the highest priority so far, and rows that lost theirs none."""
         self._run(self._launchers[None], rows, rows, count)
+
+    def normalize_weights(self, keys: Tensor, weights: Tensor) -> None:
+        """Rewrites the weights of a batch. Of a sequence's keys, the first counts."""
+        index, _, priorities = self._tables
+        self._normalize(1, index, priorities, keys, weights, len(weights), keys.stride(0))
 
     def _run(self, launch: Launcher, keys: Tensor, errors: Tensor, count: int) -> None:
         arguments = (*self._tables, keys, errors, self._fault, _NOT_FINITE.number, count)

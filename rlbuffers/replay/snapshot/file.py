@@ -10,12 +10,12 @@ import numpy as np
 import xxhash
 
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.snapshot import contents, header, rebuild
+from rlbuffers.replay.snapshot import contents, features, header, rebuild
 from rlbuffers.replay.snapshot.header import Header
 from rlbuffers.replay.storage.base import Storage
 
 MAGIC = b"RLBUFFER"
-VERSION = 1
+VERSIONS = (1, 2)
 _PREFIX = struct.Struct("<8sII")  # the magic, the version, and the bytes of the header
 _DIGEST_BYTES = 8
 
@@ -33,7 +33,7 @@ def write(file: Any, settings: Settings, storage: Storage) -> None:
         digest.update(data)
 
     encoded = _encoded_header(settings, storage)
-    put(_PREFIX.pack(MAGIC, VERSION, len(encoded)) + encoded)
+    put(_PREFIX.pack(MAGIC, features.format_version(settings), len(encoded)) + encoded)
     put(digest.digest())
     for section in (contents.index_section, contents.rows_section):
         for array in section(storage):
@@ -97,10 +97,10 @@ class Reader:
         if not MAGIC.startswith(start[: len(MAGIC)]):
             raise ValueError("it is not a saved ReplayBuffer")
         _, version, length = _PREFIX.unpack(start + self._read(_PREFIX.size - len(start)))
-        if version != VERSION:
+        if version not in VERSIONS:
             raise ValueError(
-                f"it has format version {version}, and this release reads version {VERSION}. "
-                f"Either it is damaged, or rlbuffers needs an upgrade"
+                f"it has format version {version}, and this release reads versions up to "
+                f"{VERSIONS[-1]}. Either it is damaged, or rlbuffers needs an upgrade"
             )
         if length > header.MAX_BYTES:
             limit = header.MAX_BYTES
@@ -108,8 +108,10 @@ class Reader:
         if length > file_size:
             raise ValueError("it is cut short within its header")
         data = self._read(length)
-        self._verify("its header")
+        self._verify(f"its header (format version {version})")
         decoded = header.decode(data)
+        if version != features.format_version(decoded.settings):
+            raise ValueError(f"its format version {version} does not match its features")
         if (claimed := _file_size(decoded, length)) != file_size:
             fault = "it is cut short" if claimed > file_size else "it has bytes past its end"
             raise ValueError(f"{fault}: it should have {claimed:,} bytes, and has {file_size:,}")

@@ -12,6 +12,7 @@ from rlbuffers.memory.nest import Nest, named_fields
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.samplers import LossAdjusted, Prioritized, Sampler, arguments_of
 from rlbuffers.replay.settings import Settings
+from rlbuffers.replay.snapshot import features
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
@@ -28,7 +29,7 @@ class Header(NamedTuple):
 
 def encode(settings: Settings, used_rows: int, transitions: int) -> bytes:
     sampler, relabel = settings.sampler, settings.relabel
-    header = {
+    header: dict[str, Any] = {
         "capacity": settings.capacity,
         "num_envs": settings.num_envs,
         "n_step": settings.n_step,
@@ -41,6 +42,8 @@ def encode(settings: Settings, used_rows: int, transitions: int) -> bytes:
         "used_rows": used_rows,
         "transitions": transitions,
     }
+    if used := features.used_by(settings):
+        header["features"] = used
     data = json.dumps(header).encode()
     if len(data) > MAX_BYTES or _depth(data) > MAX_DEPTH:
         raise ValueError("This buffer's fields are too many, or nested too deeply, to be saved.")
@@ -53,6 +56,7 @@ def decode(data: bytes) -> Header:
         raise ValueError(f"its header is nested deeper than the limit of {MAX_DEPTH}")
     try:
         header = json.loads(data)
+        features.require_known(listed := header.get("features", []))
         schema, sampler = Schema(_decode_nest(header["fields"])), header["sampler"]
         if header["row"] != _row_layout(schema):
             raise ValueError("its rows are not laid out as its fields require")
@@ -66,6 +70,8 @@ def decode(data: bytes) -> Header:
             sampler=None if sampler is None else _SAMPLERS[sampler.pop("kind")](**sampler),
             relabel=None,
         )
+        if listed != (used := features.used_by(settings)):
+            raise ValueError(f"its header lists the features {listed}, but uses {used}")
         used_rows = whole_number(header["used_rows"], "used_rows", 0)
         transitions = whole_number(header["transitions"], "transitions", 0)
         return Header(settings, header["relabel"], used_rows, transitions)

@@ -18,7 +18,7 @@ from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes
 from rlbuffers.replay.adding.write_gpu import Rewrite, WriteJournal
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout.block import BlockLayout
-from rlbuffers.replay.layout.draw import Draw
+from rlbuffers.replay.layout.draw import PRIORITY, Draw
 from rlbuffers.replay.layout.index import HEADER_WORDS, SAMPLER_STATE
 from rlbuffers.replay.layout.schema import Leaf
 from rlbuffers.replay.layout.spec import Spec
@@ -122,7 +122,10 @@ class GpuStorage(Storage):
             )
             drawn = batch_shape[0] * draw.random_numbers
             gather(self.arena, self._mirror, self.state, block, sized.slots, drawn)
-        return layout.batch(block, sized)
+        batch = layout.batch(block, sized)
+        if self._priorities and self.spec.normalize_batch and draw.source == PRIORITY:
+            self._priorities.normalize_weights(batch.key, batch.weight)
+        return batch
 
     def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
         assert self._priorities

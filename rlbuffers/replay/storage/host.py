@@ -9,7 +9,7 @@ from rlbuffers.memory.recycling import Recycler
 from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout.block import COLUMN, BlockLayout
-from rlbuffers.replay.layout.draw import Draw
+from rlbuffers.replay.layout.draw import PRIORITY, Draw
 from rlbuffers.replay.layout.index import SAMPLER_STATE
 from rlbuffers.replay.layout.schema import Leaf
 from rlbuffers.replay.layout.spec import Spec
@@ -66,6 +66,8 @@ class HostStorage(Storage):
         if draw.sequences:
             plan_cpu.plan_sequences(*self._tables, raw, offsets, *batch_shape, draw, numbers)
         fill(raw, given, offsets, sized.slots, moved)
+        if self.spec.normalize_batch and draw.source == PRIORITY:
+            self._normalize_weights(raw, offsets, batch_shape)
         self._state["drawn"] += batch_shape[0] * numbers
         if self._staged:
             # torch's pinned allocator does not reuse the staging block until the copy has run.
@@ -89,6 +91,15 @@ class HostStorage(Storage):
         for leaf, value in values:
             place = slice(leaf.offset, leaf.offset + leaf.frame_bytes)
             self._journal.rows[rows, place] = value.numpy(force=True)[held]
+
+    def _normalize_weights(
+        self, block: np.ndarray, offsets: np.ndarray, batch_shape: tuple[int, ...]
+    ) -> None:
+        samples, (index, _, tree) = batch_shape[0], self._tables
+        keys = np.ndarray(batch_shape, np.int64, block, offsets[COLUMN.key])
+        weights = np.ndarray(samples, np.float32, block, offsets[COLUMN.weight])
+        first_keys = np.ascontiguousarray(keys.reshape(samples, -1)[:, 0])
+        priorities_cpu.normalize_weights(index, tree, first_keys, weights)
 
     def _layout(self, draw: Draw) -> tuple[BlockLayout, Batcher]:
         layout = BlockLayout(

@@ -9,7 +9,7 @@ from tests.replay.support.world import GOALS, LAYOUTS, World
 
 
 def exercise(storage):
-    for sampler in (None, Prioritized()):
+    for sampler in (None, Prioritized(normalize="batch")):
         world = World(storage, LAYOUTS["nested"], 0, ring=30, sampler=sampler).run(40)
         buffer, keys = world.buffer, world.buffer.keys()
         buffer.sample(37)

@@ -1,0 +1,31 @@
+"""What a snapshot can hold beyond format 1. A file that uses any of it has format 2.
+
+A new feature needs an entry here, a row in docs/resuming.md, and a fixture, which
+tests/released/features.py writes. Files hold these names, so they must stay.
+"""
+
+from collections.abc import Callable
+
+from rlbuffers.replay.samplers import normalizes_batch
+from rlbuffers.replay.settings import Settings
+
+FEATURES: dict[str, Callable[[Settings], bool]] = {
+    "normalize_batch": lambda settings: normalizes_batch(settings.sampler),
+}
+
+
+def used_by(settings: Settings) -> list[str]:
+    return sorted(name for name, is_used in FEATURES.items() if is_used(settings))
+
+
+def format_version(settings: Settings) -> int:
+    """The lowest that can hold the buffer, so that earlier releases read all that they can."""
+    return 2 if used_by(settings) else 1
+
+
+def require_known(names: list[str]) -> None:
+    if unknown := [name for name in names if name not in FEATURES]:
+        raise ValueError(
+            f"it uses features that this release lacks: {', '.join(map(repr, unknown))}. "
+            f"Upgrade rlbuffers"
+        )
