@@ -139,7 +139,7 @@ _storage_at = _find("torch:_C._construct_storage_from_data_pointer")
 def alias_on(device: torch.device, pinned: Tensor) -> Tensor:
     """Contiguous pinned memory as a tensor of the GPU `device`. It does not keep it alive."""
     storage = _storage_at(pinned.data_ptr(), device, pinned.nbytes)
-    return torch.empty(0, dtype=pinned.dtype, device=device).set_(storage, 0, pinned.shape)
+    return torch.empty(0, dtype=pinned.dtype, device=device).set_(storage).view(pinned.shape)
 
 
 def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
