@@ -1,14 +1,18 @@
-"""The buffer of CleanRL's DQN, SAC and TD3 scripts. Only the import changes."""
+"""The buffers of CleanRL's off-policy scripts. docs/adapters.md has the lines that change."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from torch import Tensor
 
 from rlbuffers.adapters._classic import Classic
+from rlbuffers.memory.field import Field
+from rlbuffers.replay import buffer
+from rlbuffers.replay.samplers import Prioritized
 
 
 class ReplayBufferSamples(NamedTuple):
@@ -43,9 +47,8 @@ class ReplayBuffer(Classic):
         seed: int | None = None,
     ) -> None:
         if frame_stack is None:
-            shape = observation_space.shape or ()
-            is_atari = observation_space.dtype == np.uint8 and len(shape) == 3 and shape[0] == 4
-            frame_stack = 4 if is_atari else 1
+            is_bytes = observation_space.dtype == np.uint8
+            frame_stack = _frames_in(observation_space.shape or ()) if is_bytes else 1
         super().__init__(
             buffer_size,
             observation_space,
@@ -66,7 +69,8 @@ class ReplayBuffer(Classic):
             warnings.warn(
                 "An episode ended, but infos has no final observation. Under Gymnasium's next-step "
                 "autoreset, the script goes on to store a step from it to a first observation. "
-                'Give the vector environment autoreset_mode="SameStep".',
+                'Give the vector environment autoreset_mode="SameStep", and read "final_obs" '
+                'for "final_observation".',
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -74,3 +78,98 @@ class ReplayBuffer(Classic):
 
     def sample(self, batch_size: int) -> ReplayBufferSamples:
         return ReplayBufferSamples(*self._columns(self.arena.sample(batch_size)))
+
+
+class PrioritizedBatch(NamedTuple):
+    """`indices` is [B]. Actions, rewards, dones and weights are [B, 1]."""
+
+    observations: Tensor
+    actions: Tensor
+    rewards: Tensor
+    next_observations: Tensor
+    dones: Tensor
+    indices: Tensor
+    weights: Tensor
+
+
+class PrioritizedReplayBuffer:
+    """The buffer of the Rainbow script: one environment, uint8 observations, discrete actions.
+
+    The shape (4, H, W) is taken as four frames, unless `frame_stack` is given. `arena` is the
+    `ReplayBuffer` inside.
+    """
+
+    __slots__ = ("arena",)  # so that assigning to `alpha`, say, raises and is not ignored
+
+    def __init__(
+        self,
+        capacity: int,
+        obs_shape: Sequence[int],
+        device: Any,
+        n_step: int,
+        gamma: float,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        eps: float = 1e-6,
+        *,
+        frame_stack: int | None = None,
+        storage: str = "auto",
+        seed: int | None = None,
+    ) -> None:
+        stack = _frames_in(obs_shape) if frame_stack is None else frame_stack
+        self.arena = buffer.ReplayBuffer(
+            capacity,
+            {"obs": Field(obs_shape, "uint8", stack=stack), "action": Field((), "int64")},
+            num_envs=1,
+            n_step=n_step,
+            gamma=gamma,
+            sampler=Prioritized(alpha, beta, eps, normalize="batch"),
+            device=device,
+            storage=storage,
+            seed=seed,
+        )
+
+    @property
+    def beta(self) -> float:
+        return self.arena.sampler.beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self.arena.sampler.beta = value
+
+    @property
+    def size(self) -> int:
+        return len(self.arena)
+
+    def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any) -> None:
+        """Each has a leading axis of 1. Truncation is seen where `obs` is not the last next_obs."""
+        self.arena.add(obs, action, reward, next_obs, done, [False])
+
+    def sample(self, batch_size: int) -> PrioritizedBatch:
+        """`gamma ** n_step * (1 - dones)` is each return's true discount.
+
+        The script uses that product for all returns, but one that meets a time limit or the newest
+        step is shorter. So `dones` is a float, and slightly negative for those.
+        """
+        batch = self.arena.sample(batch_size)
+        missing_steps = (self.arena.n_step - batch.steps).float()
+        # With gamma=0 this would be infinite, and the script's product NaN.
+        correction = (self.arena.gamma**-missing_steps).clamp(max=torch.finfo(torch.float32).max)
+        return PrioritizedBatch(
+            observations=batch.obs,
+            actions=batch.action.unsqueeze(1),
+            rewards=batch.reward.unsqueeze(1),
+            next_observations=batch.next_obs,
+            dones=torch.where(batch.terminated, 1.0, 1 - correction).unsqueeze(1),
+            indices=batch.key,
+            weights=batch.weight.unsqueeze(1),
+        )
+
+    def update_priorities(self, indices: Any, priorities: Any) -> None:
+        """`priorities` are errors, as an array or a tensor."""
+        self.arena.update_priorities(indices, priorities)
+
+
+def _frames_in(shape: Sequence[int]) -> int:
+    """The Atari scripts stack four frames along the first axis."""
+    return 4 if len(shape) == 3 and shape[0] == 4 else 1

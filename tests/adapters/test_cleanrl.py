@@ -1,3 +1,5 @@
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ import torch
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 
-from rlbuffers.adapters.cleanrl import ReplayBuffer
+from rlbuffers.adapters.cleanrl import PrioritizedReplayBuffer, ReplayBuffer
 
 
 def run_script(envs, rb, steps):
@@ -68,3 +70,56 @@ def test_next_step_autoreset_is_warned_of():
     rb = ReplayBuffer(500, envs.single_observation_space, envs.single_action_space)
     with pytest.warns(RuntimeWarning, match="SameStep"):
         run_script(envs, rb, 200)
+
+
+def frames(first):
+    """[1, 4, 2, 2]: four frames whose pixels count up from `first`."""
+    return np.arange(first, first + 4, dtype=np.uint8).repeat(4).reshape(1, 4, 2, 2)
+
+
+def rainbow_buffer(device="cpu", gamma=0.5):
+    """Three episodes: one terminates, one meets a time limit, and one is open. Actions count up."""
+    rb = PrioritizedReplayBuffer(50, (4, 2, 2), device, 3, gamma, 1, 1, 0, seed=0)
+    for action, first in enumerate([0, 1, 2, 3, 10, 11, 12, 13, 20]):
+        done = np.array([first == 3])
+        rb.add(frames(first), np.array([action]), np.array([8.0]), frames(first + 1), done)
+    return rb
+
+
+def by_action(data, column):
+    found = dict(zip(data.actions[:, 0].tolist(), column.tolist(), strict=True))
+    return [found[action] for action in sorted(found)]
+
+
+def test_the_rainbow_scripts_target_is_right_at_every_kind_of_end(device):
+    rb = rainbow_buffer(device)
+    data = rb.sample(300)
+    assert (rb.size, rb.arena.fields["obs"].stack) == (9, 4)
+    assert {x.shape for x in (data.actions, data.rewards, data.dones, data.weights)} == {(300, 1)}
+    assert by_action(data, data.rewards[:, 0]) == [14, 14, 12, 8, 14, 14, 12, 8, 8]
+    assert by_action(data, data.next_observations[:, 0, 0, 0]) == [3, 4, 4, 4, 13, 14, 14, 14, 21]
+    discount = 0.5**3 * (1 - data.dones.float())
+    assert by_action(data, discount[:, 0]) == [1 / 8, 0, 0, 0, 1 / 8, 1 / 8, 1 / 4, 1 / 2, 1 / 2]
+
+
+def test_a_gamma_of_zero_gives_rainbow_no_nan():
+    assert (0.0**3 * (1 - rainbow_buffer(gamma=0).sample(100).dones) == 0).all()
+
+
+def test_rainbows_weights_follow_its_losses_and_its_beta(device):
+    rb = rainbow_buffer(device)
+    data = rb.sample(300)
+    losses = np.array([0, 1, 2, 4, 4, 4, 4, 4, 4], np.float32)
+    rb.update_priorities(data.indices, losses[data.actions[:, 0].cpu()])
+    rb.beta = 2
+    data = pickle.loads(pickle.dumps(rb)).sample(300)
+    assert by_action(data, data.weights[:, 0]) == [1, 1 / 4, *[1 / 16] * 6]
+    with pytest.raises(AttributeError, match="alpha"):
+        rb.alpha = 0.5
+
+
+def test_rainbow_refuses_the_step_that_only_resets():
+    rb = PrioritizedReplayBuffer(50, (4, 2, 2), "cpu", 3, 0.5)
+    rb.add(frames(0), [0], [0.0], frames(1), [True])
+    with pytest.raises(ValueError, match="autoreset"):
+        rb.add(frames(1), [0], [0.0], frames(10), [False])
