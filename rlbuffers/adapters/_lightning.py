@@ -4,6 +4,7 @@
 has a module that joins these to its own.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,6 +21,9 @@ from rlbuffers.memory.values import as_array
 from rlbuffers.ops import check
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
+
+# By name, since each of the two libraries has classes of its own.
+_TUNERS = {"LearningRateFinder", "BatchSizeFinder"}
 
 
 def batches_before_this(trainer: Any) -> int | None:
@@ -58,7 +62,8 @@ class CheckIndices:
 class Collect:
     """Steps `envs` into `buffer` after each training batch, with the module's `act(obs)`.
 
-    `act` gets tensors [N, ...] on the module's device, runs without grad, and returns N actions.
+    `act` gets tensors [N, ...] on the module's device and in the trainer's precision, runs without
+    grad, and returns N actions.
     warmup_steps: before the first batch, random steps bring the buffer up to this many transitions.
     steps_per_batch: vector steps after each batch.
     seed: of the environments; each rank, and each resume, gets another from it.
@@ -73,7 +78,7 @@ class Collect:
         steps_per_batch: int = 1,
         seed: int | None = None,
     ) -> None:
-        if isinstance(envs, gym.Env):
+        if not isinstance(envs, gym.vector.VectorEnv):  # EnvPool's are an Env too
             if autoreset_of(envs):
                 raise ValueError("Collect resets a single environment itself. Drop its Autoreset.")
             envs = gym.vector.SyncVectorEnv([lambda env=envs: env], autoreset_mode="Disabled")
@@ -93,29 +98,17 @@ class Collect:
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not callable(getattr(pl_module, "act", None)):
             raise ValueError(f"{type(pl_module).__name__} needs act(obs) for Collect.")
+        # A tuner trains before on_train_start, with all other callbacks taken away.
+        kinds = {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}
+        if stage == "fit" and kinds & _TUNERS:
+            self._reset_and_warm_up(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        base = int(torch.randint(2**30, (), device="cpu")) if self._seed is None else self._seed
-        envs, seed = self._rollout.envs, seed_for(base, trainer.global_rank, self.env_steps)
-        self._rollout.reset(seed)
-        envs.action_space.seed(seed)
-        self.buffer.end_episodes()
-        # A buffer that has begun to evict is as warm as it will get.
-        while len(self.buffer) < max(self._warmup_steps, 1) and not self.buffer.stats()["full"]:
-            self._step(trainer, envs.action_space.sample())
+        self._reset_and_warm_up(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         for _step in range(self._steps_per_batch):
-            values = leaf_values(self._nest, self._rollout.obs, "obs")
-            fields = (field for _, field in named_fields(self._nest, "obs"))
-            tensors = (
-                torch.tensor(v, dtype=f.dtype, device="cpu")
-                for v, f in zip(values, fields, strict=True)
-            )
-            with torch.no_grad():
-                action = pl_module.act(transfer(filled(self._nest, tensors), pl_module.device))
-            parts = (as_array(a, "action") for a in leaf_values(self._actions, action, "action"))
-            action = filled(self._actions, parts)
+            action = self._act(trainer, pl_module)
             for name, value in self._step(trainer, action).items():  # for monitors and the bar
                 pl_module.log(name, value, logger=False, prog_bar=name.endswith("return"))
 
@@ -124,6 +117,34 @@ class Collect:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.env_steps = state["env_steps"]
+
+    def _reset_and_warm_up(self, trainer: Any) -> None:
+        base = int(torch.randint(2**30, (), device="cpu")) if self._seed is None else self._seed
+        envs, seed = self._rollout.envs, seed_for(base, trainer.global_rank, self.env_steps)
+        self._rollout.reset(seed)
+        # EnvPool's own `action_space` is that of one environment.
+        actions = gym.vector.utils.batch_space(envs.single_action_space, envs.num_envs)
+        actions.seed(seed)
+        self.buffer.end_episodes()
+        # A buffer that has begun to evict is as warm as it will get.
+        while len(self.buffer) < max(self._warmup_steps, 1) and not self.buffer.stats()["full"]:
+            self._step(trainer, actions.sample())
+
+    def _act(self, trainer: Any, pl_module: Any) -> Any:
+        values = leaf_values(self._nest, self._rollout.obs, "obs")
+        fields = (field for _, field in named_fields(self._nest, "obs"))
+        tensors = (
+            torch.tensor(v, dtype=f.dtype, device="cpu")
+            for v, f in zip(values, fields, strict=True)
+        )
+        precision = trainer.precision_plugin
+        obs = precision.convert_input(transfer(filled(self._nest, tensors), pl_module.device))
+        # Under mixed precision the weights are float32, and autocast would only round the actions.
+        is_mixed = trainer.precision.endswith("mixed")
+        with torch.no_grad(), contextlib.nullcontext() if is_mixed else precision.forward_context():
+            action = pl_module.act(obs)
+        parts = (as_array(a, "action") for a in leaf_values(self._actions, action, "action"))
+        return filled(self._actions, parts)
 
     def _step(self, trainer: Any, action: Any) -> dict[str, float]:
         charts = episode_charts(self._rollout.step(action))

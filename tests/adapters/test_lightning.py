@@ -1,5 +1,6 @@
 import importlib
 from types import SimpleNamespace
+from unittest import mock
 
 import gymnasium as gym
 import pytest
@@ -118,3 +119,63 @@ def test_check_indices_raises_what_was_only_recorded(host, tmp_path):
 def test_collect_refuses_a_buffer_for_other_environments(host):
     with pytest.raises(ValueError, match=r"Make it with ReplayBuffer\.for_env"):
         host.plugin.Collect(gym.make_vec("CartPole-v1", 2), ReplayBuffer(8, SCALARS))
+
+
+class Pool(gym.vector.SyncVectorEnv, gym.Env):
+    """As EnvPool's: both kinds of environment, with the action space of a single one."""
+
+    def __init__(self):
+        super().__init__([Steps, Steps])
+        self._batched, self.action_space = self.action_space, self.single_action_space
+
+    def step(self, actions):
+        with mock.patch.object(self, "action_space", self._batched):
+            return super().step(actions)
+
+
+def test_collect_takes_an_environment_that_is_both_single_and_vector(host):
+    buffer = ReplayBuffer.for_env(envs := Pool(), 100, device="cpu")
+    trainer = host.trainer(callbacks=[host.plugin.Collect(envs, buffer, warmup_steps=10)])
+    trainer.fit(host.Module(), datamodule=host.plugin.ReplayDataModule(buffer, 4, 3))
+    assert buffer.get(buffer.keys()).obs[:, 0].tolist() == [0, 1, 2, 3, 4, 0, 1] * 2
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("bf16-true", torch.bfloat16), ("64-true", torch.float64), ("bf16-mixed", torch.float32)],
+)
+def test_collect_acts_in_the_trainers_precision(host, device, precision, dtype):
+    acted = []
+
+    class Actor(host.Module):
+        def __init__(self):
+            super().__init__(lambda module, batch: module.layer(batch.obs))
+            self.layer = torch.nn.Linear(3, 1)
+
+        def act(self, obs):
+            acted.append(self.layer(obs + torch.randn(3, device=obs.device)).tanh())
+            return acted[-1]
+
+    buffer = ReplayBuffer.for_env(env := gym.make("Pendulum-v1"), 100, device=device)
+    collect = host.plugin.Collect(env, buffer, warmup_steps=4)
+    trainer = host.trainer(callbacks=[collect], precision=precision, accelerator=device.type)
+    trainer.fit(Actor(), datamodule=host.plugin.ReplayDataModule(buffer, 4, 3))
+    assert [action.dtype for action in acted] == [dtype] * 3
+    assert torch.equal(buffer.get(buffer.keys()).action[4:], torch.cat(acted).float())
+
+
+@pytest.mark.parametrize("search", ["lr_find", "scale_batch_size"])
+def test_a_tuner_gets_a_warm_buffer_and_training_follows(host, search):
+    buffer, sizes = ReplayBuffer.for_env(env := Steps(), 100, device="cpu"), []
+    trainer = host.trainer(callbacks=[host.plugin.Collect(env, buffer, warmup_steps=7)])
+    module = host.Module(lambda module, batch: sizes.append(len(buffer)))
+    data = host.plugin.ReplayDataModule(buffer, 4, 3)
+    tuner = importlib.import_module(f"{host.library.__name__}.tuner").Tuner(trainer)
+    if search == "lr_find":
+        tuner.lr_find(module, datamodule=data, num_training=3, update_attr=False)
+    else:
+        tuner.scale_batch_size(module, datamodule=data, max_trials=2)
+    assert set(sizes) == {7}
+    sizes.clear()
+    trainer.fit(module, datamodule=data)
+    assert (sizes, buffer.stats()["breaks"]) == ([7, 8, 9], 0)
