@@ -22,7 +22,8 @@ collector = Collector(
     env, TensorDictSequential(actor, explore), frames_per_batch=100, total_frames=5000
 )
 
-buffer = ArenaReplayBuffer(20_000, batch_size=128, n_step=5, sampler=Prioritized(), device="cpu")
+sampler = Prioritized(normalize="batch")
+buffer = ArenaReplayBuffer(20_000, batch_size=128, n_step=5, sampler=sampler, device="cpu")
 loss = DQNLoss(actor, action_space=env.action_spec, loss_function="smooth_l1")
 loss.make_value_estimator(gamma=0.99)
 updater, optimizer = SoftUpdate(loss, tau=0.05), torch.optim.Adam(loss.parameters(), 3e-3)

@@ -1,5 +1,6 @@
 """`ArenaReplayBuffer`, between TorchRL's collectors and its loss modules."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from rlbuffers.checks import whole_number
 from rlbuffers.envs.spaces import with_options
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.values import as_array
-from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.buffer import ReplayBuffer, saved_settings
 
 with needs_extra("torchrl"):
     from tensordict import TensorDict, TensorDictBase
@@ -52,6 +53,11 @@ class ArenaReplayBuffer:
 
     def __len__(self) -> int:
         return 0 if self.arena is None else len(self.arena)
+
+    @property
+    def write_count(self) -> int:
+        """The steps added so far, which TorchRL's trainers read."""
+        return 0 if self.arena is None else self.arena.stats()["added"]
 
     def add(self, step: TensorDictBase) -> None:
         """One step, with the batch size [] or [environments]."""
@@ -108,7 +114,9 @@ class ArenaReplayBuffer:
         terminated, truncated = batch.terminated.unsqueeze(1), batch.truncated.unsqueeze(1)
         flags = zip(_FLAGS, (terminated | truncated, terminated, truncated), strict=True)
         data |= {("next", *key): flag for key, flag in flags}
-        data |= {("index",): batch.key, ("steps_to_next_obs",): batch.steps.unsqueeze(1)}
+        data["index",] = batch.key
+        # Some losses drop the root's key, but keep all that is under "next".
+        data["steps_to_next_obs",] = data["next", "steps_to_next_obs"] = batch.steps.unsqueeze(1)
         if self.arena.sampler is not None:
             data["priority_weight",] = batch.weight
         return TensorDict(data, batch_size=[size], device=self.arena.device)
@@ -120,8 +128,34 @@ class ArenaReplayBuffer:
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """From the `priority_key` that a loss wrote. Of several values, the largest counts."""
+        if self._options.get("sampler") is None:
+            return  # TorchRL's trainers call this whatever the sampler is
         error = data[self.priority_key].reshape(len(data), -1).abs().amax(1)
         self.update_priority(data["index"], error)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A tensor and a string, which every checkpoint format of TorchRL can hold."""
+        contents = {} if self.arena is None else self.arena.state_dict()
+        return {"keys": json.dumps(self._keys), **contents}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Keeps this buffer's `n_step` and `gamma`. A state that is refused changes nothing."""
+        if not isinstance(state, Mapping) or not isinstance(state.get("keys"), str):
+            raise ValueError('This is no state_dict of an ArenaReplayBuffer: it has no "keys".')
+        keys = {
+            group: {name: tuple(key) for name, key in named.items()}
+            for group, named in json.loads(state["keys"]).items()
+        }
+        if not keys:  # saved before the first step
+            self.arena, self._keys = None, {}
+            return
+        if (arena := self.arena) is None:
+            saved = saved_settings(state)
+            arena = self._new_arena(keys, saved.schema.fields, saved.envs)
+        n_step, gamma = arena.n_step, arena.gamma
+        arena.load_state_dict(state)
+        arena.n_step, arena.gamma = n_step, gamma
+        self.arena, self._keys = arena, keys
 
     def _lay_out(self, tensors: Mapping[Key, Tensor]) -> ReplayBuffer:
         keys = sorted(_data_keys(tensors) - {("action",)})
@@ -129,8 +163,6 @@ class ArenaReplayBuffer:
         others = [
             key for key in keys if key not in obs and not (key[0] == "next" and key[1:] in obs)
         ]
-        if self._options.get("n_step", 1) != 1 and (late := [k for k in others if k[0] == "next"]):
-            raise ValueError(f"n_step cannot be honoured for {late}, which only 'next' has.")
         if not obs:
             raise ValueError('The steps have no observation: no key is also under "next".')
         groups: dict[str, list[Key]] = {"obs": obs, "action": [("action",)], "others": others}
@@ -144,11 +176,18 @@ class ArenaReplayBuffer:
         }
         fields["action"] = fields["action"]["action"]
         fields["reward"] = Field(tensors["next", "reward"].shape[2:], "float32")
-        envs = len(tensors["action",])
-        fields = with_options(fields, *self._layout)
-        self.arena = ReplayBuffer(self._capacity, fields, num_envs=envs, **self._options)
+        self.arena = self._new_arena(named, fields, envs=len(tensors["action",]))
         self._keys = named
         return self.arena
+
+    def _new_arena(
+        self, keys: Mapping[str, Mapping[str, Key]], fields: Mapping[str, Any], envs: int
+    ) -> ReplayBuffer:
+        late = [key for key in keys.get("others", {}).values() if key[0] == "next"]
+        if late and self._options.get("n_step", 1) != 1:
+            raise ValueError(f"n_step cannot be honoured for {late}, which only 'next' has.")
+        fields = with_options(fields, *self._layout)
+        return ReplayBuffer(self._capacity, fields, num_envs=envs, **self._options)
 
 
 def _data_keys(tensors: Mapping[Key, Tensor]) -> set[Key]:

@@ -351,10 +351,7 @@ class ReplayBuffer:
     @guarded
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         """As `restore`, from a `state_dict`."""
-        data = state.get("snapshot") if isinstance(state, Mapping) else None
-        if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8 or data.dim() != 1:
-            raise ValueError('This is no state_dict of a buffer: it has no uint8 "snapshot".')
-        self._restore(MemoryFile(data.contiguous().numpy(force=True)), "The state_dict")
+        self._restore(_snapshot_in(state), "The state_dict")
 
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is not None:
@@ -515,6 +512,18 @@ def episode_batches(buffer: ReplayBuffer) -> Iterator[Batch]:
             finally:
                 buffer.n_step = n_step
         yield batch
+
+
+def saved_settings(state: Mapping[str, Any]) -> Settings:
+    """Those of the buffer that gave this `state_dict`."""
+    return snapshot.Reader(_snapshot_in(state), "The state_dict").header.settings
+
+
+def _snapshot_in(state: Mapping[str, Any]) -> MemoryFile:
+    data = state.get("snapshot") if isinstance(state, Mapping) else None
+    if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8 or data.dim() != 1:
+        raise ValueError('This is no state_dict of a buffer: it has no uint8 "snapshot".')
+    return MemoryFile(data.contiguous().numpy(force=True))
 
 
 # Pickles name the class by its public path, which outlasts this module's.
