@@ -15,6 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rlbuffers.ops.eager import is_capturing
+from rlbuffers.ops.torch_internals import alias_on
+
 Describe = Callable[[int, int, int], Exception]
 
 
@@ -35,9 +38,11 @@ class _Fault(ctypes.Structure):
 
 class _Record:
     def __init__(self, device: torch.device) -> None:
-        self.tensor = torch.zeros(
-            len(WORDS), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
+        # The second row takes what `note_if` must write somewhere when there is no fault.
+        self.rows = torch.zeros(
+            2, len(WORDS), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
         )
+        self.tensor = self.rows[0]
         self.fault = _Fault.from_address(self.tensor.data_ptr())
 
 
@@ -78,6 +83,15 @@ def note(site: Site, position: int, value: int, detail: int) -> None:
             fault.site = site.number
 
 
+def note_if(found: Tensor, site: Site, position: Tensor, value: Tensor, detail: int) -> None:
+    """`note` in torch's ops, which a CUDA graph can record. Each tensor has the shape [1]."""
+    rows = alias_on(found.device, _record(site, found.device).rows)
+    number, details = torch.full_like(value, site.number), torch.full_like(value, detail)
+    # Writing the old words back instead could erase a fault that another stream has just noted.
+    row = (~found | (rows[0, 0] != 0)).long()
+    rows.index_copy_(0, row, torch.stack([number, position, value, details], 1))
+
+
 def deliver(site: Site, position: int, value: int, detail: int) -> None:
     """Raises a fault now, or warns of it."""
     error = site.describe(position, value, detail)
@@ -89,7 +103,7 @@ def deliver(site: Site, position: int, value: int, detail: int) -> None:
 def poll(device: torch.device) -> None:
     """Raises a fault that has already arrived from `device`. Waits only if there is one."""
     held = _records.get(device)
-    if held and (held.warning.fault.site or held.error.fault.site) and not _capturing(device):
+    if held and (held.warning.fault.site or held.error.fault.site) and not is_capturing(device):
         _drain(device)
 
 
@@ -100,7 +114,7 @@ def check() -> None:
     Raising it clears the record, and the CUDA context stays usable.
     """
     for device in list(_records):
-        if _capturing(device):
+        if is_capturing(device):
             raise RuntimeError(
                 "check() waits for the GPU, so it cannot be captured. Call it after the replay."
             )
@@ -112,10 +126,6 @@ def _record(site: Site, device: torch.device) -> _Record:
     if held is None:
         held = _records.setdefault(device, _Records(_Record(device), _Record(device)))
     return held.warning if site.warn else held.error
-
-
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _drain(device: torch.device) -> None:

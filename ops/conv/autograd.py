@@ -38,11 +38,11 @@ _MOST_COMPILED_RUNS = 4096
 
 def eager_conv(
     input: Tensor, weight: Tensor, bias: Tensor | None, options: Options
-) -> tuple[Tensor, str]:
-    """The output, and a description of what ran."""
+) -> tuple[Tensor, Route]:
+    """The output, and the route that it took."""
     call = _describe(input, weight, bias, options, _needs(input, weight, bias))
     with on_device(call.device):
-        route = route_for(call)
+        route = route_for(call, compiled=False)
         # Activation checkpointing runs a call twice, and both runs must save the same tensors,
         # even if the shape was tuned in between.
         hooked = has_saved_tensors_hooks()
@@ -52,7 +52,7 @@ def eager_conv(
             output = _Conv.apply(input, weight, bias, route, hooked)
         else:
             output, _ = route.forward(input, weight, bias)
-    return output, route.description
+    return output, route
 
 
 def compiled_conv(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -134,7 +134,7 @@ def _conv_op(
 ) -> Tensor:
     call = _describe(input, weight, bias, _options(*rest), needs)
     with on_device(call.device):
-        route = route_for(call)
+        route = route_for(call, compiled=True)
         output, _ = route.forward(input, weight, bias)
     if len(compiled_runs) >= _MOST_COMPILED_RUNS:
         compiled_runs.clear()
@@ -171,7 +171,7 @@ def _backward_op(
     # The route is not known when tracing, so neither is what it would keep: it packs again.
     call = _describe(input, weight, bias, _options(*rest), needs)
     with on_device(call.device):
-        route = route_for(call)
+        route = route_for(call, compiled=True)
         grads: Gradients = route.backward(grad, route.pack(input, weight, output))
     layouts = (call.input.channels_last, call.weight.channels_last, False)
     return [

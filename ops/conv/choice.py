@@ -1,19 +1,23 @@
-"""Which route a call takes, and when it is worth stopping to find out."""
+"""Which route a call takes, and when it is worth stopping to find out.
+
+A call has two. A captured or compiled call takes the one with less GPU time. An eager call also
+pays for each launch on the host, where cuDNN's route takes several times as long as torch's.
+"""
 
 import functools
 import importlib.util
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
-from typing import TypeVar
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from rlbuffers.ops.conv import plans, store, tuning
-from rlbuffers.ops.conv.geometry import Call, Pass, Shape, lower
+from rlbuffers.ops.conv.geometry import Call, Options, Pass, Shape, lower
 from rlbuffers.ops.conv.routes import CudnnRoute, Route, TorchRoute, UntimedTorchRoute
-from rlbuffers.ops.eager import HAS_TRITON
+from rlbuffers.ops.eager import HAS_TRITON, is_capturing, triton_obstacle
 
 V = TypeVar("V")
 
@@ -54,35 +58,75 @@ class _Budget:
         return True
 
 
-_routes: OrderedDict[Hashable, Route] = OrderedDict()
+class _Choice(NamedTuple):
+    eager: Route
+    recorded: Callable[[], Route]  # for a captured or compiled call; built when first needed
+
+    @classmethod
+    def always(cls, route: Route) -> "_Choice":
+        return cls(route, lambda: route)
+
+
+class _Times(NamedTuple):
+    """Microseconds for a call: both routes on the GPU, and cuDNN's route on the host."""
+
+    ours: float
+    theirs: float
+    host: float
+
+
+class Shortcut(NamedTuple):
+    """All that an eager call needs once it has been checked, and has settled on torch's ops."""
+
+    options: Options
+    description: str
+    tunable: bool  # whether another route could serve, as in a capture
+
+
+_choices: OrderedDict[Hashable, _Choice] = OrderedDict()
 _budgets: OrderedDict[Hashable, _Budget] = OrderedDict()
+shortcuts: OrderedDict[Hashable, Shortcut] = OrderedDict()
 _lock = threading.RLock()
 
 
-def route_for(call: Call) -> Route:
+def route_for(call: Call, *, compiled: bool) -> Route:
     """The route for a call on the current device. The first sight of a shape may tune it."""
-    route = _routes.get(call)
-    if route is not None:
-        return route
+    choice = _choices.get(call) or _choose(call)
+    return choice.recorded() if compiled or is_capturing(call.device) else choice.eager
+
+
+def add_shortcut(signature: Hashable, shortcut: Shortcut) -> None:
+    with _lock:
+        _remember(shortcuts, signature, shortcut)
+
+
+def _choose(call: Call) -> _Choice:
     reason = _obstacle(call)
     if reason is not None:
-        return TorchRoute(call, reason)
-    if _capturing():
+        return _Choice.always(TorchRoute(call, reason, settled=True))
+    if is_capturing(call.device):
         reason = "this shape was first met during graph capture, where plans cannot be tried"
-        return UntimedTorchRoute(call, reason)
+        return _Choice.always(UntimedTorchRoute(call, reason))
     with _lock:
         layer = (call.device, call.weight, call.bias, call.options, call.switches)
         budget = _budgets.get(layer) or _remember(_budgets, layer, _Budget())
         if not budget.admits(call.input.shape):
-            return TorchRoute(call, "this layer has met many shapes, so this one is not tuned yet")
-        with torch.no_grad():
-            try:
-                route = _tune(call)
-            except plans.NoPlanError as refusal:
-                route = TorchRoute(call, str(refusal))
-            except torch.OutOfMemoryError:
-                route = TorchRoute(call, "there was not enough free memory to try cuDNN's plans")
-        return _remember(_routes, call, route)
+            reason = "this layer has met many shapes, so this one is not tuned yet"
+            return _Choice.always(TorchRoute(call, reason))
+        try:
+            choice = _tune(call)
+        except (plans.NoPlanError, torch.OutOfMemoryError) as refusal:
+            choice = _Choice.always(_after_refusal(call, refusal))
+        if len(_choices) >= _MOST_ENTRIES:
+            shortcuts.clear()  # or the call whose choice is dropped would never be tuned again
+        return _remember(_choices, call, choice)
+
+
+def _after_refusal(call: Call, refusal: Exception) -> TorchRoute:
+    reason = str(refusal)
+    if isinstance(refusal, torch.OutOfMemoryError):
+        reason = "there was not enough free memory to try cuDNN's plans"
+    return TorchRoute(call, reason, settled=True)
 
 
 def _remember(cache: OrderedDict[Hashable, V], key: Hashable, value: V) -> V:
@@ -104,10 +148,6 @@ def _obstacle(call: Call) -> str | None:
     return _broken_install()
 
 
-def _capturing() -> bool:
-    return torch.cuda.is_current_stream_capturing()
-
-
 @functools.cache
 def _broken_install() -> str | None:
     if torch.version.hip or not torch.backends.cudnn.is_available():
@@ -120,42 +160,92 @@ def _broken_install() -> str | None:
     return None
 
 
-def _tune(call: Call) -> Route:
-    problem, _, _ = lower(call)
+def _tune(call: Call) -> _Choice:
     # torch's convolution takes what workspace it likes, and a race can end either way.
-    unraced = None
+    limit = call.options.workspace_limit
     if call.switches.deterministic:
-        unraced = "deterministic, so the first accurate plans in cuDNN's order"
-    elif call.options.workspace_limit is not None:
-        unraced = f"the fastest plans within {call.options.workspace_limit:,} bytes of workspace"
-    key = f"{tuning.disk_key(call)} benchmark={torch.backends.cudnn.benchmark}"
-    times = None if unraced else _parse_times(store.load(key))
-    if times is None or times[0] < _MARGIN * times[1]:
-        passes: list[Pass] = ["forward pass"]
-        passes += ["input gradient"] if call.needs[0] else []
-        passes += ["weight gradient"] if call.needs[1] else []
-        chosen = {which: tuning.best_plan(problem, which) for which in passes}
-        if unraced:
-            return CudnnRoute(call, chosen, unraced)
-        if times is None:
-            times = _race(CudnnRoute(call, chosen, ""), TorchRoute(call, ""))
-            store.save(key, f"{times[0]} {times[1]}")
-    ours, theirs = times
+        reason = "deterministic, so the first accurate plans in cuDNN's order"
+        if limit is None:
+            return _only_when_recorded(call, reason, "deterministic, so nothing is timed")
+        return _Choice.always(_cudnn_route(call, reason))
+    if limit is not None:
+        reason = f"the fastest plans within {limit:,} bytes of workspace"
+        return _Choice.always(_cudnn_route(call, reason))
+
+    ours, theirs, host = _times(call)
     work = "forward and backward" if any(call.needs) else "forward"
-    if ours < _MARGIN * theirs:
-        return CudnnRoute(call, chosen, f"{ours:.1f} us {work}, against {theirs:.1f} us for torch")
-    return TorchRoute(call, f"{theirs:.1f} us {work}, against {ours:.1f} us for cuDNN's best plans")
+    against = f"{theirs:.1f} us {work}, against {ours:.1f} us for cuDNN's best plans"
+    if ours >= _MARGIN * theirs:
+        return _Choice.always(TorchRoute(call, against, settled=True))
+    reason = f"{ours:.1f} us {work}, against {theirs:.1f} us for torch"
+    # A layer cannot tell whether the host or the GPU sets the pace of the step around it. So
+    # cuDNN's route must win even if nothing hides its launches, and all of torch's are hidden.
+    if ours + host < _MARGIN * theirs:
+        return _Choice.always(_cudnn_route(call, reason))
+    return _only_when_recorded(call, reason, f"{against}, which take {host:.0f} us to launch")
 
 
-def _parse_times(entry: str | None) -> tuple[float, float] | None:
+def _only_when_recorded(call: Call, reason: str, eager_reason: str) -> _Choice:
+    """torch's route for eager calls, and cuDNN's for the others.
+
+    Stored plans are built only when needed: that is slow, and many programs never capture.
+    """
+    eager = TorchRoute(call, f"{eager_reason}; captured or compiled, cuDNN runs", settled=True)
+    problem, _, _ = lower(call)
+    names = {which: name for which in _passes(call) if (name := tuning.stored_name(problem, which))}
+    if len(names) < len(_passes(call)):
+        route = _cudnn_route(call, reason)
+        return _Choice(eager, lambda: route)
+    plans.prepare_for_capture(call.device)
+
+    @functools.cache
+    def build() -> Route:
+        try:
+            with _lock:
+                return _cudnn_route(call, reason, names if is_capturing(call.device) else None)
+        except (plans.NoPlanError, torch.OutOfMemoryError) as refusal:
+            return _after_refusal(call, refusal)
+
+    return _Choice(eager, build)
+
+
+def _passes(call: Call) -> list[Pass]:
+    passes: list[Pass] = ["forward pass"]
+    passes += ["input gradient"] if call.needs[0] else []
+    passes += ["weight gradient"] if call.needs[1] else []
+    return passes
+
+
+@torch.no_grad()
+def _cudnn_route(call: Call, reason: str, names: dict[Pass, str] | None = None) -> CudnnRoute:
+    """The route on the best plans. Given their `names`, it tries none, so a capture can go on."""
+    obstacle = triton_obstacle()
+    if obstacle is not None:
+        raise plans.NoPlanError(obstacle)
+    problem, _, _ = lower(call)
+    chosen = {}
+    for which in _passes(call):
+        if names is None:
+            chosen[which] = tuning.best_plan(problem, which)
+        elif plan := tuning.named_plan(problem, which, names[which]):
+            chosen[which] = plan
+        else:
+            raise plans.NoPlanError(f"cuDNN does not list the stored plan for the {which}")
+    return CudnnRoute(call, chosen, reason)
+
+
+def _times(call: Call) -> _Times:
+    key = f"{tuning.disk_key(call)} benchmark={torch.backends.cudnn.benchmark}"
     try:
-        ours, theirs = map(float, (entry or "").split())
-    except ValueError:
-        return None
-    return ours, theirs
+        return _Times(*map(float, (store.load(key) or "").split()))
+    except (TypeError, ValueError):  # the entry is missing or damaged
+        times = _race(_cudnn_route(call, ""), TorchRoute(call, ""))
+    store.save(key, " ".join(map(str, times)))
+    return times
 
 
-def _race(ours: CudnnRoute, theirs: TorchRoute) -> tuple[float, float]:
+@torch.no_grad()
+def _race(ours: CudnnRoute, theirs: TorchRoute) -> _Times:
     """Times the whole call both ways, with every cast and change of layout that it needs."""
     call = ours.call
     input, weight = (
@@ -171,5 +261,6 @@ def _race(ours: CudnnRoute, theirs: TorchRoute) -> tuple[float, float]:
 
     run(ours)
     run(theirs)
-    first, second = tuning.race([functools.partial(run, ours), functools.partial(run, theirs)])
-    return first, second
+    jobs = [functools.partial(run, ours), functools.partial(run, theirs)]
+    first, second = tuning.race(jobs)
+    return _Times(first, second, tuning.host_time(jobs[0]))

@@ -1,6 +1,7 @@
 """The layer: its arguments, its checks, and padding other than equal zeros on both sides."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, Literal, cast
 
 import torch
@@ -8,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlbuffers.ops.conv import autograd, choice
-from rlbuffers.ops.conv.geometry import Options, Pair, is_channels_last
-from rlbuffers.ops.conv.routes import torch_conv, torch_operands
+from rlbuffers.ops.conv.geometry import Options, Pair, Switches, is_channels_last
+from rlbuffers.ops.conv.routes import TorchRoute, torch_conv, torch_operands
 from rlbuffers.ops.debug import checked
-from rlbuffers.ops.eager import is_plain
-from rlbuffers.ops.torch_internals import is_exporting, padding_of
+from rlbuffers.ops.eager import is_capturing, is_exported, is_plain
+from rlbuffers.ops.torch_internals import has_saved_tensors_hooks, padding_of
 
 _CUDNN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -23,6 +24,9 @@ class CudnnConv2d(nn.Conv2d):
     `activation` is None or "relu". `workspace_limit`, in bytes, rules out plans that need more.
     The input may also be uint8, and the output is then channels-last. `explain()` tells what ran.
     """
+
+    # TorchScript sees no other attribute that a layer has only through its class.
+    __constants__ = [*nn.Conv2d.__constants__, "activation", "input_scale"]  # noqa: RUF012
 
     activation: Literal["relu"] | None = None
     workspace_limit: int | None = None
@@ -72,10 +76,58 @@ class CudnnConv2d(nn.Conv2d):
         self.workspace_limit = None if workspace_limit is None else int(workspace_limit)
         self.input_scale = float(input_scale)
 
-    @checked("CudnnConv2d")
     def forward(self, input: Tensor) -> Tensor:
         """[B, C, H, W] to [B, out_channels, H', W'], or the same without B."""
+        if not torch.jit.is_scripting():
+            if not is_exported(input):
+                return self._run(input)
+            if isinstance(input, torch.fx.Proxy):  # it has no dtype to branch on
+                return self._in_torch_ops(input)
+        if input.dtype == torch.uint8:
+            input = input.to(self.weight.dtype)
+            if input.dim() == 4:
+                input = input.contiguous(memory_format=torch.channels_last)
+        return self._in_torch_ops(input)
+
+    def _in_torch_ops(self, input: Tensor) -> Tensor:
+        """The layer for an exported program. With no options, it is `nn.Conv2d.forward`."""
+        if self.input_scale != 1:
+            input = input * self.input_scale
+        output = self._conv_forward(input, self.weight, self.bias)
+        return output if self.activation is None else output.relu_()
+
+    @checked("CudnnConv2d")
+    def _run(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if not isinstance(input, Tensor):
+            raise TypeError(f"CudnnConv2d needs a tensor, not {type(input).__name__}.")
+        signature = self._signature(input, weight, bias) if is_plain(input, weight, bias) else None
+        shortcut = None if signature is None else choice.shortcuts.get(signature)
+        if shortcut is None or (
+            shortcut.tunable and (is_capturing(weight.device) or has_saved_tensors_hooks())
+        ):
+            return self._check_and_run(input, weight, bias, signature)
+        self._note(shortcut.description, weight)
+        if self.padding_mode != "zeros" or isinstance(self.padding, str):
+            input, _ = self._pad(input)
+        return torch_conv(*torch_operands(input, weight, shortcut.options), bias, shortcut.options)
+
+    def _signature(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Hashable:
+        """All that the checks and the choice of a route depend on, in the form quickest to get."""
+        device, dtype = weight.device, weight.dtype
+        return (
+            (input.shape, input.stride(), input.dtype, input.device, input.requires_grad),
+            (weight.shape, weight.stride(), dtype, device, weight.requires_grad),
+            None if bias is None else (bias.shape, bias.dtype, bias.device, bias.requires_grad),
+            (tuple(self.stride), tuple(self.padding), self.padding_mode, tuple(self.dilation)),
+            (self.groups, self.activation, self.input_scale, self.workspace_limit),
+            (torch.is_grad_enabled(), _autocast_dtype(device), Switches.read(dtype)),
+        )
+
+    def _check_and_run(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, signature: Hashable | None
+    ) -> Tensor:
+        """`signature` is None for a call that is compiled or traced, or has tensor subclasses."""
         dtype = self._check(input, weight, bias)
         unbatched = input.dim() == 3
         input, padding = self._pad(input.unsqueeze(0) if unbatched else input)
@@ -94,22 +146,31 @@ class CudnnConv2d(nn.Conv2d):
         )
         obstacle = _obstacle(weight.device, dtype)
         if torch.compiler.is_compiling():
-            if obstacle is None and not is_exporting():
+            if obstacle is None:
                 output = autograd.compiled_conv(input, weight, bias, options)
             else:
                 output = torch_conv(*torch_operands(input, weight, options), bias, options)
             return output.squeeze(0) if unbatched else output
-        if obstacle is None and not is_plain(input, weight, bias):
+        if obstacle is None and signature is None:
             obstacle = "a tracer, a function transform or a tensor subclass needs torch's own ops"
         if obstacle is None:
-            output, ran = autograd.eager_conv(input, weight, bias, options)
-            if autograd.compiled_runs:
-                autograd.compiled_runs.pop(weight.data_ptr(), None)
+            output, route = autograd.eager_conv(input, weight, bias, options)
+            ran, settled = route.description, isinstance(route, TorchRoute) and route.settled
         else:
             output = torch_conv(*torch_operands(input, weight, options), bias, options)
-            ran = f"torch: {obstacle}"
-        self.__dict__["_ran"] = ran  # past nn.Module's __setattr__, which is slow
+            ran, settled = f"torch: {obstacle}", True
+        if signature is None:
+            self.__dict__["_ran"] = ran
+        else:
+            self._note(ran, weight)
+            if settled and not unbatched:
+                choice.add_shortcut(signature, choice.Shortcut(options, ran, obstacle is None))
         return output.squeeze(0) if unbatched else output
+
+    def _note(self, ran: str, weight: Tensor) -> None:
+        self.__dict__["_ran"] = ran  # past nn.Module's __setattr__, which is slow
+        if autograd.compiled_runs:
+            autograd.compiled_runs.pop(weight.data_ptr(), None)
 
     def explain(self) -> str:
         """Which path and plans the latest call took, and why. It begins "cudnn:" or "torch:"."""
@@ -127,8 +188,6 @@ class CudnnConv2d(nn.Conv2d):
 
     def _check(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
         """Refuses a call that cannot be right. Returns the dtype of the arithmetic."""
-        if not isinstance(input, Tensor):
-            raise TypeError(f"CudnnConv2d needs a tensor, not {type(input).__name__}.")
         device = weight.device
         dtype = _after_autocast(weight.dtype, device)
         fault = None
@@ -188,11 +247,15 @@ def _pair(values: tuple[int, ...]) -> Pair:
     return cast("Pair", (values[0], values[-1]))
 
 
-def _after_autocast(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
     kind = device.type
-    if dtype in _CUDNN_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind):
+    if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
-    return dtype
+    return None
+
+
+def _after_autocast(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    return (_autocast_dtype(device) or dtype) if dtype in _CUDNN_DTYPES else dtype
 
 
 def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

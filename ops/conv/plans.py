@@ -35,6 +35,12 @@ def _handle(device: torch.device) -> int:
     return frontend().create_handle()
 
 
+def prepare_for_capture(device: torch.device) -> None:
+    """Creates the handle. Plans can be built during a capture, but that cannot."""
+    with _lock:
+        _handle(device)
+
+
 def _stream(device: torch.device) -> tuple[int, bool]:
     """The current stream, and whether it is being captured."""
     return current_raw_stream(device.index), torch.cuda.is_current_stream_capturing()

@@ -58,10 +58,13 @@ def torch_conv(input: Tensor, weight: Tensor, bias: Tensor | None, options: Opti
 
 
 class TorchRoute:
-    """torch's convolution. Its `backward` can be differentiated again."""
+    """torch's convolution. Its `backward` can be differentiated again.
 
-    def __init__(self, call: Call, reason: str) -> None:
-        self.call = call
+    It is `settled` if every later eager call like this one takes it too.
+    """
+
+    def __init__(self, call: Call, reason: str, *, settled: bool = False) -> None:
+        self.call, self.settled = call, settled
         self.description = f"torch: {reason}"
 
     def pack(self, input: Tensor, weight: Tensor, output: Tensor | None) -> Kept:

@@ -3,7 +3,9 @@
 import functools
 import itertools
 import math
+import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -24,21 +26,38 @@ _CYCLES_A_SECOND = 3e9  # above any GPU's clock, so that a delay is never too sh
 
 def best_plan(problem: Problem, which: Pass) -> plans.Plan:
     """The plan for a pass: from memory, from disk, or by trial. Raises `NoPlanError`."""
-    if which != "forward pass":
-        problem = problem._replace(bias=False, relu=False)
-    return _best_plan(problem, which)
+    return _best_plan(_for_pass(problem, which), which)
+
+
+def stored_name(problem: Problem, which: Pass) -> str | None:
+    """The name of the plan that an earlier trial chose."""
+    return store.load(_plan_key(problem, which)) or None
+
+
+def named_plan(problem: Problem, which: Pass, name: str) -> plans.Plan | None:
+    """Builds a stored plan and runs nothing. A name that cuDNN does not list is struck out."""
+    # Only a plan that cuDNN lists now can be named, so no file can get past the filters.
+    plan = next(plans.candidates(_for_pass(problem, which), which, named=name), None)
+    if plan is None:
+        store.save(_plan_key(problem, which), "")
+    return plan
+
+
+def _for_pass(problem: Problem, which: Pass) -> Problem:
+    return problem if which == "forward pass" else problem._replace(bias=False, relu=False)
+
+
+def _plan_key(problem: Problem, which: Pass) -> str:
+    return f"{disk_key(_for_pass(problem, which))} {which}"
 
 
 @functools.lru_cache(maxsize=1024)
 def _best_plan(problem: Problem, which: Pass) -> plans.Plan:
-    key = f"{disk_key(problem)} {which}"
-    name = store.load(key)
-    if name is not None:
-        # Only a plan that cuDNN lists now can be named, so no file can get past the filters.
-        for plan in plans.candidates(problem, which, named=name):
-            return plan
-    plan = _try_plans(problem, which)
-    store.save(key, plan.name)
+    name = stored_name(problem, which)
+    plan = None if name is None else named_plan(problem, which, name)
+    if plan is None:
+        plan = _try_plans(problem, which)
+        store.save(_plan_key(problem, which), plan.name)
     return plan
 
 
@@ -120,6 +139,11 @@ def race(jobs: Sequence[Callable[[], object]]) -> list[float]:
     for number in close * 3:
         best[number] = min(best[number], _time(jobs[number], repeats, host[number]))
     return best
+
+
+def host_time(job: Callable[[], object]) -> float:
+    """The microseconds that the host takes to queue a job that has run already."""
+    return 1e6 * statistics.median(timeit.repeat(job, number=1, repeat=5))
 
 
 def _time(job: Callable[[], object], repeats: int, host_seconds: float) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 from rlbuffers.ops.debug import checked
 from rlbuffers.ops.indexing.errors import Caller, OnBadIndex
 from rlbuffers.ops.indexing.lookup import Read, can_fuse, lookup
-from rlbuffers.ops.indexing.screening import check_index, divert, known_good, with_spare
+from rlbuffers.ops.indexing.screening import check_index, divert, leaves_to_torch, with_spare
 
 
 @checked("safe_gather")
@@ -28,7 +28,7 @@ def safe_gather(
     check_index(caller, input, index)
     dim, size = _axis(name, input, dim)
     _check_fits(name, "input", input, index, but=dim)
-    if known_good(index, size):
+    if leaves_to_torch(caller, index, size):
         return _into(out, torch.gather(input, dim, index, sparse_grad=sparse_grad), name)
     if can_fuse(input, index) and not sparse_grad and input.dim() == index.dim() > 0:
         for axis, length in enumerate(index.shape):
@@ -57,7 +57,7 @@ def safe_index_select(
     dim, size = _axis(name, input, dim)
     if index.dim() > 1:
         raise ValueError(f"{name} needs a vector of indices, not shape {tuple(index.shape)}.")
-    if known_good(index, size):
+    if leaves_to_torch(caller, index, size):
         return _into(out, torch.index_select(input, dim, index), name)
     if can_fuse(input, index) and input.dim() and index.dim():
         return _into(out, lookup(input, index, Read(caller, dim, whole_slices=True)), name)
@@ -120,7 +120,7 @@ def _write(
     _check_fits(caller.name, "input", input, index, but=dim)
     if isinstance(src, Tensor):
         _check_fits(caller.name, "src", src, index, but=None)
-    if known_good(index, size):
+    if leaves_to_torch(caller, index, size):
         return scatter(input, dim, index, src, **options)
     safe = divert(caller, index, size)
     written = scatter(with_spare(torch.atleast_1d(input), dim), dim, safe, src, **options)

@@ -1,12 +1,17 @@
 """One launch that screens indices and, if asked, reads through them."""
 
+import functools
+import math
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rlbuffers.ops import faults
-from rlbuffers.ops.eager import on_device
 from rlbuffers.ops.fault_kernels import claim, report
+from rlbuffers.ops.launch import Launcher
 
 _BLOCK = 1024
 
@@ -81,56 +86,98 @@ def _index_kernel(
         tl.store(out_ptr + target, found, mask=inside)
 
 
-def screen(
-    index: Tensor,
-    safe: Tensor,
-    size: int,
-    site: faults.Site | None,
-    *,
-    spare: int = -1,
-    source: Tensor | None = None,
-    out: Tensor | None = None,
-    whole_slices: bool = False,
-) -> None:
-    """Copies `index` to `safe`, with `size` in place of each bad index and of `spare`.
+def screen(index: Tensor, size: int, site: faults.Site | None) -> Tensor:
+    """A contiguous `index` as int64, with `size` in place of each bad index."""
+    launch = _prepare(index.device, _form(index), size, -1)
+    return _run(launch, index, site, None, None)
 
-    Given `source` [outer, size, inner], it also fills `out` [outer, length, inner], with zeros for
-    bad indices. `index` is then [length] for whole slices, and otherwise shaped like `out`.
-    All but `source` are contiguous.
+
+def read(
+    source: Tensor,
+    dim: int,
+    index: Tensor,
+    site: faults.Site | None,
+    whole_slices: bool,
+    spare: int,
+) -> tuple[Tensor, Tensor]:
+    """A gather or a selection along `dim`, with zeros for bad indices, and what `screen` gives.
+
+    In the latter, the index `spare` counts as bad too.
     """
-    count = index.numel()
+    index, form, strides = index.contiguous(), _form(source), None
+    if not source.is_contiguous():
+        source = source.reshape(_around(form[0], dim))
+        form, strides = (form[0], *_form(source)[1:]), source.stride()
+    size = form[0][dim]
+    launch = _prepare(index.device, _form(index), size, spare, form, strides, dim, whole_slices)
+    out = source.new_empty(launch.out_shape)
+    return out, _run(launch, index, site, source, out)
+
+
+_Form = tuple[torch.Size, torch.dtype, bool]  # the last is whether the address is aligned
+
+
+def _form(tensor: Tensor) -> _Form:
+    return tensor.shape, tensor.dtype, tensor.data_ptr() % 16 == 0
+
+
+def _around(shape: torch.Size, dim: int) -> tuple[int, int, int]:
+    return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+
+
+class _Launch(NamedTuple):
+    launcher: Launcher
+    programs: int
+    scalars: tuple[int, ...]  # the kernel's arguments after `site`
+    out_shape: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepare(
+    device: torch.device,
+    index: _Form,
+    size: int,
+    spare: int,
+    source: _Form | None = None,
+    strides: tuple[int, ...] | None = None,
+    dim: int = 0,
+    whole_slices: bool = False,
+) -> _Launch:
+    """A launch for these arguments, which hold all that Triton compiles into the kernel.
+
+    `strides` are those of the source as [outer, size, inner], or None if it is contiguous.
+    """
+    out_shape: tuple[int, ...] = index[0]
+    count = math.prod(out_shape)
     screens = -(-count // _BLOCK)
-    rows, length, inner, strides, columns, tiles = 0, 1, 1, (0, 0, 0), 1, 0
-    if source is not None and out is not None and out.numel():
-        outer, _, inner = source.shape
-        rows = out.numel() // inner
-        length = rows // outer
-        strides = (source.stride(0), source.stride(1), source.stride(2))
-        columns = min(1 << (inner - 1).bit_length(), 256)
-        tiles = -(-rows // (_BLOCK // columns)) * -(-inner // columns)
-    else:
-        source = out = None
+    rows, length, inner, columns, tiles = 0, 1, 1, 1, 0
+    if source is not None:
+        shape = source[0]
+        if whole_slices:
+            out_shape = (*shape[:dim], *out_shape, *shape[dim + 1 :])
+        if math.prod(out_shape):
+            outer, _, inner = _around(shape, dim)
+            rows = math.prod(out_shape) // inner
+            length = rows // outer
+            columns = min(1 << (inner - 1).bit_length(), 256)
+            tiles = -(-rows // (_BLOCK // columns)) * -(-inner // columns)
+    strides = strides or (size * inner, inner, 1)
+    launcher = Launcher(
+        _index_kernel, device, WHOLE_SLICES=whole_slices, BLOCK=_BLOCK, COLUMNS=columns
+    )
+    scalars = (count, size, spare, screens, rows, length, inner, *strides)
+    return _Launch(launcher, screens + tiles, scalars, out_shape)
+
+
+def _run(
+    launch: _Launch,
+    index: Tensor,
+    site: faults.Site | None,
+    source: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    safe = torch.empty_like(index, dtype=torch.int64)
     # Without a site the record is never touched, and any int64 address will do.
-    record = safe if site is None else faults.record(site, index.device)
-    with on_device(index.device):
-        _index_kernel[(screens + tiles,)](
-            index_ptr=index,
-            safe_ptr=safe,
-            record_ptr=record,
-            source_ptr=source,
-            out_ptr=out,
-            site=0 if site is None else site.number,
-            count=count,
-            size=size,
-            spare=spare,
-            screens=screens,
-            rows=rows,
-            length=length,
-            inner=inner,
-            outer_stride=strides[0],
-            size_stride=strides[1],
-            inner_stride=strides[2],
-            WHOLE_SLICES=whole_slices,
-            BLOCK=_BLOCK,
-            COLUMNS=columns,
-        )
+    record, number = (safe, 0) if site is None else (faults.record(site, index.device), site.number)
+    launch.launcher(launch.programs, index, safe, record, source, out, number, *launch.scalars)
+    return safe

@@ -1,6 +1,7 @@
 """Reading through indices on a GPU, in as many kernels as torch's unchecked ops take."""
 
-import math
+import functools
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +27,8 @@ class Read(NamedTuple):
 
 def can_fuse(source: Tensor, index: Tensor) -> bool:
     return (
-        screening.uses_kernel(index)
-        and is_plain(source, index)
+        is_plain(source, index)
+        and screening.uses_kernel(index)
         and source.dtype in _DTYPES
         and source.layout == torch.strided
         and not source.is_neg()
@@ -42,23 +43,16 @@ def lookup(source: Tensor, index: Tensor, read: Read) -> Tensor:
 
 
 def _forward(source: Tensor, index: Tensor, read: Read) -> tuple[Tensor, Tensor]:
+    site = screening.site_for(read.caller, index)
+    return _kernels().read(source, read.dim, index, site, read.whole_slices, read.padding_idx)
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    """Loads Triton at first use. An import statement would cost every call a microsecond."""
     from rlbuffers.ops.indexing import kernels
 
-    shape = source.shape
-    before, size, after = shape[: read.dim], shape[read.dim], shape[read.dim + 1 :]
-    out = source.new_empty((*before, *index.shape, *after) if read.whole_slices else index.shape)
-    safe = index.new_empty(index.shape, dtype=torch.int64)
-    kernels.screen(
-        index.contiguous(),
-        safe,
-        size,
-        screening.site_for(read.caller, index),
-        spare=read.padding_idx,
-        source=source.reshape(math.prod(before), size, math.prod(after)),
-        out=out,
-        whole_slices=read.whole_slices,
-    )
-    return out, safe
+    return kernels
 
 
 class _Lookup(torch.autograd.Function):

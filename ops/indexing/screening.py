@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlbuffers.ops import faults
-from rlbuffers.ops.eager import HAS_TRITON, is_plain
+from rlbuffers.ops.eager import is_capturing, is_exported, is_plain, triton_obstacle
 from rlbuffers.ops.indexing.errors import Caller, check_policy, site_of
 
 
@@ -29,19 +29,23 @@ def check_index(caller: Caller, source: Tensor, index: Tensor) -> None:
 
 
 def uses_kernel(index: Tensor) -> bool:
-    return index.is_cuda and HAS_TRITON
+    return index.is_cuda and triton_obstacle() is None
 
 
-def known_good(index: Tensor, size: int) -> bool:
-    """Whether torch's own op is safe, as far as can be told without waiting for a device."""
-    if not is_plain(index):
-        return False
+def leaves_to_torch(caller: Caller, index: Tensor, size: int) -> bool:
+    """Whether torch's own op is to run on `index` as it is."""
+    if is_plain(index):
+        return _known_good(index, size)
+    # An exported program has nowhere to report to, so a bad index must meet torch's own check.
+    return caller.on_bad_index == "raise" and is_exported(index)
+
+
+def _known_good(index: Tensor, size: int) -> bool:
+    """Whether every index is in range. It waits for a GPU only where there is no kernel."""
     if index.is_meta or index.numel() == 0:
         return True
-    if uses_kernel(index):
+    if uses_kernel(index) or is_capturing(index.device):
         return False
-    if index.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("Safe indexing needs Triton to be captured in a CUDA graph.")
     lowest, highest = torch.aminmax(index)
     return lowest.item() >= 0 and highest.item() < size
 
@@ -56,6 +60,8 @@ def divert(caller: Caller, index: Tensor, size: int) -> Tensor:
     """`index` as int64 with `size` in place of each bad index. Reports the first of those."""
     if is_plain(index):
         return _divert(caller, index, size, defer=False)
+    if is_exported(index):
+        return index.long().masked_fill((index < 0) | (index >= size), size)
     return _divert_op(index, size, caller.name, caller.on_bad_index, caller.is_table)
 
 
@@ -72,17 +78,19 @@ def _divert(caller: Caller, index: Tensor, size: int, *, defer: bool) -> Tensor:
     if uses_kernel(index) and index.numel():
         from rlbuffers.ops.indexing import kernels
 
-        safe = torch.empty_like(index, dtype=torch.int64)
-        kernels.screen(index, safe, size, site)
-        return safe
-    if known_good(index, size):
+        return kernels.screen(index, size, site)
+    if is_plain(index) and _known_good(index, size):
         return index.to(torch.int64, copy=True)
     index = index.long()
     bad = (index < 0) | (index >= size)
-    if site is not None and bad.any():
-        position = int(bad.view(-1).nonzero()[0])
-        report = faults.note if defer else faults.deliver
-        report(site, position, int(index.view(-1)[position]), size)
+    if site is not None and index.numel():
+        found, position = bad.view(-1).max(0, keepdim=True)  # the first of equal values
+        value = index.view(-1).gather(0, position)
+        if is_capturing(index.device):
+            faults.note_if(found, site, position, value, size)
+        elif found:
+            report = faults.note if defer else faults.deliver
+            report(site, int(position), int(value), size)
     return index.masked_fill(bad, size)
 
 

@@ -1,7 +1,9 @@
 """`Encoder`: the network that turns any observation into features."""
 
 import contextlib
+import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -31,7 +33,7 @@ class Encoder(nn.Module):
     convolutions: [channels, kernel size, stride] for each layer, each followed by ReLU.
     embedding_size: the width of a table; its rows come from the space.
     id_grids: reads an integer image [H, W, C] as ids, and embeds each channel.
-    precision: "bfloat16" computes in that type on a GPU. The weights stay float32.
+    precision: "bfloat16" computes in that type on a GPU that has it. The weights stay float32.
     conv, embedding: the layer classes.
     """
 
@@ -84,10 +86,29 @@ class Encoder(nn.Module):
 
     def forward(self, value: Any) -> Tensor:
         leaves = leaf_values(self._nest, value, "obs")
-        autocast = self._bfloat16 and leaves[0].is_cuda
+        autocast = self._bfloat16 and _has_bfloat16(leaves[0].device)
         with _bfloat16() if autocast else contextlib.nullcontext():
             parts = [part(leaf) for part, leaf in zip(self.parts, leaves, strict=True)]
             return self.hidden(parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float()
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        _note_float32(f"sm_{major}{minor}")
+    return major >= 8
+
+
+@functools.cache
+def _note_float32(architecture: str) -> None:
+    warnings.warn(
+        f"This GPU is {architecture}, and bfloat16 needs sm_80 or later, so the network computes "
+        "in float32. Set its precision to float32 to hide this note.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _bfloat16() -> torch.autocast:

@@ -16,7 +16,8 @@ from tests.ops.stand_in import Frontend
 
 def forget_plans():
     """Leaves only what a new process would find."""
-    choice._routes.clear()
+    choice._choices.clear()
+    choice.shortcuts.clear()
     choice._budgets.clear()
     tuning._best_plan.cache_clear()
     autograd.compiled_runs.clear()
@@ -59,12 +60,15 @@ def stand_in(monkeypatch):
     frontend = Frontend()
     monkeypatch.setattr(layer, "_obstacle", lambda device, dtype: None)
     monkeypatch.setattr(choice, "_broken_install", lambda: None)
-    monkeypatch.setattr(choice, "_capturing", lambda: frontend.capturing)
+    monkeypatch.setattr(choice, "triton_obstacle", lambda: None)
+    for module in (choice, layer):
+        monkeypatch.setattr(module, "is_capturing", lambda device: frontend.capturing)
     monkeypatch.setattr(plans, "frontend", lambda: frontend)
     monkeypatch.setattr(plans, "_handle", lambda device: 1)
     monkeypatch.setattr(plans, "_stream", lambda device: (0, frontend.capturing))
     monkeypatch.setattr(tuning, "_platform", lambda device: "stand-in")
     monkeypatch.setattr(tuning, "_time", frontend.time)
+    monkeypatch.setattr(tuning, "host_time", lambda job: frontend.host_microseconds)
     return frontend
 
 

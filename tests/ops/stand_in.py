@@ -35,11 +35,14 @@ class Frontend:
     def __init__(self):
         self.engines = [Engine("plain", workspace=48)]
         self.torch_microseconds = 1000
+        self.host_microseconds = 0
+        self.graphs = 0
         self.capturing = False
         self.launched = []
         self.timings = 0
 
     def pygraph(self, **_):
+        self.graphs += 1
         return Graph(self)
 
     def set_stream(self, handle, stream):

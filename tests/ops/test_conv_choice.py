@@ -1,6 +1,7 @@
 """How plans are chosen and remembered, against a stand-in that lists plans of known quality."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -42,6 +43,104 @@ def test_torch_runs_where_it_is_faster(stand_in):
     assert run() == "torch: 9.0 us forward, against 10.0 us for cuDNN's best plans"
 
 
+@pytest.mark.parametrize(("host", "eager"), [(900, "cudnn:"), (990, "torch:")])
+def test_an_eager_call_counts_the_host_and_a_captured_one_does_not(stand_in, host, eager):
+    stand_in.host_microseconds = host  # against 10 on the GPU, and 1,000 for torch
+    assert run().startswith(eager)
+    stand_in.launched.clear()
+    assert run().startswith(eager)
+    assert len(stand_in.launched) == (eager == "cudnn:")
+    stand_in.capturing = True
+    assert run().startswith("cudnn: 10.0 us forward")
+    stand_in.capturing = False
+    assert run().startswith(eager)
+
+
+def test_a_compiled_call_does_not_count_the_host(stand_in):
+    stand_in.host_microseconds = 5000
+    torch.compiler.reset()
+    conv, input = CudnnConv2d(2, 2, 1), torch.randn(1, 2, 2, 2)
+    compiled = torch.compile(conv, fullgraph=True, backend="aot_eager")
+    for call, path in ((conv, "torch:"), (compiled, "cudnn:"), (conv, "torch:")):
+        assert_matches_float64(conv, input, run=call)
+        assert conv.explain().startswith(path)
+
+
+def test_stored_plans_are_built_only_for_a_capture_which_tries_none(stand_in, tmp_path):
+    stand_in.host_microseconds = 5000
+    stand_in.engines = [Engine("slow", 9), Engine("fast", 5)]
+    run()
+    forget_plans()
+    stand_in.graphs = stand_in.timings = 0
+    stand_in.launched.clear()
+    assert run().startswith("torch:")
+    assert stand_in.graphs == 0
+    shutil.rmtree(tmp_path / "cache")
+    stand_in.capturing = True
+    assert "plan fast" in run()
+    assert (stand_in.timings, len(stand_in.launched)) == (0, 1)
+
+
+def test_a_stored_plan_that_is_gone_costs_one_process_its_gain(stand_in):
+    stand_in.host_microseconds = 5000
+    run()
+    stand_in.engines = [Engine("new")]
+    for expected in ("torch: cuDNN does not list the stored plan", "plan new"):
+        forget_plans()
+        stand_in.capturing = False
+        run()
+        stand_in.capturing = True
+        assert expected in run()
+
+
+def test_a_call_whose_choice_was_dropped_is_tuned_again(stand_in, monkeypatch):
+    monkeypatch.setattr(choice, "_MOST_ENTRIES", 2)
+    stand_in.host_microseconds = 5000
+    for limit in (None, 100, 101, None):
+        run(workspace_limit=limit)
+    stand_in.capturing = True
+    assert run().startswith("cudnn:")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"stride": (2, 1)},
+        {"padding": (1, 0)},
+        {"dilation": [1, 2]},
+        {"activation": "relu"},
+        {"input_scale": 0.5},
+    ],
+    ids=str,
+)
+def test_a_repeated_call_sees_a_changed_setting(stand_in, change):
+    stand_in.host_microseconds = 5000
+    conv, input = CudnnConv2d(2, 2, 2), torch.randn(1, 2, 5, 5)
+    conv(input)
+    vars(conv).update(change)
+    assert_matches_float64(conv, input)
+    assert len(choice.shortcuts) == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"padding": 1, "stride": 2, "activation": "relu", "input_scale": 0.5},
+        {"padding": "same"},
+        {"padding": 1, "padding_mode": "reflect"},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+def test_a_repeated_call_is_checked_once_and_gives_the_same(stand_in, monkeypatch, options):
+    stand_in.host_microseconds = 5000
+    conv = CudnnConv2d(2, 2, 2, **options)
+    input = torch.randint(256, (1, 2, 5, 5), dtype=torch.uint8)
+    conv(input)
+    monkeypatch.delattr(CudnnConv2d, "_check")
+    assert_matches_float64(conv, input)
+
+
 @pytest.mark.parametrize(
     ("engines", "reason"),
     [
@@ -71,6 +170,8 @@ def test_determinism_filters_plans_and_times_nothing(stand_in, monkeypatch):
     assert "plan atomic" in run()
     stand_in.timings = 0
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    assert run().startswith("torch: deterministic")
+    stand_in.capturing = True
     assert "plan first" in run()
     assert stand_in.timings == 0
 
@@ -149,7 +250,7 @@ def test_a_checkpoint_survives_a_change_of_path(stand_in, monkeypatch):
 
     input = torch.randn(2, 3, 6, 6, requires_grad=True)
     assert_matches_float64(conv, input, run=run_then_allow_tuning)
-    assert choice._routes
+    assert choice._choices
 
 
 def test_a_stream_of_shapes_is_tuned_ever_more_rarely(stand_in, monkeypatch):
@@ -165,7 +266,7 @@ def test_the_caches_are_bounded(stand_in, monkeypatch, tmp_path):
     monkeypatch.setattr(store, "_MOST_ENTRIES", 4)
     for limit in range(100, 107):
         run(workspace_limit=limit)
-    assert len(choice._routes) == len(choice._budgets) == 2
+    assert len(choice._choices) == len(choice._budgets) == 2
     assert 1 <= len(list(tmp_path.glob("cache/conv/*"))) <= 4
 
 
@@ -208,7 +309,7 @@ def test_an_unusable_cache_folder_is_no_error(stand_in, tmp_path):
 
 def test_a_captured_plan_outlives_the_caches(stand_in):
     run()
-    (route,) = choice._routes.values()
+    ((route, _),) = choice._choices.values()
     stand_in.capturing = True
     run()
     assert route.plans["forward pass"] in plans._captured
@@ -227,7 +328,7 @@ def test_a_captured_plan_outlives_the_caches(stand_in):
 )
 def test_a_plan_checks_what_cudnn_does_not(stand_in, wrong):
     run(bias=False)
-    (route,) = choice._routes.values()
+    ((route, _),) = choice._choices.values()
     stand_in.launched.clear()
     input = torch.zeros(1, 2, 2, 2).permute(0, 3, 1, 2)
     with pytest.raises(RuntimeError, match="needs a dense channels-last"):

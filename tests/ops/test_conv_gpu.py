@@ -34,6 +34,16 @@ def step(net, input):
     return output.detach(), *torch.autograd.grad(output.float().square().sum(), net.parameters())
 
 
+def replayed(net, input):
+    """The results of a captured step, after one eager step."""
+    step(net, input)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(net, input)
+    graph.replay()
+    return [result.clone() for result in results]
+
+
 def assert_same(found, expected):
     for have, want in zip(found, expected, strict=True):
         assert_near(have, want.double().cpu(), torch.bfloat16)
@@ -90,6 +100,27 @@ def test_a_new_process_captures_a_new_shape_even_with_cudnn_benchmark():
     assert "first met during graph capture" in printed
 
 
+def test_a_new_process_builds_stored_plans_within_its_capture(monkeypatch):
+    monkeypatch.setattr(tuning, "host_time", lambda job: 1e15)
+    step(nature_cnn(), frames(32))
+    printed = run_python(
+        """
+        import sys
+        from rlbuffers.ops.conv import choice
+        from tests.ops.test_conv_gpu import *
+
+        choice._MARGIN = 1e9
+        torch.backends.cudnn.allow_tf32 = False
+        net, input = nature_cnn(), frames(32)
+        expected = step(net, input)
+        print(*(conv.explain()[:6] for conv in net), "rlbuffers.ops.conv.kernels" in sys.modules)
+        assert_same(replayed(net, input), expected)
+        print(*(conv.explain()[:6] for conv in net))
+        """
+    )
+    assert printed.splitlines() == ["torch: torch: torch: False", "cudnn: cudnn: cudnn:"]
+
+
 def test_it_runs_on_the_current_stream_without_waiting():
     net, input, later = nature_cnn(), frames(8), frames(8)
     expected = step(net, later)
@@ -144,10 +175,10 @@ def test_a_large_workspace_is_given_and_a_limit_picks_another_plan(monkeypatch):
 def test_deterministic_runs_agree_bit_for_bit(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     net, input = nature_cnn(), frames(64)
-    first = step(net, input)
+    first = replayed(net, input)
     forget_plans()
     monkeypatch.setenv("RLBUFFERS_CACHE_DIR", str(tmp_path / "another"))
-    torch.testing.assert_close(step(net, input), first, rtol=0, atol=0)
+    torch.testing.assert_close(replayed(net, input), first, rtol=0, atol=0)
     assert all(conv.explain().startswith("cudnn: deterministic") for conv in net)
 
 

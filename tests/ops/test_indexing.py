@@ -167,6 +167,19 @@ def test_the_first_offender_is_reported(index_device, on):
         safe_gather(on([1.0]), 0, on([4]), name="second")
 
 
+def test_calls_that_differ_only_in_address_or_strides_are_each_right(index_device, on):
+    values, ids = torch.arange(200.0, device=index_device), on([1, 0, 1])
+    for table in (
+        values[:32].view(2, 16),
+        values[1:33].view(2, 16),
+        values[:32].view(16, 2).t(),
+        values[:128].view(2, 64)[:, ::4],
+        values[:32].view(2, 16).double(),
+    ):
+        for index in (ids[:2], ids[1:], ids[:2].int()) * 2:
+            assert torch.equal(safe_index_select(table, 0, index), table[index])
+
+
 def test_a_later_call_raises_what_has_arrived(index_device, on):
     with pytest.raises(BadIndexError, match="earlier"):
         safe_gather(on([1.0]), 0, on([1]), name="earlier").tolist()

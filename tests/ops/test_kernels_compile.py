@@ -37,11 +37,9 @@ conv.gate(half, half, sums=True)
 conv.gate(half[:1, :1, :1, :1], None, sums=True)
 
 site, index = faults.register(ValueError), torch.zeros(4, dtype=torch.int64)
-indexing.screen(index.int(), index, 1, site)
-indexing.screen(index, index, 3, site, source=torch.empty(4, 3, 1), out=torch.empty(4))
-indexing.screen(
-    index, index, 3, None, source=half.view(1, -1, 32), out=half.view(-1)[:128], whole_slices=True
-)
+indexing.screen(index.int(), 1, site)
+indexing.read(torch.empty(4, 3), 1, index[:, None], site, False, -1)
+indexing.read(half.view(-1, 32), 0, index, None, True, 2)
 """
 
 
