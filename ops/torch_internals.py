@@ -8,6 +8,7 @@ holds that list empty.
 import ctypes
 import inspect
 import pkgutil
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -71,6 +72,9 @@ has_cuda_context = _find(
 )
 # Keeps the GPU busy for so many cycles. Without it, the timing of a short kernel is the host's.
 cuda_sleep = _find("torch.cuda:_sleep", lambda cycles: None)
+# These undo what a capture that CUDA has refused leaves in the allocator. Without them, it leaks.
+end_allocating_to_pool = _find("torch:_C._cuda_endAllocateToPool", lambda gpu, pool: None)
+release_pool = _find("torch:_C._cuda_releasePool", lambda gpu, pool: None)
 
 
 # cuDNN's settings, which the convolution reads at every call.
@@ -84,6 +88,7 @@ set_cudnn_benchmark = _find(
 fp32_precision = _find(
     "torch:_C._get_fp32_precision_getter", lambda backend, op: getattr(cudnn, op).fp32_precision
 )
+any_autocast_enabled = _find("torch:_C._is_any_autocast_enabled", lambda: True)
 
 
 # nn.Conv2d
@@ -102,6 +107,7 @@ def padding_of(layer: nn.Conv2d) -> list[int]:
 
 _in_functorch = _find("torch:_C._are_functorch_transforms_active", lambda: True)
 _dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 1)
+_dispatch_mode_at = _find("torch:_C._get_dispatch_stack_at", lambda place: None)
 _jit_tracer = _find("torch:_C._get_tracing_state", lambda: True)
 _saved_tensors_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
 _HAS_DUAL_LEVEL = _has("torch.autograd.forward_ad:_current_level")
@@ -110,7 +116,10 @@ _HAS_EXPORT_FLAG = _has("torch.compiler:_is_exporting_flag")
 
 def is_traced() -> bool:
     """Whether a function transform, a dispatch mode, forward AD or the JIT must see each op."""
-    if _in_functorch() or _dispatch_modes() or _jit_tracer() is not None:
+    if _in_functorch() or _jit_tracer() is not None:
+        return True
+    modes = _dispatch_modes()
+    if modes and not all(getattr(_dispatch_mode_at(i), "only_watches", 0) for i in range(modes)):
         return True
     return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
 
@@ -168,13 +177,28 @@ def skip_step_where(optimizer: torch.optim.Optimizer, skip: Tensor) -> None:
     optimizer.found_inf = skip  # type: ignore[attr-defined]
 
 
+def allow_uncaptured_steps(optimizer: torch.optim.Optimizer) -> None:
+    """Stops the warning that a capturable optimiser is stepping outside a graph."""
+    optimizer._warned_capturable_if_run_uncaptured = True  # type: ignore[attr-defined]
+
+
+def distributions_validate() -> bool:
+    """What `Distribution.set_default_validate_args` was last given."""
+    return getattr(torch.distributions.Distribution, "_validate_args", True)
+
+
+def dynamo_is_loaded() -> bool:
+    """If not, nothing is compiled, and the seconds that loading it takes can be saved."""
+    return "torch._dynamo" in sys.modules
+
+
 def openmp_parallel() -> Any:
     """The call that `#pragma omp parallel` compiles to, from torch's OpenMP library; or None."""
     library = _find("torch:_C.__file__", "")
     return getattr(ctypes.CDLL(library), "GOMP_parallel", None) if library else None
 
 
-# The dispatcher, for `CpuGraph`. If any part is missing, nothing is recorded on the CPU.
+# The dispatcher, for `capture`. If any part is missing, nothing is recorded.
 
 _found_so_far = len(moved)
 if TYPE_CHECKING:
@@ -185,6 +209,7 @@ below_autograd = _find("torch:_C._AutoDispatchBelowADInplaceOrView")
 set_grad_enabled = _find("torch:_C._set_grad_enabled")
 is_zero_tensor = _find("torch:Tensor._is_zerotensor")
 _find("torch:UntypedStorage._cdata")
+_HAS_VERSION = _has("torch:Tensor._version")
 _find("torch:ops.aten.add.Tensor._schema")
 _find("torch:ops.aten.add.Tensor._op")
 CAN_RECORD_OPERATORS = len(moved) == _found_so_far
@@ -197,6 +222,11 @@ def schema_of(operator: Any) -> Any:
 def unwrapped(operator: Any) -> Any:
     """The C++ function behind an operator overload, which is quicker to call."""
     return operator._op
+
+
+def version_of(tensor: Tensor) -> object:
+    """Differs after the tensor was written in place. If torch cannot say, it always differs."""
+    return tensor._version if _HAS_VERSION else object()
 
 
 def storage_id(tensor: Tensor) -> int:
