@@ -86,7 +86,7 @@ def _later_steps() -> Iterator[dict[str, Any]]:
         models = {"torch": model, "ours": replace_layers(copy.deepcopy(model))}
         steps = {side: _training_step(model, input) for side, model in models.items()}
         torch.testing.assert_close(steps["ours"](), steps["torch"](), rtol=1e-2, atol=0)
-        yield {"kind": "layers", "name": name, "figures": race(steps, seconds=0.6, rounds=12)}
+        yield {"kind": "layers", "name": name, "figures": race(steps, seconds=0.8, rounds=40)}
 
 
 def _first_steps() -> Iterator[dict[str, Any]]:

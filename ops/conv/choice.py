@@ -26,6 +26,8 @@ _FREE_SHAPES = 12
 _FIRST_WAIT = 256
 # A tie goes to torch, whose calls cost the host less.
 _MARGIN = 0.98
+# Within a step, and under autograd, a route costs the host this many times what it does in a loop.
+_HOST_FACTOR = 4
 # Indices in cuDNN's kernels and pixel numbers in ours have 32 bits, with room for a last stride.
 _MOST_ELEMENTS = 2**31 - 2**22
 
@@ -179,8 +181,8 @@ def _tune(call: Call) -> _Choice:
         return _Choice.always(TorchRoute(call, against, settled=True))
     reason = f"{ours:.1f} us {work}, against {theirs:.1f} us for torch"
     # A layer cannot tell whether the host or the GPU sets the pace of the step around it. So
-    # cuDNN's route must win even if nothing hides its launches, and all of torch's are hidden.
-    if ours + host < _MARGIN * theirs:
+    # cuDNN's route must save the GPU more time than it costs the host.
+    if ours + _HOST_FACTOR * host < _MARGIN * theirs:
         return _Choice.always(_cudnn_route(call, reason))
     return _only_when_recorded(call, reason, f"{against}, which take {host:.0f} us to launch")
 

@@ -41,11 +41,15 @@ class Switches(NamedTuple):
 
     @staticmethod
     def read(dtype: torch.dtype) -> "Switches":
-        return Switches(
-            torch_internals.cudnn_enabled(),
-            torch_internals.cudnn_deterministic() or torch.are_deterministic_algorithms_enabled(),
-            dtype == torch.float32 and torch_internals.fp32_precision("cuda", "conv") == "tf32",
-        )
+        return Switches(*raw_switches(dtype))
+
+
+def raw_switches(dtype: torch.dtype) -> tuple[bool, bool, bool]:
+    return (
+        torch_internals.cudnn_enabled(),
+        torch_internals.cudnn_deterministic() or torch.are_deterministic_algorithms_enabled(),
+        dtype == torch.float32 and torch_internals.fp32_precision("cuda", "conv") == "tf32",
+    )
 
 
 @contextlib.contextmanager

@@ -7,13 +7,14 @@ from typing import Any, Literal, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.cuda import is_current_stream_capturing
 
 from rlbuffers.ops.conv import autograd, choice
-from rlbuffers.ops.conv.geometry import Options, Pair, Switches, is_channels_last
+from rlbuffers.ops.conv.geometry import Options, Pair, is_channels_last, raw_switches
 from rlbuffers.ops.conv.routes import TorchRoute, torch_conv, torch_operands
-from rlbuffers.ops.debug import checked
-from rlbuffers.ops.eager import is_capturing, is_exported, is_plain
-from rlbuffers.ops.torch_internals import has_saved_tensors_hooks, padding_of
+from rlbuffers.ops.debug import checked, debug_enabled
+from rlbuffers.ops.eager import is_exported, is_plain
+from rlbuffers.ops.torch_internals import any_autocast_enabled, has_saved_tensors_hooks, padding_of
 
 _CUDNN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -79,41 +80,37 @@ class CudnnConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         """[B, C, H, W] to [B, out_channels, H', W'], or the same without B."""
         if not torch.jit.is_scripting():
+            weight, bias = self.weight, self.bias
+            signature = self._signature(input, weight, bias)
+            shortcut = None if signature is None else choice.shortcuts.get(signature)
+            if shortcut is not None and not _needs_choice(shortcut):
+                return self._repeat(input, weight, bias, shortcut)
             if not is_exported(input):
-                return self._run(input)
+                return self._check_and_run(input, weight, bias, signature)
             if isinstance(input, torch.fx.Proxy):  # it has no dtype to branch on
-                return self._in_torch_ops(input)
+                return self._in_torch_ops(input, weight, bias)
+        weight = self.weight
         if input.dtype == torch.uint8:
-            input = input.to(self.weight.dtype)
+            input = input.to(weight.dtype)
             if input.dim() == 4:
                 input = input.contiguous(memory_format=torch.channels_last)
-        return self._in_torch_ops(input)
+        return self._in_torch_ops(input, weight, self.bias)
 
-    def _in_torch_ops(self, input: Tensor) -> Tensor:
+    def _in_torch_ops(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The layer for an exported program. With no options, it is `nn.Conv2d.forward`."""
         if self.input_scale != 1:
             input = input * self.input_scale
-        output = self._conv_forward(input, self.weight, self.bias)
+        output = self._conv_forward(input, weight, bias)
         return output if self.activation is None else output.relu_()
 
-    @checked("CudnnConv2d")
-    def _run(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if not isinstance(input, Tensor):
-            raise TypeError(f"CudnnConv2d needs a tensor, not {type(input).__name__}.")
-        signature = self._signature(input, weight, bias) if is_plain(input, weight, bias) else None
-        shortcut = None if signature is None else choice.shortcuts.get(signature)
-        if shortcut is None or (
-            shortcut.tunable and (is_capturing(weight.device) or has_saved_tensors_hooks())
-        ):
-            return self._check_and_run(input, weight, bias, signature)
-        self._note(shortcut.description, weight)
-        if self.padding_mode != "zeros" or isinstance(self.padding, str):
-            input, _ = self._pad(input)
-        return torch_conv(*torch_operands(input, weight, shortcut.options), bias, shortcut.options)
+    def _signature(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Hashable | None:
+        """All that the checks and the choice of a route depend on, in the form quickest to get.
 
-    def _signature(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Hashable:
-        """All that the checks and the choice of a route depend on, in the form quickest to get."""
+        Within a training step the CPU's caches are cold, and each further kind of call here costs
+        several microseconds, as `device.type` or a named tuple would.
+        """
+        if torch.compiler.is_compiling() or type(input) is not Tensor:
+            return None
         device, dtype = weight.device, weight.dtype
         return (
             (input.shape, input.stride(), input.dtype, input.device, input.requires_grad),
@@ -121,13 +118,22 @@ class CudnnConv2d(nn.Conv2d):
             None if bias is None else (bias.shape, bias.dtype, bias.device, bias.requires_grad),
             (tuple(self.stride), tuple(self.padding), self.padding_mode, tuple(self.dilation)),
             (self.groups, self.activation, self.input_scale, self.workspace_limit),
-            (torch.is_grad_enabled(), _autocast_dtype(device), Switches.read(dtype)),
+            (torch.is_grad_enabled(), raw_switches(dtype)),
+            _autocast_dtype(device) if any_autocast_enabled() else None,
         )
 
+    def _repeat(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, shortcut: choice.Shortcut
+    ) -> Tensor:
+        self._note(shortcut.description, weight)
+        if self.padding_mode != "zeros" or isinstance(self.padding, str):
+            input, _ = self._pad(input)
+        return torch_conv(*torch_operands(input, weight, shortcut.options), bias, shortcut.options)
+
+    @checked("CudnnConv2d")
     def _check_and_run(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, signature: Hashable | None
     ) -> Tensor:
-        """`signature` is None for a call that is compiled or traced, or has tensor subclasses."""
         dtype = self._check(input, weight, bias)
         unbatched = input.dim() == 3
         input, padding = self._pad(input.unsqueeze(0) if unbatched else input)
@@ -151,7 +157,8 @@ class CudnnConv2d(nn.Conv2d):
             else:
                 output = torch_conv(*torch_operands(input, weight, options), bias, options)
             return output.squeeze(0) if unbatched else output
-        if obstacle is None and signature is None:
+        plain = is_plain(input, weight, bias)
+        if obstacle is None and not plain:
             obstacle = "a tracer, a function transform or a tensor subclass needs torch's own ops"
         if obstacle is None:
             output, route = autograd.eager_conv(input, weight, bias, options)
@@ -159,17 +166,14 @@ class CudnnConv2d(nn.Conv2d):
         else:
             output = torch_conv(*torch_operands(input, weight, options), bias, options)
             ran, settled = f"torch: {obstacle}", True
-        if signature is None:
-            self.__dict__["_ran"] = ran
-        else:
-            self._note(ran, weight)
-            if settled and not unbatched:
-                choice.add_shortcut(signature, choice.Shortcut(options, ran, obstacle is None))
+        self._note(ran, weight)
+        if settled and plain and signature is not None and not unbatched:
+            choice.add_shortcut(signature, choice.Shortcut(options, ran, obstacle is None))
         return output.squeeze(0) if unbatched else output
 
     def _note(self, ran: str, weight: Tensor) -> None:
         self.__dict__["_ran"] = ran  # past nn.Module's __setattr__, which is slow
-        if autograd.compiled_runs:
+        if autograd.compiled_runs and is_plain(weight):  # others may have no address
             autograd.compiled_runs.pop(weight.data_ptr(), None)
 
     def explain(self) -> str:
@@ -188,6 +192,8 @@ class CudnnConv2d(nn.Conv2d):
 
     def _check(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
         """Refuses a call that cannot be right. Returns the dtype of the arithmetic."""
+        if not isinstance(input, Tensor):
+            raise TypeError(f"CudnnConv2d needs a tensor, not {type(input).__name__}.")
         device = weight.device
         dtype = _after_autocast(weight.dtype, device)
         fault = None
@@ -241,6 +247,13 @@ class CudnnConv2d(nn.Conv2d):
         if left != right or top != bottom:
             input = F.pad(input, (0, right - left, 0, bottom - top))
         return input, (top, left)
+
+
+def _needs_choice(shortcut: choice.Shortcut) -> bool:
+    """Whether this call differs from the shortcut's in a way that its signature does not show."""
+    if shortcut.tunable and (is_current_stream_capturing() or has_saved_tensors_hooks()):
+        return True
+    return debug_enabled()
 
 
 def _pair(values: tuple[int, ...]) -> Pair:

@@ -83,9 +83,9 @@ class SafeEmbedding(nn.Embedding):
         size = weight.shape[0]
         caller = Caller(self.name, self.on_bad_index, is_table=True)
         check_index(caller, weight, input)
-        if leaves_to_torch(caller, input, size):
-            return super().forward(input)
         if self.sparse or not can_fuse(weight, input):
+            if leaves_to_torch(caller, input, size):
+                return super().forward(input)
             return self._read(divert(caller, input, size))
         if self.max_norm is not None:
             input = divert(caller, input, size)

@@ -28,13 +28,13 @@ def safe_gather(
     check_index(caller, input, index)
     dim, size = _axis(name, input, dim)
     _check_fits(name, "input", input, index, but=dim)
-    if leaves_to_torch(caller, index, size):
-        return _into(out, torch.gather(input, dim, index, sparse_grad=sparse_grad), name)
     if can_fuse(input, index) and not sparse_grad and input.dim() == index.dim() > 0:
         for axis, length in enumerate(index.shape):
             if axis != dim and length != input.shape[axis]:
                 input = input.narrow(axis, 0, length)
         return _into(out, lookup(input, index, Read(caller, dim, whole_slices=False)), name)
+    if leaves_to_torch(caller, index, size):
+        return _into(out, torch.gather(input, dim, index, sparse_grad=sparse_grad), name)
     safe = divert(caller, index, size)
     source = input if size else with_spare(input, dim)
     found = torch.gather(source, dim, safe.clamp(max=max(size - 1, 0)), sparse_grad=sparse_grad)
@@ -57,10 +57,10 @@ def safe_index_select(
     dim, size = _axis(name, input, dim)
     if index.dim() > 1:
         raise ValueError(f"{name} needs a vector of indices, not shape {tuple(index.shape)}.")
-    if leaves_to_torch(caller, index, size):
-        return _into(out, torch.index_select(input, dim, index), name)
     if can_fuse(input, index) and input.dim() and index.dim():
         return _into(out, lookup(input, index, Read(caller, dim, whole_slices=True)), name)
+    if leaves_to_torch(caller, index, size):
+        return _into(out, torch.index_select(input, dim, index), name)
     safe = divert(caller, index, size)
     source = input if size else with_spare(input, dim)
     found = torch.index_select(source, dim, safe.clamp(max=max(size - 1, 0)))

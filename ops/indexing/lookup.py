@@ -32,6 +32,7 @@ def can_fuse(source: Tensor, index: Tensor) -> bool:
         and source.dtype in _DTYPES
         and source.layout == torch.strided
         and not source.is_neg()
+        and index.numel() > 0
     )
 
 

@@ -61,8 +61,8 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(layer, "_obstacle", lambda device, dtype: None)
     monkeypatch.setattr(choice, "_broken_install", lambda: None)
     monkeypatch.setattr(choice, "triton_obstacle", lambda: None)
-    for module in (choice, layer):
-        monkeypatch.setattr(module, "is_capturing", lambda device: frontend.capturing)
+    monkeypatch.setattr(choice, "is_capturing", lambda device: frontend.capturing)
+    monkeypatch.setattr(layer, "is_current_stream_capturing", lambda: frontend.capturing)
     monkeypatch.setattr(plans, "frontend", lambda: frontend)
     monkeypatch.setattr(plans, "_handle", lambda device: 1)
     monkeypatch.setattr(plans, "_stream", lambda device: (0, frontend.capturing))

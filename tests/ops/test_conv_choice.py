@@ -43,9 +43,9 @@ def test_torch_runs_where_it_is_faster(stand_in):
     assert run() == "torch: 9.0 us forward, against 10.0 us for cuDNN's best plans"
 
 
-@pytest.mark.parametrize(("host", "eager"), [(900, "cudnn:"), (990, "torch:")])
+@pytest.mark.parametrize(("host", "eager"), [(240, "cudnn:"), (250, "torch:")])
 def test_an_eager_call_counts_the_host_and_a_captured_one_does_not(stand_in, host, eager):
-    stand_in.host_microseconds = host  # against 10 on the GPU, and 1,000 for torch
+    stand_in.host_microseconds = host  # counts 4 times, plus 10, against 98% of torch's 1,000
     assert run().startswith(eager)
     stand_in.launched.clear()
     assert run().startswith(eager)
@@ -100,6 +100,27 @@ def test_a_call_whose_choice_was_dropped_is_tuned_again(stand_in, monkeypatch):
         run(workspace_limit=limit)
     stand_in.capturing = True
     assert run().startswith("cudnn:")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        lambda: torch.backends.cudnn.flags(enabled=True, deterministic=True),
+        lambda: torch.autocast("cpu", torch.bfloat16),
+        torch.no_grad,
+    ],
+    ids=["tf32", "deterministic", "autocast", "no_grad"],
+)
+def test_one_eager_call_under_a_new_setting_prepares_its_capture(stand_in, setting):
+    stand_in.host_microseconds = 5000
+    conv, input = CudnnConv2d(2, 2, 1), torch.randn(1, 2, 2, 2)
+    conv(input)
+    with setting():
+        conv(input)
+        stand_in.capturing = True
+        conv(input)
+    assert conv.explain().startswith("cudnn:")
 
 
 @pytest.mark.parametrize(
