@@ -133,6 +133,15 @@ def has_saved_tensors_hooks() -> bool:
     return _saved_tensors_hooks(False) is not None
 
 
+_function_base = _find("torch:_C._FunctionBase", object)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` without its Python wrapper, which `torch.func` and `setup_context` need."""
+    apply = vars(_function_base).get("apply")
+    return function.apply if apply is None else apply.__get__(None, function)
+
+
 # Tensors and optimisers
 
 # (base, shape, strides, offset) to a view with a version counter of its own, so that writing one

@@ -10,6 +10,7 @@ from torch import Tensor
 from rlbuffers.ops.eager import is_plain
 from rlbuffers.ops.indexing import screening
 from rlbuffers.ops.indexing.errors import Caller
+from rlbuffers.ops.torch_internals import direct_apply
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DTYPES = frozenset((*_FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
@@ -39,7 +40,7 @@ def can_fuse(source: Tensor, index: Tensor) -> bool:
 def lookup(source: Tensor, index: Tensor, read: Read) -> Tensor:
     """Screens and reads in one launch. For a gather, the other dimensions must match `index`."""
     if source.requires_grad and torch.is_grad_enabled():
-        return _Lookup.apply(source, index, read)
+        return _apply_lookup(source, index, read)
     return _forward(source, index, read)[0]
 
 
@@ -50,7 +51,7 @@ def _forward(source: Tensor, index: Tensor, read: Read) -> tuple[Tensor, Tensor]
 
 @functools.cache
 def _kernels() -> ModuleType:
-    """Loads Triton at first use. An import statement would cost every call a microsecond."""
+    """Loads Triton at first use, and spares later calls an import statement."""
     from rlbuffers.ops.indexing import kernels
 
     return kernels
@@ -81,3 +82,6 @@ class _Lookup(torch.autograd.Function):
         else:
             total = grad.new_zeros(shape).scatter_add_(read.dim, safe, grad)
         return total.narrow(read.dim, 0, size), None, None
+
+
+_apply_lookup = direct_apply(_Lookup)
