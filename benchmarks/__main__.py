@@ -21,6 +21,7 @@ from benchmarks import adding, sampling, training
 from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
 from benchmarks.harness.timing import machine
+from benchmarks.plugin import layers, moving, sb3, single_file
 from rlbuffers.files import replacing
 
 
@@ -32,8 +33,14 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "priorities": partial(isolated, sampling.prioritized, rows),
         "add": partial(isolated, adding.adding, rows),
         "train-cpu": partial(training.against_sb3, "cartpole_dqn", "cpu", 8_000, 2),
+        "sb3-cpu": partial(isolated, sb3.speeds, "cpu"),
     }
     return anywhere, {
+        "sb3": partial(isolated, sb3.speeds, "cuda"),
+        "learn-sb3": partial(isolated, sb3.sac_learning),
+        "single-file": partial(isolated, single_file.speeds),
+        "moving": partial(isolated, moving.moving),
+        "eager-layers": partial(isolated, layers.eager_layers),
         "train-pong": partial(training.against_sb3, "pong_dqn", "cuda", 32_000, 1),
         "train-sac": partial(training.against_sb3, "halfcheetah_sac", "cuda", 8_000, 1),
         "ablation": training.ablation,

@@ -1,18 +1,17 @@
-"""Stable-Baselines3 with one argument changed: DQN on CartPole, and SAC on Pendulum."""
+"""Stable-Baselines3 with one import changed: DQN on CartPole, and SAC on Pendulum."""
 
 import torch
-from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from rlbuffers.adapters.sb3 import ArenaReplayBuffer
+from rlbuffers.adapters.sb3 import DQN, SAC  # in place of: from stable_baselines3 import DQN, SAC
 
 torch.set_num_threads(1)
-shared = {"replay_buffer_class": ArenaReplayBuffer, "learning_rate": 2e-3, "seed": 0}
+shared = {"learning_rate": 2e-3, "seed": 0}
 
 dqn = DQN(
-    "MlpPolicy", make_vec_env("CartPole-v1", 4), replay_buffer_kwargs={"n_steps": 5, "gamma": 0.99},
-    batch_size=128, train_freq=1, target_update_interval=200, exploration_fraction=0.4, **shared,
+    "MlpPolicy", make_vec_env("CartPole-v1", 4), n_steps=5, batch_size=128, train_freq=1,
+    target_update_interval=200, exploration_fraction=0.4, **shared,
 )  # fmt: skip
 print(f"CartPole return: {evaluate_policy(dqn.learn(16_000), dqn.get_env())[0]:.0f}")
 

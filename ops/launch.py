@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from rlbuffers.ops.torch_internals import current_device, current_raw_stream
 
@@ -73,6 +74,8 @@ class Launcher:
                 return self(programs, *arguments)
         if compiled is not None:
             # As Inductor launches: without Triton's search for the stream, and without its hooks.
+            # It would ask CUDA about each tensor, which only pinned memory needs.
+            addresses = [a.data_ptr() if type(a) is Tensor and a.is_cuda else a for a in arguments]
             try:
                 return compiled.run(
                     programs,
@@ -84,7 +87,7 @@ class Launcher:
                     None,  # the launch's metadata
                     None,  # the hook before it
                     None,  # the hook after it
-                    *arguments,
+                    *addresses,
                     *self._constants,
                 )
             except (AttributeError, TypeError) as error:  # raised before anything is queued

@@ -188,7 +188,7 @@ def skip_step_where(optimizer: torch.optim.Optimizer, skip: Tensor) -> None:
 
 def allow_uncaptured_steps(optimizer: torch.optim.Optimizer) -> None:
     """Stops the warning that a capturable optimiser is stepping outside a graph."""
-    optimizer._warned_capturable_if_run_uncaptured = True  # type: ignore[attr-defined]
+    optimizer._warned_capturable_if_run_uncaptured = True
 
 
 def distributions_validate() -> bool:

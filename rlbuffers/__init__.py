@@ -1,5 +1,6 @@
 """A replay buffer for PyTorch: one pinned byte arena, one transfer, typed views."""
 
+from rlbuffers.graphs.captured import capture
 from rlbuffers.memory.arena import Arena
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.transfer import transfer
@@ -16,5 +17,6 @@ __all__ = [
     "LossAdjusted",
     "Prioritized",
     "ReplayBuffer",
+    "capture",
     "transfer",
 ]

@@ -46,6 +46,12 @@ def test_a_lightning_module_learns_and_resumes():
     assert figure(output, "mean episode length") > 100
 
 
+def test_a_lightning_module_learns_with_captured_methods():
+    output = example("lightning_capture")
+    assert "captured: True" in output
+    assert figure(output, "mean episode length") > 60
+
+
 def test_a_supervised_model_is_told_of_its_bad_id():
     assert "caught: table got index 100" in example("lightning_supervised")
 

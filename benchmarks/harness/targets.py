@@ -10,6 +10,9 @@ HOST_PEERS = ("SB3", "cpprb", "TorchRL")
 _LARGE = 4e6  # bytes of a batch that cross the bus
 _NEAR_FLOOR = 1.5
 _AGAINST_SB3 = {"pong_dqn": 15, "halfcheetah_sac": 25, "cartpole_dqn": 1.5}
+_PLUGIN = {"SAC, HalfCheetah": 10, "TD3, HalfCheetah": 10, "DQN, Pong": 4, "SAC in one file": 15}
+_MOVING = {"2 small": 0.77, "8 small": 1.5, "32 small": 1.5}
+_MOVING |= {"154 MB, pageable": 4, "154 MB, pinned": 0.77}
 
 
 class Cell(NamedTuple):
@@ -65,7 +68,8 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
 
     if kind in ("pinned", "device"):
         large = record["bytes"] >= _LARGE
-        goals = (3, 8) if kind == "device" else (10 if large else 4, 10)
+        small = 5 if case == "HalfCheetah 256" else 4
+        goals = (3, 8) if kind == "device" else (10 if large else small, 10)
         for how, end, least in zip(("eager", "captured"), ("", ", captured"), goals, strict=True):
             ours, floor = took[kind + end], took["bare gather" + end]
             ratio = fastest_peer(record) / ours
@@ -88,6 +92,30 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
     elif kind == "training":
         least = _AGAINST_SB3[record["name"]]
         yield "gain", gain(f"`{record['name']}` against SB3", took["ours"] / took["SB3"], least)
+    elif kind == "plugin":
+        least = _PLUGIN.get(record["name"], 1) if record["device"] == "cuda" else 1
+        yield "gain", gain(f"{case} on {record['device']}", took["ours"] / took["plain"], least)
+    elif kind == "plugin-learning":
+        score = record["eval_return"]
+        yield "return", Cell("our SAC for SB3: a return of 5,000", case, score, "", score >= 5000)
+    elif kind == "moving":
+        for way in ("transfer", "Arena"):
+            yield (
+                f"{way}'s gain",
+                gain(f"`{way}`, {case}", took["torch"] / took[way], _MOVING[case]),
+            )
+    elif kind == "layers":
+        ratio = took["ours"] / took["torch"]
+        yield (
+            "ratio",
+            Cell(f"eager layers, time at most: 1.1{TIMES}", case, ratio, TIMES, ratio <= 1.1),
+        )
+    elif kind == "first-step":
+        more = (took["ours"] - took["torch"]) / 1e6
+        yield (
+            "longer by",
+            Cell("their first step, longer by at most: 3 s", case, more, " s", more <= 3),
+        )
     elif kind == "start-up":
         seconds = record["seconds"]
         yield "seconds", Cell("Pong's start-up: 10 s", case, seconds, " s", seconds <= 10)

@@ -53,6 +53,19 @@ def race(
     return {name: Figure.of(values) for name, values in times.items()}
 
 
+def steps_per_second(
+    trainers: Mapping[str, Callable[[int], int]], seconds: float = 0.3, turns: int = 5
+) -> dict[str, Figure]:
+    """Each is asked for some steps, and returns how many it took. A first turn sizes the others."""
+    speeds: dict[str, list[float]] = {name: [] for name in trainers}
+    for _ in range(1 + turns):
+        for name, train in trainers.items():
+            steps = round(speeds[name][-1] * seconds) if speeds[name] else 16
+            start = time.perf_counter()
+            speeds[name].append(train(max(steps, 4)) / (time.perf_counter() - start))
+    return {name: Figure.of(values[1:]) for name, values in speeds.items()}
+
+
 def captured(call: Callable[[], Any]) -> Callable[[], Any]:
     """`call` as a CUDA graph. Calling the result replays it, and returns its outputs."""
     call()

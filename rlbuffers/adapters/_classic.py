@@ -1,9 +1,11 @@
 """The buffer interface that Stable-Baselines3 defined, and CleanRL's scripts use too."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from torch import Tensor
 
@@ -15,6 +17,9 @@ from rlbuffers.memory.pinning import resolve_device
 from rlbuffers.memory.values import as_array
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.layout.schema import Schema
+from rlbuffers.replay.settings import Settings
+from rlbuffers.replay.storage import check_storage_name
 
 
 class Classic:
@@ -47,25 +52,44 @@ class Classic:
         self._fields = with_options(fields, store, frame_stack, stack_axis)
         stack = max(field.stack for _, field in named_fields(self._fields["obs"], "obs"))
         self.buffer_size = max(whole_number(buffer_size, "buffer_size", 1) // n_envs, stack + 1)
-        self.arena = ReplayBuffer(
-            self.buffer_size * n_envs, self._fields, num_envs=n_envs, device=self.device, **options
-        )
+        if options["seed"] is None:
+            options["seed"] = int(torch.randint(2**62, (), device="cpu"))
+        self._options: dict[str, Any] = {"n_step": 1, "gamma": 0.99, "sampler": None}
+        self._check_options(**options)
         self.pos, self.full = 0, False
+
+    @functools.cached_property
+    def arena(self) -> ReplayBuffer:
+        capacity, envs = self.buffer_size * self.n_envs, self.n_envs
+        return ReplayBuffer(
+            capacity, self._fields, num_envs=envs, device=self.device, **self._options
+        )
+
+    @property
+    def is_open(self) -> bool:
+        """Whether `arena` has been made."""
+        return "arena" in vars(self)
+
+    def _check_options(self, **options: Any) -> None:
+        """Keeps options for `arena`. Wrong ones raise now, and not at its first use."""
+        self._options = given = self._options | options
+        rest = {name: given[name] for name in ("n_step", "gamma", "sampler")}
+        capacity = self.buffer_size * self.n_envs
+        Settings(Schema(self._fields), capacity, self.n_envs, autoreset=None, relabel=None, **rest)
+        check_storage_name(given["storage"], self.device)
 
     def size(self) -> int:
         """The transitions that can be drawn, for each environment."""
-        return len(self.arena) // self.n_envs
+        return len(self.arena) // self.n_envs if self.is_open else 0
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         done = self._per_env(done, "done", ())
         truncated = self._timeouts(infos) if self.handle_timeout_termination else done * 0
         truncated = np.logical_and(done, truncated)
         obs, next_obs = self._observation(obs, "obs"), self._observation(next_obs, "next_obs")
-        if done.any():
-            next_obs = self._final_observation(obs, next_obs, done != 0)
         action = self._per_env(action, "action", self._fields["action"].shape)
         reward = self._per_env(reward, "reward", ())
-        self.arena.add(obs, action, reward, next_obs, done * ~truncated, truncated)
+        self._add(obs, action, reward, next_obs, done * ~truncated, truncated)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
@@ -76,8 +100,8 @@ class Classic:
         dones = batch.terminated.float().unsqueeze(1)
         return batch.obs, batch.action, batch.next_obs, dones, batch.reward.unsqueeze(1)
 
-    def _final_observation(self, obs: Any, next_obs: Any, ended: np.ndarray) -> Any:
-        return next_obs
+    def _add(self, obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> None:
+        self.arena.add(obs, action, reward, next_obs, *flags)
 
     def _timeouts(self, infos: Any) -> Any:
         if isinstance(infos, Mapping):
@@ -95,7 +119,7 @@ class Classic:
         if array.shape == wanted:
             return array
         alike = [n for n in array.shape if n != 1] == [n for n in wanted if n != 1]
-        flat = name == "action" and array.size == np.prod(wanted) and len(array) == self.n_envs
+        flat = name == "action" and array.size == np.prod(wanted) and self.n_envs in (1, len(array))
         return array.reshape(wanted) if alike or flat else array
 
 

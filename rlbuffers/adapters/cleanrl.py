@@ -62,6 +62,7 @@ class ReplayBuffer(Classic):
             storage=storage,
             seed=seed,
         )
+        len(self.arena)  # takes the memory now, so that a lack of it shows at once
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         finals = ("final_obs", "final_observation", "final_info")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlbuffers.memory.pinning import capturing
+from rlbuffers.memory.graph_safety import capturing
 from rlbuffers.ops.torch_internals import pytree
 
 

@@ -4,24 +4,32 @@ torch's own pinned allocator rounds up to a power of two, which can double a lar
 """
 
 import contextlib
+import ctypes
+import functools
 import mmap
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlbuffers.memory.graph_safety import capturing
+from rlbuffers.ops.torch_internals import current_device
+
+# CUDA takes a copy of up to this size out of ordinary memory at the call, without waiting for the
+# GPU. So that memory needs neither pinning nor a guard against being used again.
+INLINE_BYTES = 64 << 10
+
+_CURRENT_GPU = torch.device("cuda")
+_RELAXED_CAPTURE_MODE = 2
 _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister: every GPU's kernels may address the memory
 
 # Pinned mappings that nothing uses any more, but that could not be released at that moment.
 _unreleased: list[tuple[mmap.mmap, int, torch.device, int]] = []
-
-# A CUDA graph holds bare addresses, and nothing tells us when it is dropped. So whatever was
-# used under capture stays here until its owner is closed.
-held_for_graphs: set[Any] = set()
 
 
 class PinningError(RuntimeError):
@@ -46,15 +54,19 @@ def pinned_bytes(nbytes: int, device: torch.device) -> Tensor:
     return torch.from_numpy(array)
 
 
-def capturing() -> bool:
-    """Whether the current stream is recording a CUDA graph. Never starts CUDA."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def resolve_device(device: Any) -> torch.device:
     """The CPU, or a CUDA device with its index. None means CUDA where there is one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
+    if not isinstance(device, str | int | torch.device):
+        raise ValueError(f"device={device!r} names no device.")
+    if (resolved := _named_device(device)) is _CURRENT_GPU:
+        return _named_device(current_device())
+    return resolved
+
+
+@functools.cache
+def _named_device(device: str | int | torch.device) -> torch.device:
     try:
         resolved = torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -65,10 +77,11 @@ def resolve_device(device: Any) -> torch.device:
         raise ValueError(
             f'device="{device}" was asked for, but torch finds no CUDA GPU. Use "cpu".'
         )
-    index = torch.cuda.current_device() if resolved.index is None else resolved.index
-    if index >= torch.cuda.device_count():
+    if resolved.index is None:
+        return _CURRENT_GPU
+    if resolved.index >= torch.cuda.device_count():
         raise ValueError(f"{device} was asked for, but there are {torch.cuda.device_count()} GPUs.")
-    return torch.device("cuda", index)
+    return resolved
 
 
 def _mapping(nbytes: int) -> mmap.mmap:
@@ -90,7 +103,8 @@ def _register(address: int, nbytes: int, device: torch.device) -> None:
 
     def register() -> None:
         torch.cuda.set_device(device)
-        outcome.append(runtime.cudaHostRegister(address, nbytes, _PORTABLE_AND_MAPPED))
+        with _beside_captures():
+            outcome.append(runtime.cudaHostRegister(address, nbytes, _PORTABLE_AND_MAPPED))
 
     thread = threading.Thread(target=register)
     thread.start()
@@ -106,7 +120,20 @@ def _release(*dropped: tuple[mmap.mmap, int, torch.device, int]) -> None:
     while _unreleased and _unreleased[-1][3] == os.getpid() and not capturing():
         _, address, device, _ = entry = _unreleased.pop()
         runtime: Any = torch.cuda.cudart()
-        with torch.cuda.device(device):
-            torch.cuda.synchronize()
+        # This call waits for the GPU's queued work. Synchronising the device would do so too, but
+        # it would spoil a capture on any other thread.
+        with torch.cuda.device(device), _beside_captures():
             runtime.cudaHostUnregister(address)
         del entry  # the last reference: this unmaps
+
+
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """Lets this thread pin and unpin memory while another one captures a CUDA graph."""
+    exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))

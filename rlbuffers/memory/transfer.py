@@ -1,23 +1,25 @@
 """`transfer`: moves a nest of tensors with one copy."""
 
-import copy
-import dataclasses
-from collections import UserDict
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from rlbuffers.memory.layout import pack
-from rlbuffers.memory.pinning import capturing, resolve_device
-from rlbuffers.ops import view_bytes
+from rlbuffers.memory.containers import flatten, refill
+from rlbuffers.memory.graph_safety import works_on_host
+from rlbuffers.memory.layout import Place, pack, round_up, views_at
+from rlbuffers.memory.pinning import INLINE_BYTES, resolve_device
 from rlbuffers.ops.debug import checked
-from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.ops.torch_internals import foreach_copy
 
 T = TypeVar("T")
+Form = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]  # with the shape and the strides
 
 _ALIGNMENT = 64  # cuDNN and vectorised kernels want at least 16
+_DIRECT_BYTES = 1 << 19  # a pinned tensor of this size crosses the bus sooner than it is staged
+_CPU = torch.device("cpu")
 
 
 @checked("transfer")
@@ -27,77 +29,112 @@ def transfer(nest: T, device: Any) -> T:
     Dicts, lists, tuples, dataclasses and pytrees are entered, and other leaves pass through. So
     do tensors that are on `device` already. A tensor that a block cannot stand for (it requires
     grad, or is sparse, quantised or a subclass) is moved by its own `to`. A move from the host to
-    a GPU does not wait for the GPU, and the sources may be changed as soon as it returns.
+    a GPU does not wait for the GPU's queued work, and the sources may be changed as soon as it
+    returns. A large pinned tensor is not staged, but has a copy of its own into the block.
     """
     device = resolve_device(device)
+    leaves: list[Any] = []
+    flatten(nest, leaves, [])
     groups: dict[torch.device, dict[int, Tensor]] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        if tensor.device != device and _is_plain(tensor):
-            groups.setdefault(tensor.device, {})[id(tensor)] = tensor
-        return tensor
-
-    _map_tensors(note, nest)
     moved: dict[int, Tensor] = {}
-    for source, tensors in groups.items():
-        moved.update(zip(tensors, _move(list(tensors.values()), source, device), strict=True))
-    return _map_tensors(lambda t: moved[id(t)] if id(t) in moved else t.to(device), nest)
+    for leaf in leaves:
+        if is_plain(leaf):
+            if (source := leaf.device) != device:
+                groups.setdefault(source, {})[id(leaf)] = leaf
+        elif isinstance(leaf, Tensor):
+            moved[id(leaf)] = leaf.to(device)
+    for group in groups.values():
+        tensors = list(group.values())
+        packing = packing_of(tensors)
+        moved.update(zip(group, packing.views(packing.send(tensors, device)), strict=True))
+    return refill(nest, map(moved.get, map(id, leaves), leaves))
 
 
-def _move(tensors: list[Tensor], source: torch.device, device: torch.device) -> list[Tensor]:
-    staged = source.type == "cpu" and device.type == "cuda"
-    if staged and capturing():
-        raise RuntimeError(
-            "transfer packs its tensors on the CPU, which a CUDA graph cannot record. "
-            "Keep them in an Arena, and capture its `to`."
-        )
-    offsets, nbytes = pack((tensor.nbytes, _ALIGNMENT) for tensor in tensors)
-    # torch's pinned allocator does not reuse the block until the copy from it has run.
-    block = torch.empty(nbytes, dtype=torch.uint8, device=source, pin_memory=staged)
-    for tensor, offset in zip(tensors, offsets, strict=True):
-        _view_like(block, tensor, offset).copy_(tensor.detach())
-    block = block.to(device, non_blocking=staged)
-    return [_view_like(block, t, offset) for t, offset in zip(tensors, offsets, strict=True)]
+def is_plain(leaf: Any) -> bool:
+    """Whether it is a tensor that a view of a block can stand for."""
+    return (
+        type(leaf) is Tensor
+        and leaf.layout is torch.strided
+        and not (leaf.requires_grad or leaf.is_quantized or leaf.is_nested)
+    )
 
 
-def _view_like(block: Tensor, tensor: Tensor, offset: int) -> Tensor:
-    flat = view_bytes(block, tensor.dtype, (tensor.numel(),), offset)
-    dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
-    # `.data` gives each view a version counter of its own, so autograd keeps them apart.
-    return flat.as_strided(tensor.shape, dense.stride()).data
+class Packing:
+    """Where tensors of given forms lie in one block. Each keeps the order of its strides."""
+
+    def __init__(self, forms: tuple[Form, ...]) -> None:
+        dense = [
+            torch.empty_like(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+            for dtype, shape, strides in forms
+        ]
+        offsets, end = pack((tensor.nbytes, _ALIGNMENT) for tensor in dense)
+        self._nbytes = round_up(max(end, 1), _ALIGNMENT)
+        self._places = [
+            Place(t.dtype, tuple(t.shape), t.stride(), offset // t.itemsize)
+            for t, offset in zip(dense, offsets, strict=True)
+        ]
+        self._free_stagings: list[tuple[Tensor, list[Tensor]]] = []  # each with its views
+
+    def views(self, block: Tensor) -> list[Tensor]:
+        return views_at(self._places, {torch.uint8: block})
+
+    def send(self, tensors: Sequence[Tensor], device: torch.device, out: Any = None) -> Tensor:
+        """A block on `device`, or `out`, that holds the tensors. They must share a device."""
+        if not (tensors[0].is_cpu and device.type == "cuda"):
+            block = self._empty(tensors[0].device)
+            foreach_copy(self.views(block), tensors)
+            return block.to(device) if out is None else out.copy_(block)
+        works_on_host("transfer", "Keep the tensors in an Arena, and capture its `to`.")
+        if self._nbytes > INLINE_BYTES:
+            return self._send_large(tensors, device, out)
+        try:
+            staging = self._free_stagings.pop()
+        except IndexError:
+            with torch.inference_mode(False):
+                block = self._empty(_CPU)
+                staging = block, self.views(block)
+        block, views = staging
+        foreach_copy(views, tensors)
+        out = block.to(device, None, True) if out is None else out.copy_(block, True)
+        self._free_stagings.append(staging)
+        return out
+
+    def _send_large(self, tensors: Sequence[Tensor], device: torch.device, out: Any) -> Tensor:
+        direct = [t.nbytes >= _DIRECT_BYTES and t.is_pinned() for t in tensors]
+        if not any(direct):
+            # torch's pinned allocator does not reuse a block until the copy from it has run.
+            block = self._empty(_CPU, pin_memory=True)
+            foreach_copy(self.views(block), tensors)
+            return block.to(device, None, True) if out is None else out.copy_(block, True)
+        # The caller may change its tensors next, so these copies must be waited for. On a stream
+        # of their own, that is no wait for the GPU's queued work.
+        stream = _copy_stream(device)
+        with torch.cuda.stream(stream):
+            block = self._empty(device)
+            for view, tensor, pinned in zip(self.views(block), tensors, direct, strict=True):
+                view.copy_(tensor if pinned else _staged(tensor), non_blocking=True)
+        stream.synchronize()
+        block.record_stream(torch.cuda.current_stream(device))
+        return block if out is None else out.copy_(block)
+
+    def _empty(self, device: torch.device, pin_memory: bool = False) -> Tensor:
+        return torch.empty(self._nbytes, dtype=torch.uint8, device=device, pin_memory=pin_memory)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
-    return type(tensor) is Tensor and tensor.layout == torch.strided and not special
+def packing_of(tensors: Sequence[Tensor]) -> Packing:
+    return _packing(tuple([(t.dtype, t.shape, t.stride()) for t in tensors]))
 
 
-def _holds_tensor(nest: Any) -> bool:
-    found: list[Tensor] = []
-    _map_tensors(lambda tensor: found.append(tensor) or tensor, nest)  # type: ignore[func-returns-value]
-    return bool(found)
+_packing = functools.lru_cache(64)(Packing)
 
 
-def _map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return function(leaf)
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            result: Any = copy.copy(leaf)
-            for field in dataclasses.fields(leaf):
-                part = _map_tensors(function, getattr(leaf, field.name))
-                object.__setattr__(result, field.name, part)  # frozen ones too
-            return result
-        # pytree leaves subclasses whole.
-        if isinstance(leaf, Mapping) and any(map(_holds_tensor, leaf.values())):
-            mapped = {key: _map_tensors(function, part) for key, part in leaf.items()}
-            if not isinstance(leaf, dict | UserDict):
-                return type(leaf)(mapped)  # type: ignore[call-arg]
-            result = copy.copy(leaf)
-            result.update(mapped)
-            return result
-        if isinstance(leaf, list | tuple) and any(map(_holds_tensor, leaf)):
-            return type(leaf)(_map_tensors(function, part) for part in leaf)
-        return leaf
+def _staged(tensor: Tensor) -> Tensor:
+    if tensor.nbytes <= INLINE_BYTES:
+        return tensor
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
-    return pytree.tree_map(visit, nest)
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    # torch deals out 32 streams of each priority in turn, and few programs use this priority.
+    return torch.cuda.Stream(device, priority=-2)

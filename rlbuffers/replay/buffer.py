@@ -14,8 +14,9 @@ from torch import Tensor
 
 from rlbuffers.checks import whole_number
 from rlbuffers.files import MemoryFile, replacing
+from rlbuffers.memory.graph_safety import held_for_graphs
 from rlbuffers.memory.nest import Nest
-from rlbuffers.memory.pinning import held_for_graphs, resolve_device
+from rlbuffers.memory.pinning import resolve_device
 from rlbuffers.memory.values import as_array
 from rlbuffers.ops.debug import checked
 from rlbuffers.replay import by_key, hindsight, snapshot

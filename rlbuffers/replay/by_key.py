@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from rlbuffers.memory.field import Field, holds_exactly, type_name
+from rlbuffers.memory.graph_safety import capturing, works_on_host
 from rlbuffers.memory.nest import leaf_values
-from rlbuffers.memory.pinning import capturing
 from rlbuffers.memory.values import as_array, from_stored, to_stored
 from rlbuffers.replay.layout.index import Index
 from rlbuffers.replay.layout.schema import Leaf, Schema
@@ -30,8 +30,7 @@ def as_keys(keys: Any) -> Tensor:
 
 def held_keys(index: Index, keys: Any) -> Tensor:
     """The keys on the host, once each is seen to name a transition that is still there."""
-    if capturing():
-        raise RuntimeError("get() checks its keys on the host, which a CUDA graph cannot record.")
+    works_on_host("get()", "Call it outside the graph.")
     given = as_keys(keys).cpu()
     if given.dim() != 1:
         raise ValueError(f"get() takes a 1-D list of keys, but got shape {tuple(given.shape)}.")

@@ -7,10 +7,3 @@ class UsageError(ValueError):
 
 class RunFailed(RuntimeError):
     """Training cannot go on. The checkpoints are as they were."""
-
-
-def not_capturable(method: str) -> RunFailed:
-    return RunFailed(
-        f"{method} cannot be recorded as a CUDA graph. It must not wait for the GPU, as .item() "
-        f"does. Run with capture=false, or set the agent's capturable to False."
-    )

@@ -123,7 +123,7 @@ def _assemble(
     capture = will_capture(config, agent, device)
     learner = Learner(agent, buffer, config.batch_size, capture)
     collector = Lockstep(config, agent, buffer, envs, learner, ranks.size, capture)
-    run = OffPolicy(config, agent, buffer, learner, collector, ranks, capture)
+    run = OffPolicy(config, agent, buffer, learner, collector, ranks)
     evaluator = None
     if ranks.rank == 0:
         count = min(config.eval.num_envs, max(config.eval.episodes, final_episodes(config)))
@@ -166,6 +166,7 @@ class _Start(Callback):
             run_folder.write_config(self._folder, self._given)
             if not run.finished:
                 (self._folder / run_folder.RESULT).unlink(missing_ok=True)
-            graphs = run.capture and run.buffer.device.type == "cuda"
+            device = run.buffer.device
+            graphs = device.type == "cuda" and will_capture(run.config, run.agent, device)
             how = f"{run.buffer.storage} storage" + (", CUDA graphs" if graphs else "")
             print(f"Training on {run.buffer.device} ({how}) in {self._folder}", flush=True)

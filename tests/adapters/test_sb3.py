@@ -128,3 +128,54 @@ def test_every_algorithm_trains_saves_and_loads(kind, tmp_path):
 def test_an_option_is_never_ignored(options, message):
     with pytest.raises(ValueError, match=message):
         ArenaReplayBuffer(10, VECTOR, VECTOR, **options)
+
+
+@pytest.mark.parametrize("space", ["vector", "dict"])
+@pytest.mark.parametrize("steps", [30, 150])
+def test_sb3s_attributes_are_read_only_copies(space, steps):
+    model = DQN(
+        "MultiInputPolicy" if space == "dict" else "MlpPolicy",
+        noise_envs(SPACES[space], spaces.Discrete(3)),
+        buffer_size=90,
+        learning_starts=999,
+        device="cpu",
+        replay_buffer_class=ArenaReplayBuffer,
+        replay_buffer_kwargs={"n_steps": 2, "gamma": 0.5},
+    )
+    kind = buffers.DictReplayBuffer if space == "dict" else buffers.ReplayBuffer
+    ours, theirs = model.replay_buffer, kind(90, SPACES[space], model.action_space, "cpu", 3)
+    add = ours.add
+    ours.add = lambda *step: (add(*step), theirs.add(*step))
+    model.learn(steps)
+
+    held = ours.rewards != 0  # a full buffer holds fewer transitions than SB3's
+    assert (held.sum(), held[ours.pos - 1].all(), ours.n_steps) == (len(ours.arena), True, 2)
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+        pair = [
+            pytree.tree_map(lambda a: a[held].tolist(), getattr(b, name)) for b in (ours, theirs)
+        ]
+        assert pair[0] == pair[1], name
+        with pytest.raises(ValueError, match="read-only"):
+            pytree.tree_leaves(getattr(ours, name))[0][0] = 1
+
+    ours.arena.n_step, samples = 1, []
+    for buffer in (ours, theirs):
+        np.random.seed(0)
+        samples.append(buffer._get_samples(np.full(9, ours.pos - 2))._asdict())
+    torch.testing.assert_close(*samples)
+    with pytest.raises(ValueError, match="holds no transition"):
+        ours._get_samples(np.array([ours.pos]))
+
+
+@pytest.mark.parametrize("frame", [(7, 7, 3), (8, 8, 17), (3, 12, 12)])
+def test_the_axis_of_a_frame_stack_is_found(frame):
+    envs = VecFrameStack(noise_envs(spaces.Box(0, 255, frame, np.uint8), spaces.Discrete(3)), 4)
+    buffer = {"replay_buffer_class": ArenaReplayBuffer, "replay_buffer_kwargs": {"frame_stack": 4}}
+    model = DQN("MlpPolicy", envs, buffer_size=300, learning_starts=99, **buffer).learn(36)
+    assert len(model.replay_buffer.arena) == 36
+
+
+def test_one_environment_may_leave_out_its_axis():
+    buffer = ArenaReplayBuffer(9, VECTOR, spaces.Box(-9, 9, (2, 2)), "cpu")
+    buffer.add(np.ones(3), np.ones(3), np.array([[1, 2], [3, 4]]), 1, False, [{}])
+    assert buffer.actions[0].tolist() == [[1, 2, 3, 4]]

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from rlbuffers.graphs.captured import Captured
+from rlbuffers import capture
 from rlbuffers.ops import BadIndexError, CudnnConv2d, check, safe_gather
 
 
 def replayed(function):
-    return Captured(function, torch.device("cpu"), True, AssertionError("only a GPU may fail"))
+    return capture(function, device="cpu")
 
 
 class Sequence(nn.Module):
@@ -75,7 +75,7 @@ def test_constants_and_shapes_that_change_in_place_start_afresh():
     assert step.captured
 
 
-def test_python_runs_for_three_warm_ups_and_two_recordings_and_never_again():
+def test_python_runs_for_two_warm_ups_and_two_recordings_and_never_again():
     total, calls = torch.zeros(()), []
 
     def function():
@@ -84,7 +84,7 @@ def test_python_runs_for_three_warm_ups_and_two_recordings_and_never_again():
 
     step = replayed(function)
     assert [step().item() for _ in range(8)] == [1, 2, 3, 4, 5, 6, 7, 8]
-    assert len(calls) == 5
+    assert len(calls) == 4
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,12 @@
 import collections
 import dataclasses
 import gc
+import pickle
 import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -172,6 +176,63 @@ def test_refused_pinning_leaves_no_error_pending():
     with pytest.raises(pinning.PinningError, match="refused to pin 4,096 bytes"):
         pinning._register(block.data_ptr(), 4096, device)  # it is registered already
     assert torch.ones(2, device="cuda").sum().item() == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [4, 16_000, 1_000_000])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_staging_is_used_again_only_when_it_is_safe(size, pinned):
+    source, small = torch.zeros(size, pin_memory=pinned), torch.zeros(2, dtype=torch.int16)
+    arena = Arena({"a": Field((size,), "float32")})
+    for _ in range(8):  # so that no later call needs new memory
+        warm = [transfer([source, small], "cuda") for _ in range(3)]
+    del warm
+    keep_busy(300)
+    sent = [transfer([source.add_(1), small.add_(1)], "cuda") for _ in range(3)]
+    assert not torch.cuda.current_stream().query(), "transfer waited for the queued work"
+    moved = []
+    for n in (1, 2, 3):
+        arena["a"] = source.fill_(n)
+        moved.append(arena.to("cuda")["a"])
+    for n, (large, pair), field in zip((1, 2, 3), sent, moved, strict=True):
+        assert large.unique().tolist() == pair.unique().tolist() == field.unique().tolist() == [n]
+        assert block_of(large) == block_of(pair)
+
+
+@pytest.mark.gpu
+def test_pinned_memory_outlives_the_queued_copies_of_it():
+    arena = Arena({"a": Field((1_000_000,), "float32")})
+    arena["a"][:] = 7
+    keep_busy(200)
+    moved = arena["a"].to("cuda", non_blocking=True)
+    del arena
+    assert torch.cuda.current_stream().query()
+    assert moved.unique().tolist() == [7]
+
+
+@pytest.mark.gpu
+def test_an_arena_may_come_and_go_on_one_thread_while_another_captures():
+    arenas, total = [make_arena()], torch.zeros((), device="cuda")
+    block = weakref.ref(arenas[0]._padded())
+
+    def captured():
+        total.add_(1)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(arenas.clear).result()
+            pool.submit(make_arena).result()
+        total.add_(1)
+
+    capture(captured)[0].replay()
+    assert (total.item(), block(), pinning._unreleased) == (2, None, [])
+
+
+def test_an_arena_takes_its_own_views_and_survives_pickling():
+    arena = Arena({"square": Field((2, 2), "int16"), "flag": Field((), "bool")})
+    arena["square"] = np.array([[1, 2], [3, 4]], np.int16)
+    arena["square"] = arena["square"].t()
+    twin = pickle.loads(pickle.dumps(arena))
+    arena["square"] = torch.zeros(2, 2, dtype=torch.int16)
+    assert (twin.nbytes, twin["square"].tolist()) == (9, [[1, 3], [2, 4]])
 
 
 def test_transfer_enters_subclasses_and_read_only_mappings():

@@ -48,3 +48,10 @@ def storage(request):
 @pytest.fixture
 def make_buffer(storage):
     return lambda *arguments, **options: build(storage, *arguments, **options)
+
+
+@pytest.fixture(autouse=True)
+def few_programs_plan_for_themselves(monkeypatch):
+    """In the interpreter, each that does takes as long as the whole plan."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("rlbuffers.replay.storage.gpu.ONE_LAUNCH_PROGRAMS", 3)

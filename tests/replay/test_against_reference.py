@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlbuffers import Hindsight, LossAdjusted, Prioritized
+from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized
 from tests.replay.support.helpers import assert_same_batch
 from tests.replay.support.reference import same, zeros_like
 from tests.replay.support.world import GOALS, LAYOUTS, World, assert_matches, on_host, row, stacked
@@ -155,3 +155,27 @@ def test_updates_reach_only_transitions_that_are_still_there(storage):
         for step, state in zip(steps, states, strict=True):
             step.fields["state"] = state
         world.check_contents()
+
+
+@pytest.mark.parametrize("layout", ["vector", "stacked", "nested"])
+def test_one_launch_and_two_make_the_same_batches(storage, layout, monkeypatch):
+    if storage in ("host", "staged"):
+        pytest.skip("only kernels on a GPU are launched")
+
+    def batches(most_programs):
+        monkeypatch.setattr("rlbuffers.replay.storage.gpu.ONE_LAUNCH_PROGRAMS", most_programs)
+        buffer = World(storage, LAYOUTS[layout], 4, ring=20, sampler=Prioritized()).run(9).buffer
+        return [buffer.sample(size) for size in (33, 2)]
+
+    for one, two in zip(batches(1 << 20), batches(0), strict=True):
+        assert_same_batch(one, two)
+
+
+def test_many_leaves_of_every_kind_are_what_was_added(storage):
+    kinds = [("float32", None), ("float32", "float16"), ("uint8", None), ("int64", None)]
+    count = 5 if storage == "interpreted" else 40
+    obs = {f"{i}": Field((2 * i + 1,), *kinds[i % 4]) for i in range(count)}
+    obs |= {f"wide {i}": Field((2, 33 + 2 * i), "int16", stack=2) for i in range(5)}
+    world = World(storage, {"obs": obs, "action": Field((), "int64")}, 0, ring=20).run(9)
+    for size in (3,) if storage == "interpreted" else (3, 700):
+        world.check_sample(size)

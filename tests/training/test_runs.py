@@ -234,4 +234,4 @@ def test_capture_changes_nothing_that_is_learned(tmp_path, overrides, device):
 @pytest.mark.gpu
 def test_an_agent_that_cannot_be_captured_is_told_so(tmp_path):
     process = start(*agent("Waiting"), "trainer.accelerator=cuda", f"hydra.run.dir={tmp_path}")
-    assert "Waiting.update cannot be recorded as a CUDA graph" in finish(process, 1)
+    assert "Waiting.update is not captured, and runs eagerly: it reads" in finish(process, 0)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from rlbuffers.memory.field import Field
+from rlbuffers.memory.layout import Place, views_at
 from rlbuffers.memory.nest import Nest, filled
-from rlbuffers.ops.torch_internals import independent_view
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout.index import word_of
 from rlbuffers.replay.layout.schema import Leaf, Schema
@@ -53,9 +53,6 @@ COLUMN = FixedColumns._make(range(len(FixedColumns._fields)))  # their numbers
 _ANY_NEST: Nest = Field((), "bool")
 _SHAPES_KEPT = 64
 
-# The number of a dtype in the layout; and the shape, strides and offset, in elements of that dtype.
-View = tuple[int, tuple[tuple[int, ...], tuple[int, ...], int]]
-
 
 class Column(NamedTuple):
     dtype: torch.dtype
@@ -83,8 +80,8 @@ class SizedLayout(NamedTuple):
     slots: int
     offsets: np.ndarray  # of every column, in bytes, and then the size of the block
     nbytes: int
-    fields: list[View]  # the leaves of the batch
-    widened: list[tuple[View, View]]  # each narrow column, with the wide one that it fills
+    fields: list[Place]  # the leaves of the batch
+    widened: list[tuple[Place, Place]]  # each narrow column, with the wide one that it fills
 
 
 def fixed_columns(reward_shape: tuple[int, ...]) -> dict[str, Column]:
@@ -166,17 +163,15 @@ class BlockLayout:
         nests = {**schema.nests, "next_obs": schema.nests["obs"]}
         self._nests = {name: nests.get(name, _ANY_NEST) for name in columns_of}
         self._flat = all(isinstance(nest, Field) for nest in self._nests.values())
-        viewed = (*self._field_columns, *wide)
-        self._dtypes = list(dict.fromkeys(self.columns[column].dtype for column in viewed))
         self._sized: dict[tuple[int, ...], SizedLayout] = {}
 
     def batch(self, block: Tensor, sized: SizedLayout) -> Batch:
         """The fields of `block`, after widening what needs it."""
-        bases = [block if dtype is torch.uint8 else block.view(dtype) for dtype in self._dtypes]
+        typed = {torch.uint8: block}
         for pair in sized.widened:
-            narrow, wide = [independent_view(bases[base], *place) for base, place in pair]
+            narrow, wide = views_at(pair, typed)
             wide.copy_(narrow)
-        tensors = [independent_view(bases[base], *place) for base, place in sized.fields]
+        tensors = views_at(sized.fields, typed)
         batch = Batch.__new__(Batch)
         if self._flat:
             batch.__dict__.update(zip(self._nests, tensors, strict=True))
@@ -197,12 +192,11 @@ class BlockLayout:
         befores = [column.before for column in self.columns] + [self.columns[-1].end]
         offsets = [column_offset(slots, before, number) for number, before in enumerate(befores)]
 
-        def view(number: int) -> View:
+        def view(number: int) -> Place:
             dtype, shape, _ = self.columns[number]
             one_per_sample = number == COLUMN.weight
             shape = (*(batch_shape[:1] if one_per_sample else batch_shape), *shape)
-            strides = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
-            return self._dtypes.index(dtype), (shape, strides, offsets[number] // dtype.itemsize)
+            return Place.contiguous(dtype, shape, offsets[number])
 
         return SizedLayout(
             slots,

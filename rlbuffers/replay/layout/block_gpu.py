@@ -34,12 +34,12 @@ def _fixed(name: str, wanted: str) -> int | tl.dtype:
 def column(
     block_ptr: tl.tensor,
     slots: tl.tensor,
-    BEFORE: tl.constexpr,
-    NUMBER: tl.constexpr,
+    before: tl.tensor,
+    number: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """A typed pointer to a column: see `block.column_offset`."""
-    start = (slots * BEFORE // _ALIGNMENT + NUMBER) * _ALIGNMENT
+    start = (slots * before // _ALIGNMENT + number) * _ALIGNMENT
     return (block_ptr + start).to(tl.pointer_type(DTYPE))
 
 

@@ -3,8 +3,6 @@
 The arena may be pinned host memory, so each frame is loaded once and stored everywhere it belongs.
 """
 
-import math
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,43 +10,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlbuffers.memory.field import type_name
-from rlbuffers.ops.launch import Launcher, kernel, programs_for, tile_shape
-from rlbuffers.replay.layout.block import BlockLayout, Copy
+from rlbuffers.ops.launch import Launcher, kernel, programs_for
+from rlbuffers.replay.layout.block import BlockLayout
 from rlbuffers.replay.layout.block_gpu import PLAN_WORDS, column, plan_word
+from rlbuffers.replay.layout.draw import GIVEN, Draw
 from rlbuffers.replay.layout.index_gpu import shifted, state_word
+from rlbuffers.replay.layout.jobs_gpu import TABLE_COLUMNS, TILE_ROWS, Job, Jobs
+from rlbuffers.replay.layout.schema import Schema
+from rlbuffers.replay.sampling.plan_gpu import plan_tile
 
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_NARROW = 32  # words, at most, of a leaf that shares its programs with others
-_SHARED_ROWS = 32  # slots of such a program
+# Up to this many programs, planning the same slots in several costs less than a second launch.
+ONE_LAUNCH_PROGRAMS = 512
 
-
-@dataclass(frozen=True)
-class Job:
-    """A `Copy` in words: the widest that fit where nothing is converted, else the elements.
-
-    It is no named tuple, since Triton drops the names of one that is inside another tuple.
-    """
-
-    stored: str  # the type in the arena
-    wanted: str  # the type in the block
-    offset: int  # of the frame in a row
-    row_words: int
-    frame_words: int
-    run_words: int
-    stack: int
-    row_word: int
-    column: int
-    before: int
-    next_column: int
-    next_before: int
-    frames: int  # that a slot may need: those of obs, then those of next_obs
-    first_frame: int  # of those, where a job does only some
-    shares: bool  # its programs do the next job too
-    reach: int  # how many later slots of a sequence can share a frame
-    tile_rows: int
-    tile_columns: int
-    chunks: int  # tiles across a frame
+_TILE_ROWS = tl.constexpr(TILE_ROWS)
+_TABLE_COLUMNS = tl.constexpr(TABLE_COLUMNS)
+_ENTRY_WORDS = tl.constexpr(len(TABLE_COLUMNS))
 
 
 @kernel()
@@ -56,21 +32,54 @@ def _gather(
     arena_ptr: tl.tensor,
     index_ptr: tl.tensor,
     state_ptr: tl.tensor,
+    tree_ptr: tl.tensor,
+    table_ptr: tl.tensor,
     block_ptr: tl.tensor,
     slots: tl.int64,
     drawn: tl.int64,
     JOBS: tl.constexpr,
+    KINDS: tl.constexpr,
+    TABLE_ROWS: tl.constexpr,
+    PLANS: tl.constexpr,
+    DRAW: tl.constexpr,
+    RANDOM_NUMBERS: tl.constexpr,
+    REWARDS: tl.constexpr,
 ) -> None:
     """For each slot and job: column[slot] = the `stack` frames that end at the planned row.
 
-    For next_obs, they end `ahead` rows later. The programs are dealt out to the jobs in order.
+    For next_obs, they end `ahead` rows later. The programs are dealt out to the compiled jobs in
+    order, and then to the rows of the table. With `PLANS`, each first plans its own slots.
     """
     program = tl.program_id(0).to(tl.int64)
-    if program == 0:  # the plan is made, so its random numbers are used up
+    last = program == 0
+    if PLANS:
+        first, later = program * 0, program
+        for j in tl.static_range(len(JOBS)):
+            first, later = _first_slot(first, slots, later, _nth(JOBS, j))
+        if TABLE_ROWS > 0:
+            first = tl.where(later >= 0, later // TABLE_ROWS * _TILE_ROWS, first)
+        tables = (index_ptr, state_ptr, tree_ptr)
+        first -= first % _TILE_ROWS
+        plan_tile(
+            tables, state_ptr, block_ptr, slots, first, DRAW, RANDOM_NUMBERS, REWARDS, _TILE_ROWS
+        )
+        tl.debug_barrier()
+        # The table's first word is 0 again exactly when every program has come this far.
+        share = tl.where(program == 0, 1 - tl.num_programs(0), 1).to(tl.int64)
+        last = tl.atomic_add(table_ptr, share) + share == 0
+    if last:  # the plan is made, so its random numbers are used up
         drawn_ptr = state_ptr + state_word("drawn")
         tl.store(drawn_ptr, tl.load(drawn_ptr) + drawn)
+
+    memory = (arena_ptr, index_ptr, block_ptr, slots)
     for j in tl.static_range(len(JOBS)):
-        program = _copy(arena_ptr, index_ptr, block_ptr, slots, program, _nth(JOBS, j))
+        program = _compiled_job(memory, program, _nth(JOBS, j))
+    if TABLE_ROWS > 0:  # noqa: SIM102 - one condition is a constant, and the other is not
+        if program >= 0:
+            entry_ptr = table_ptr + 1 + program % TABLE_ROWS * _ENTRY_WORDS
+            for k in tl.static_range(len(KINDS)):
+                if _entry(entry_ptr, "kind") == k:
+                    _listed_job(memory, program // TABLE_ROWS, entry_ptr, _nth(KINDS, k))
 
 
 @triton.constexpr_function
@@ -79,72 +88,145 @@ def _nth(jobs: tuple[Job, ...], number: int) -> Job:
     return jobs[number]
 
 
+@triton.constexpr_function
+def _table_column(name: str) -> int:
+    return list(_TABLE_COLUMNS.value).index(name)
+
+
+@triton.jit
+def _entry(entry_ptr: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    return tl.load(entry_ptr + _table_column(NAME))
+
+
+@triton.jit
+def _programs(slots: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
+    return (slots + JOB.tile_rows - 1) // JOB.tile_rows * JOB.frames * JOB.chunks
+
+
+@triton.jit
+def _first_slot(
+    first: tl.tensor, slots: tl.tensor, program: tl.tensor, JOB: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Where `program` starts, if it is this job's or a later one's; and its number among those."""
+    first = tl.where(program >= 0, program // (JOB.chunks * JOB.frames) * JOB.tile_rows, first)
+    return first, program if JOB.shares else program - _programs(slots, JOB)
+
+
+@triton.jit
+def _compiled_job(memory: tl.tuple, program: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
+    """Does the job's share of `program`, and returns its number among the later jobs' programs."""
+    programs = _programs(memory[3], JOB)
+    if (program >= 0) & (program < programs):
+        _copy(
+            memory,
+            tile=program // (JOB.chunks * JOB.frames),
+            frame=JOB.first_frame + program // JOB.chunks % JOB.frames,
+            chunk=program % JOB.chunks,
+            offset=JOB.offset,
+            frame_words=JOB.frame_words,
+            run_words=JOB.run_words,
+            stack=JOB.stack,
+            row_word=JOB.row_word,
+            number=JOB.column,
+            before=JOB.before,
+            next_number=JOB.next_column,
+            next_before=JOB.next_before,
+            KIND=JOB,
+        )
+    return program if JOB.shares else program - programs
+
+
+@triton.jit
+def _listed_job(
+    memory: tl.tuple, tile: tl.tensor, entry_ptr: tl.tensor, KIND: tl.constexpr
+) -> None:
+    _copy(
+        memory,
+        tile=tile,
+        frame=_entry(entry_ptr, "frame"),
+        chunk=_entry(entry_ptr, "chunk"),
+        offset=_entry(entry_ptr, "offset"),
+        frame_words=_entry(entry_ptr, "frame_words"),
+        run_words=_entry(entry_ptr, "run_words"),
+        stack=_entry(entry_ptr, "stack"),
+        row_word=_entry(entry_ptr, "row_word"),
+        number=_entry(entry_ptr, "column"),
+        before=_entry(entry_ptr, "before"),
+        next_number=_entry(entry_ptr, "next_column"),
+        next_before=_entry(entry_ptr, "next_before"),
+        KIND=KIND,
+    )
+
+
 @triton.jit
 def _copy(
-    arena_ptr: tl.tensor,
-    index_ptr: tl.tensor,
-    block_ptr: tl.tensor,
-    slots: tl.tensor,
-    program: tl.tensor,
-    JOB: tl.constexpr,
-) -> tl.tensor:
-    """Does the job's share of `program`, and returns its number among the later jobs' programs."""
-    programs = (slots + JOB.tile_rows - 1) // JOB.tile_rows * JOB.frames * JOB.chunks
-    if (program >= 0) & (program < programs):
-        frame = JOB.first_frame + program // JOB.chunks % JOB.frames
-        slot = program // (JOB.chunks * JOB.frames) * JOB.tile_rows + tl.arange(0, JOB.tile_rows)
-        word = (program % JOB.chunks * JOB.tile_columns + tl.arange(0, JOB.tile_columns))[None, :]
-        plan_ptr = block_ptr.to(tl.pointer_type(tl.int32)) + slot * PLAN_WORDS
-        used = slot < slots
-        row = tl.load(plan_ptr + JOB.row_word, mask=used, other=-1).to(tl.int64)
-        filled = row >= 0
-        # `place` counts frames from the oldest of obs. One that obs has is not loaded for next_obs.
-        place = slot * 0 + frame
-        if JOB.next_column >= 0:
-            ahead = tl.load(plan_ptr + plan_word("ahead"), mask=used, other=0)
-            joined = tl.load(plan_ptr + plan_word("joined"), mask=used, other=0) != 0
-            place = tl.where(frame < JOB.stack, place, place - JOB.stack + ahead)
-            used = used & tl.where(frame < JOB.stack, ~joined, place >= JOB.stack)
-            row = shifted(index_ptr, row, place - (JOB.stack - 1))
-        words_ptr = arena_ptr.to(tl.pointer_type(_bits(JOB.stored)))
-        source_ptr = words_ptr + row[:, None] * JOB.row_words + JOB.offset + word
-        inside = (used & filled)[:, None] & (word < JOB.frame_words)
-        value = _widened(tl.load(source_ptr, mask=inside, other=0), JOB)
+    memory: tl.tuple,
+    tile: tl.tensor,
+    frame: tl.tensor,
+    chunk: tl.tensor,
+    offset: tl.tensor,
+    frame_words: tl.tensor,
+    run_words: tl.tensor,
+    stack: tl.tensor,
+    row_word: tl.tensor,
+    number: tl.tensor,
+    before: tl.tensor,
+    next_number: tl.tensor,
+    next_before: tl.tensor,
+    KIND: tl.constexpr,
+) -> None:
+    """Copies one chunk of one frame, for a tile of slots. See `Job` for the names."""
+    arena_ptr, index_ptr, block_ptr, slots = memory
+    slot = tile * KIND.tile_rows + tl.arange(0, KIND.tile_rows)
+    word = (chunk * KIND.tile_columns + tl.arange(0, KIND.tile_columns))[None, :]
+    plan_ptr = block_ptr.to(tl.pointer_type(tl.int32)) + slot * PLAN_WORDS
+    used = slot < slots
+    row = tl.load(plan_ptr + row_word, mask=used, other=-1).to(tl.int64)
+    filled = row >= 0
+    # `place` counts frames from the oldest of obs. One that obs has is not loaded for next_obs.
+    place = slot * 0 + frame
+    if KIND.paired:
+        ahead = tl.load(plan_ptr + plan_word("ahead"), mask=used, other=0)
+        joined = tl.load(plan_ptr + plan_word("joined"), mask=used, other=0) != 0
+        place = tl.where(frame < stack, place, place - stack + ahead)
+        used = used & tl.where(frame < stack, ~joined, place >= stack)
+        row = shifted(index_ptr, row, place - (stack - 1))
+    words_ptr = arena_ptr.to(tl.pointer_type(_bits(KIND.stored)))
+    source_ptr = words_ptr + row[:, None] * KIND.row_words + offset + word
+    in_frame = word < frame_words
+    value = _widened(tl.load(source_ptr, mask=(used & filled)[:, None] & in_frame, other=0), KIND)
 
-        out_ptr = column(block_ptr, slots, JOB.before, JOB.column, _bits(JOB.wanted))
-        for later in tl.static_range(JOB.reach + 1):
-            if later > 0:
-                later_ptr = plan_ptr + later * PLAN_WORDS
-                used = used & (slot + later < slots)
-                used = tl.load(later_ptr + plan_word("joined"), mask=used, other=0) != 0
-                ahead = tl.load(later_ptr + plan_word("ahead"), mask=used, other=0)
-            _store(out_ptr, slot + later, place - later, word, value, used, JOB)
-            if JOB.next_column >= 0:
-                next_ptr = column(
-                    block_ptr, slots, JOB.next_before, JOB.next_column, _bits(JOB.wanted)
-                )
-                _store(next_ptr, slot + later, place - later - ahead, word, value, used, JOB)
-    return program if JOB.shares else program - programs
+    # In a batch, the runs of a stack's frames alternate.
+    within = word // run_words * (stack * run_words) + word % run_words if KIND.in_runs else word
+    out_ptr = column(block_ptr, slots, before, number, _bits(KIND.wanted)) + within
+    for later in tl.static_range(KIND.reach + 1):
+        if later > 0:
+            later_ptr = plan_ptr + later * PLAN_WORDS
+            used = used & (slot + later < slots)
+            used = tl.load(later_ptr + plan_word("joined"), mask=used, other=0) != 0
+            ahead = tl.load(later_ptr + plan_word("ahead"), mask=used, other=0)
+        start = (slot + later) * (stack * frame_words)
+        _store(out_ptr, start, place - later, stack, run_words, value, used, in_frame)
+        if KIND.paired:
+            next_ptr = column(block_ptr, slots, next_before, next_number, _bits(KIND.wanted))
+            next_place = place - later - ahead
+            _store(next_ptr + within, start, next_place, stack, run_words, value, used, in_frame)
 
 
 @triton.jit
 def _store(
     out_ptr: tl.tensor,
-    slot: tl.tensor,
+    start: tl.tensor,
     place: tl.tensor,
-    word: tl.tensor,
+    stack: tl.tensor,
+    run_words: tl.tensor,
     value: tl.tensor,
     used: tl.tensor,
-    JOB: tl.constexpr,
+    in_frame: tl.tensor,
 ) -> None:
     """Writes frame number `place` of each slot's stack, where the stack has such a frame."""
-    if JOB.run_words == JOB.frame_words:
-        within = word
-    else:
-        within = word // JOB.run_words * (JOB.stack * JOB.run_words) + word % JOB.run_words
-    start = slot * (JOB.stack * JOB.frame_words) + place * JOB.run_words
-    inside = (used & (place >= 0) & (place < JOB.stack))[:, None] & (word < JOB.frame_words)
-    tl.store(out_ptr + start[:, None] + within, value, mask=inside)
+    inside = (used & (place >= 0) & (place < stack))[:, None] & in_frame
+    tl.store(out_ptr + (start + place * run_words)[:, None], value, mask=inside)
 
 
 @triton.constexpr_function
@@ -166,74 +248,50 @@ def _widened(value: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
 
 
 class Gather:
+    """With `plans`, it needs no plan to be made first."""
+
     def __init__(
         self,
         layout: BlockLayout,
-        row_bytes: int,
-        sequences: bool,
+        schema: Schema,
+        draw: Draw,
         device: torch.device,
+        *,
         over_the_bus: bool,
+        plans: bool = False,
     ) -> None:
-        jobs = [_job(copy, layout, row_bytes, sequences) for copy in layout.copies]
-        jobs = _share_programs(jobs)
-        self._work = [(job.tile_rows, job.frames * job.chunks) for job in jobs if not job.shares]
-        # Two warps let more programs share an SM, which hides the latency of GPU memory.
-        warps = 4 if over_the_bus else 2
-        self._launch = Launcher(_gather, device, num_warps=warps, JOBS=tuple(jobs))
+        assert not plans or not (draw.sequences or draw.source == GIVEN)
+        self.layout = layout
+        jobs = Jobs.of(layout, schema.row_bytes, draw.sequences, TILE_ROWS if plans else None)
+        self._work = [(j.tile_rows, j.frames * j.chunks) for j in jobs.compiled if not j.shares]
+        self._work += [(TILE_ROWS, len(jobs.table))] if jobs.table else []
+        words = [0, *(word for entry in jobs.table for word in entry)]
+        self._table = torch.tensor(words, device=device)
+        self._launch = Launcher(
+            _gather,
+            device,
+            # Two warps let more programs share an SM, which hides the latency of GPU memory.
+            num_warps=4 if over_the_bus or plans else 2,
+            JOBS=jobs.compiled,
+            KINDS=jobs.kinds,
+            TABLE_ROWS=len(jobs.table),
+            PLANS=plans,
+            DRAW=draw if plans else Draw(GIVEN),
+            RANDOM_NUMBERS=draw.random_numbers if plans else 0,
+            REWARDS=schema.rewards if plans else 1,
+        )
+
+    def programs(self, slots: int) -> int:
+        return sum([programs_for(slots, rows) * each for rows, each in self._work])
 
     def __call__(
-        self, arena: Tensor, index: Tensor, state: Tensor, block: Tensor, slots: int, drawn: int
+        self,
+        programs: int,
+        arena: Tensor,
+        tables: tuple[Tensor, ...],
+        block: Tensor,
+        slots: int,
+        drawn: int,
     ) -> None:
-        programs = sum([programs_for(slots, rows) * each for rows, each in self._work])
-        self._launch(programs or 1, arena, index, state, block, slots, drawn)
-
-
-def _share_programs(jobs: list[Job]) -> list[Job]:
-    """Has one program copy all the narrow leaves of its slots. Neighbours in a row share sectors,
-    which then come from its cache, and cross the bus once."""
-    narrow = [job for job in jobs if job.stack == 1 and job.tile_columns <= _NARROW]
-    if len(narrow) < 2:
-        return jobs
-    rows = min(_SHARED_ROWS, *(job.tile_rows for job in narrow))
-    parts = [
-        replace(job, frames=1, first_frame=frame, shares=True, tile_rows=rows)
-        for job in narrow
-        for frame in range(job.frames)
-    ]
-    return [
-        *(job for job in jobs if job not in narrow),
-        *parts[:-1],
-        replace(parts[-1], shares=False),
-    ]
-
-
-def _job(copy: Copy, layout: BlockLayout, row_bytes: int, sequences: bool) -> Job:
-    leaf, field = copy.leaf, copy.leaf.field
-    run = leaf.inner * field.store.itemsize
-    stored, wanted = field.store, field.dtype
-    if stored == wanted:
-        stored = wanted = _WORDS[math.gcd(run, 8)]
-    word = stored.itemsize
-    words, paired = leaf.frame_bytes // word, copy.next_column >= 0
-    rows, columns = tile_shape(words, word)
-    return Job(
-        stored=type_name(stored),
-        wanted=type_name(wanted),
-        offset=leaf.offset // word,
-        row_words=row_bytes // word,
-        frame_words=words,
-        run_words=run // word,
-        stack=copy.stack,
-        row_word=copy.row_word,
-        column=copy.column,
-        before=layout.columns[copy.column].before,
-        next_column=copy.next_column,
-        next_before=layout.columns[copy.next_column].before,
-        frames=copy.stack * (2 if paired else 1),
-        first_frame=0,
-        shares=False,
-        reach=copy.stack if paired and sequences else 0,
-        tile_rows=rows,
-        tile_columns=columns,
-        chunks=programs_for(words, columns),
-    )
+        """`tables` is the index, state and tree."""
+        self._launch(programs or 1, arena, *tables, self._table, block, slots, drawn)

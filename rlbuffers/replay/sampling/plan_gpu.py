@@ -51,11 +51,29 @@ def _plan_transitions(
     REWARDS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Plans a tile of transitions in each program."""
+    tables, first = (index_ptr, state_ptr, tree_ptr), tl.program_id(0).to(tl.int64) * TILE
+    plan_tile(tables, keys_ptr, block_ptr, slots, first, DRAW, RANDOM_NUMBERS, REWARDS, TILE)
+
+
+@triton.jit
+def plan_tile(
+    tables: tl.tuple,
+    keys_ptr: tl.tensor,
+    block_ptr: tl.tensor,
+    slots: tl.tensor,
+    first_slot: tl.tensor,
+    DRAW: tl.constexpr,
+    RANDOM_NUMBERS: tl.constexpr,
+    REWARDS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     """For each slot: reward = sum of gamma**i * r_i over k steps, and discount = gamma**k.
 
     k is n_step, or less where the episode's end or the newest step comes first.
     """
-    slot = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    index_ptr, state_ptr, tree_ptr = tables
+    slot = first_slot + tl.arange(0, TILE)
     used, number = slot < slots, slot * RANDOM_NUMBERS
     if DRAW.source == _GIVEN:
         given = tl.load(keys_ptr + slot, mask=used, other=0)

@@ -15,13 +15,7 @@ from rlbuffers.replay.storage.base import KernelError, Storage
 def open_storage(name: Any, spec: Spec) -> Storage:
     from rlbuffers.replay.storage.host import HostStorage  # loads Numba
 
-    if name not in ("auto", "pinned", "device", "host"):
-        raise ValueError(f'storage must be "auto", "pinned", "device" or "host", not {name!r}.')
-    if name in ("pinned", "device") and spec.device.type != "cuda":
-        raise ValueError(
-            f'storage="{name}" makes batches on a CUDA GPU, but the device is {spec.device}. '
-            f'Use storage="host" or "auto".'
-        )
+    check_storage_name(name, spec.device)
     on_gpu = spec.device.type == "cuda" and name != "host"
     _require_room(spec, on_gpu, arena_on_gpu=name == "device")
     if not on_gpu:
@@ -37,6 +31,16 @@ def open_storage(name: Any, spec: Spec) -> Storage:
             stacklevel=3,
         )
     return HostStorage(spec)
+
+
+def check_storage_name(name: Any, device: torch.device) -> None:
+    if name not in ("auto", "pinned", "device", "host"):
+        raise ValueError(f'storage must be "auto", "pinned", "device" or "host", not {name!r}.')
+    if name in ("pinned", "device") and device.type != "cuda":
+        raise ValueError(
+            f'storage="{name}" makes batches on a CUDA GPU, but the device is {device}. '
+            f'Use storage="host" or "auto".'
+        )
 
 
 def _gpu_storage(spec: Spec, name: str) -> Storage:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlbuffers.memory.graph_safety import works_on_host
 from rlbuffers.replay.adding.journal import Journal
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout import index as ix
@@ -16,6 +17,13 @@ from rlbuffers.replay.layout.spec import Spec
 
 class KernelError(RuntimeError):
     """Triton is missing, or its kernels do not work on this machine."""
+
+
+def changes_on_host() -> None:
+    works_on_host(
+        "Adding to a buffer, like changing its settings,",
+        "Do so between replays: the graph will see the change.",
+    )
 
 
 class Storage(ABC):
@@ -57,6 +65,7 @@ class Storage(ABC):
 
     def journal(self) -> Journal:
         """An empty journal. It is `pending` until `commit` has applied it."""
+        changes_on_host()
         journal = self._next_journal()
         journal.used[0] = (0, 0, 0)
         self.pending = journal

@@ -11,22 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlbuffers.memory.graph_safety import reads_memory_of
 from rlbuffers.memory.layout import pack, round_up
-from rlbuffers.memory.pinning import capturing, held_for_graphs, host_bytes, pinned_bytes
+from rlbuffers.memory.pinning import host_bytes, pinned_bytes
 from rlbuffers.ops import faults, view_bytes
 from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes
 from rlbuffers.replay.adding.write_gpu import Rewrite, WriteJournal
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout.block import BlockLayout
-from rlbuffers.replay.layout.draw import PRIORITY, Draw
+from rlbuffers.replay.layout.draw import GIVEN, PRIORITY, Draw
 from rlbuffers.replay.layout.index import HEADER_WORDS, SAMPLER_STATE
 from rlbuffers.replay.layout.schema import Leaf
 from rlbuffers.replay.layout.spec import Spec
 from rlbuffers.replay.samplers import not_finite
-from rlbuffers.replay.sampling.gather_gpu import Gather
+from rlbuffers.replay.sampling.gather_gpu import ONE_LAUNCH_PROGRAMS, Gather
 from rlbuffers.replay.sampling.plan_gpu import Plan
 from rlbuffers.replay.sampling.priorities_gpu import Priorities
-from rlbuffers.replay.storage.base import KernelError, Storage
+from rlbuffers.replay.storage.base import KernelError, Storage, changes_on_host
 
 _JOURNAL_BYTES = 8 << 20
 _MOST_JOURNALS = 64
@@ -38,6 +39,15 @@ class _PinnedJournal(NamedTuple):
     journal: Journal
     changes: tuple[Tensor, ...]  # the journal's rows, targets and patches, for the kernel
     touched: Tensor
+
+
+class _Kernels(NamedTuple):
+    """Those of one kind of draw."""
+
+    layout: BlockLayout
+    plan: Plan
+    gather: Gather
+    plan_and_gather: Gather | None  # for small batches
 
 
 class GpuStorage(Storage):
@@ -64,7 +74,10 @@ class GpuStorage(Storage):
         self._halves = [torch.cuda.Event(), torch.cuda.Event()] if self._cuda else None
         self._write = WriteJournal(spec.schema.row_bytes, device)
         self._priorities = Priorities(self._tables, spec.rows, device) if spec.prioritized else None
-        self._kernels: dict[Draw, tuple[BlockLayout, Plan, Gather]] = {}
+        self._kernels: dict[Draw, _Kernels] = {}
+        # Made now, since each copies a table to the GPU, and its first use may be in a capture.
+        forms = (spec.draw, Draw(GIVEN), Draw(GIVEN, sequences=True))
+        self._gathers = {(form.sequences, form.relabel): self._gather(form) for form in forms}
         self._rewrites: dict[int, Rewrite] = {}
         try:
             self._trial_launch()
@@ -77,22 +90,22 @@ class GpuStorage(Storage):
         The kernels of `add` and `sample` each run twice, since a `Launcher` takes another path
         from its second launch on.
         """
-        layout, plan, gather = self._build(self.spec.draw)
-        sized = layout.sized((1,))
-        for launches, n_step in enumerate((2, 1), start=1):
+        kernels, drawn = self._build(self.spec.draw), 0
+        sized = kernels.layout.sized((1,))
+        for n_step in (2, 1):
             self.set("n_step", n_step)
             if self._mirror[:HEADER_WORDS].tolist() != self.index.words[:HEADER_WORDS].tolist():
                 raise RuntimeError("the write kernel did not change the index")
-            block = torch.zeros(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
-            plan(self._tables, self.state, block, (1,))
-            gather(self.arena, self._mirror, self.state, block, 1, drawn=1)
-            if layout.batch(block, sized).steps != 1 or self.read_state()["drawn"] != launches:
-                raise RuntimeError("the kernels of sample() gave a wrong result")
+            for ways in (kernels, kernels._replace(plan_and_gather=None)):
+                block = torch.zeros(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
+                self._fill(ways, block, (1,), 1, self.state, drawn=1)
+                steps, drawn = kernels.layout.batch(block, sized).steps, drawn + 1
+                if steps != 1 or self.read_state()["drawn"] != drawn:
+                    raise RuntimeError("the kernels of sample() gave a wrong result")
             if self._priorities:  # row 0 holds no transition, so this changes nothing
                 self._priorities.reset(self.state.new_zeros(1), 1)
 
     def _next_journal(self) -> Journal:
-        _refuse_capture()
         following = (self._current + 1) % len(self._journals)
         half, place = divmod(following, len(self._journals) // 2)
         if place == 0 and self._halves:
@@ -103,7 +116,7 @@ class GpuStorage(Storage):
         return self._journals[following].journal
 
     def _apply(self, journal: Journal) -> None:
-        _refuse_capture()
+        changes_on_host()
         pinned = self._journals[self._current]
         rows, patches, touched = journal.used.item()
         if patches:
@@ -112,24 +125,22 @@ class GpuStorage(Storage):
             self._priorities.reset(pinned.touched, touched)
 
     def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
-        self._note_capture()
-        layout, plan, gather = self._kernels.get(draw) or self._build(draw)
-        sized = layout.sized(batch_shape)
+        reads_memory_of(self)
+        kernels = self._kernels.get(draw) or self._build(draw)
+        sized = kernels.layout.sized(batch_shape)
         block = torch.empty(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
         if sized.slots:
-            plan(
-                self._tables, self.state if keys is None else self._moved(keys), block, batch_shape
-            )
+            given = self.state if keys is None else self._moved(keys)
             drawn = batch_shape[0] * draw.random_numbers
-            gather(self.arena, self._mirror, self.state, block, sized.slots, drawn)
-        batch = layout.batch(block, sized)
+            self._fill(kernels, block, batch_shape, sized.slots, given, drawn)
+        batch = kernels.layout.batch(block, sized)
         if self._priorities and self.spec.normalize_batch and draw.source == PRIORITY:
             self._priorities.normalize_weights(batch.key, batch.weight)
         return batch
 
     def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
         assert self._priorities
-        self._note_capture()
+        reads_memory_of(self)
         if self._cuda and not errors.is_cuda:  # on the host, a bad error can be refused at once
             bad = (~errors.isfinite() & (keys.cpu() >= 0)).nonzero()
             if len(bad):
@@ -138,7 +149,7 @@ class GpuStorage(Storage):
         faults.poll(self.spec.device)  # afterwards, so that an old fault costs this call nothing
 
     def rewrite(self, keys: Tensor, values: list[tuple[Leaf, Tensor]]) -> None:
-        self._note_capture()
+        reads_memory_of(self)
         # Two threads that wrote one row at once could leave a mix of both values.
         keys = self._moved(keys)
         ordered, order = keys.sort(stable=True)
@@ -157,20 +168,37 @@ class GpuStorage(Storage):
     def index_changed(self) -> None:
         self._mirror.copy_(torch.from_numpy(self.index.words))
 
-    def _note_capture(self) -> None:
-        if capturing():
-            held_for_graphs.add(self)
-
     def _moved(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.spec.device)
 
-    def _build(self, draw: Draw) -> tuple[BlockLayout, Plan, Gather]:
-        schema, device = self.spec.schema, self.spec.device
+    def _fill(
+        self,
+        kernels: _Kernels,
+        block: Tensor,
+        batch_shape: tuple[int, ...],
+        slots: int,
+        keys: Tensor,
+        drawn: int,
+    ) -> None:
+        gather = kernels.plan_and_gather
+        if not (gather and 0 < (programs := gather.programs(slots)) <= ONE_LAUNCH_PROGRAMS):
+            kernels.plan(self._tables, keys, block, batch_shape)
+            gather, programs = kernels.gather, kernels.gather.programs(slots)
+        gather(programs, self.arena, self._tables, block, slots, drawn)
+
+    def _build(self, draw: Draw) -> _Kernels:
+        gather = self._gathers[draw.sequences, draw.relabel]
+        plan = Plan(self.spec.schema.rewards, draw, self.spec.device)
+        both = self._gather(draw, plans=True) if draw == self.spec.draw else None
+        return self._kernels.setdefault(draw, _Kernels(gather.layout, plan, gather, both))
+
+    def _gather(self, draw: Draw, plans: bool = False) -> Gather:
+        schema, over_the_bus = self.spec.schema, self.name != "device"
         goal = self.spec.goal if draw.relabel else None
         layout = BlockLayout(schema, widen_later=False, sequences=draw.sequences, goal=goal)
-        plan = Plan(schema.rewards, draw, device)
-        gather = Gather(layout, schema.row_bytes, draw.sequences, device, self.name != "device")
-        return self._kernels.setdefault(draw, (layout, plan, gather))
+        return Gather(
+            layout, schema, draw, self.spec.device, over_the_bus=over_the_bus, plans=plans
+        )
 
     def _host_memory(self, nbytes: int) -> Tensor:
         return pinned_bytes(nbytes, self.spec.device) if self._cuda else host_bytes(nbytes)
@@ -205,11 +233,3 @@ class GpuStorage(Storage):
                 _PinnedJournal(journal, (rows, targets_view, patches_view), touched_view)
             )
         return journals
-
-
-def _refuse_capture() -> None:
-    if capturing():
-        raise RuntimeError(
-            "Adding to a buffer and changing its settings work on the host, which a CUDA graph "
-            "cannot record. Do so between replays: the graph will see the change."
-        )

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlbuffers.memory.pinning import capturing, host_bytes
+from rlbuffers.memory.graph_safety import works_on_host
+from rlbuffers.memory.pinning import host_bytes
 from rlbuffers.memory.recycling import Recycler
 from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes
 from rlbuffers.replay.batch import Batch
@@ -55,7 +56,7 @@ class HostStorage(Storage):
             priorities_cpu.reset_priorities(*self._tables, journal.touched[:touched])
 
     def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
-        self._refuse_capture()
+        _refuse_capture()
         layout, fill = self._layouts.get(draw) or self._layout(draw)
         sized = layout.sized(batch_shape)
         offsets, numbers = sized.offsets, draw.random_numbers
@@ -77,14 +78,14 @@ class HostStorage(Storage):
         return layout.batch(block, sized)
 
     def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
-        self._refuse_capture()
+        _refuse_capture()
         values = errors.numpy(force=True).astype(np.float64)
         bad = priorities_cpu.set_priorities(*self._tables, keys.numpy(force=True), values)
         if bad >= 0:
             raise not_finite(bad, values[bad], skipped=False)
 
     def rewrite(self, keys: Tensor, values: list[tuple[Leaf, Tensor]]) -> None:
-        self._refuse_capture()
+        _refuse_capture()
         given = keys.numpy(force=True)
         held = self.index.holds(given)
         rows = given[held] % self.spec.rows
@@ -119,9 +120,8 @@ class HostStorage(Storage):
                 self._pin = False
         return self._blocks.empty(nbytes)
 
-    def _refuse_capture(self) -> None:
-        if capturing():
-            raise RuntimeError(
-                'storage="host" works on the CPU, which a CUDA graph cannot record. Use "pinned" '
-                'or "device", or call the buffer outside the graph.'
-            )
+
+def _refuse_capture() -> None:
+    works_on_host(
+        'storage="host"', 'Use "pinned" or "device", or call the buffer outside the graph.'
+    )

@@ -14,7 +14,6 @@ from rlbuffers.memory.arena import Arena
 from rlbuffers.memory.field import Field, kept_as
 from rlbuffers.memory.nest import Nest, filled, leaf_values, named_fields
 from rlbuffers.ops.torch_internals import pytree
-from rlbuffers.training.errors import not_capturable
 
 
 class Actor:
@@ -54,8 +53,8 @@ class Actor:
         self._action_arrays = [view.numpy() for view in self._actions]
         self.input_state = outputs["state"] if report_state else None
 
-        failure = not_capturable(f"{type(agent).__name__}.act")
-        self._act = Captured(self._run, device, capture, failure)
+        name = f"{type(agent).__name__}.act"
+        self._act = Captured(self._run, device, name=name) if capture else self._run
         self._done_event = torch.cuda.Event() if on_gpu else None
 
     def reset(self) -> None:

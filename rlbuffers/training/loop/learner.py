@@ -8,22 +8,19 @@ from torch import Tensor
 
 from rlbuffers.agents import Agent
 from rlbuffers.graphs.captured import Captured
-from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.replay.samplers import Prioritized
-from rlbuffers.training.errors import not_capturable
 
 
 class Learner:
     def __init__(self, agent: Agent, buffer: ReplayBuffer, batch_size: int, capture: bool) -> None:
         self._agent, self._buffer, self._batch_size = agent, buffer, batch_size
-        # Host storage works on the CPU, so its calls stay outside, and the graph reads a copy.
-        self._samples_eagerly = capture and buffer.storage == "host"
-        self._static_batch: Batch | None = None
-        learn = self._learn_from_static_batch if self._samples_eagerly else self._sample_and_learn
-        failure = not_capturable(f"{type(agent).__name__}.update")
-        self._step: Captured[Any] = Captured(learn, buffer.device, capture, failure)
+        # Host storage works on the CPU, so its calls stay outside, and the graph gets the batch.
+        self._samples_eagerly = buffer.storage == "host"
+        step: Any = self._learn if self._samples_eagerly else self._sample_and_learn
+        name = f"{type(agent).__name__}.update"
+        self._step = Captured(step, buffer.device, name=name) if capture else step
         self._names: list[str] = []
         self._sums: Tensor | None = None
         self._updates = 0
@@ -31,24 +28,16 @@ class Learner:
 
     @property
     def captured(self) -> bool:
-        return self._step.captured
+        return isinstance(self._step, Captured) and self._step.captured
 
     def update(self) -> None:
         """Queues one update."""
         self._updates += 1
-        if not self._samples_eagerly:
-            self._step()
-            return
-        batch = self._sample()
-        if self._static_batch is None:
-            self._static_batch = pytree.tree_map(torch.clone, batch)
+        if self._samples_eagerly:
+            batch = self._sample()
+            self._update_priorities(batch.key, self._step(batch))
         else:
-            for name, field in batch.items():
-                if isinstance(field, Tensor):  # much quicker than tree_map
-                    self._static_batch[name].copy_(field)
-                else:
-                    pytree.tree_map(Tensor.copy_, self._static_batch[name], field)
-        self._update_priorities(batch.key, self._step())
+            self._step()
 
     def mean_losses(self) -> dict[str, float]:
         """The means of the agent's scalars since the last call. It waits for the GPU."""
@@ -77,10 +66,6 @@ class Learner:
         batch = self._sample()
         self._update_priorities(batch.key, self._learn(batch))
 
-    def _learn_from_static_batch(self) -> Tensor | None:
-        assert self._static_batch is not None
-        return self._learn(Batch(dict(self._static_batch)))  # the agent may assign to its batch
-
     def _learn(self, batch: Batch) -> Tensor | None:
         """Returns `td_error`."""
         outputs = self._agent.update(batch)
@@ -91,7 +76,7 @@ class Learner:
         scalars = {name: value for name, value in outputs.items() if value.dim() == 0}
         self._accumulate(scalars)
         td_error = outputs.get("td_error")
-        return None if td_error is None else td_error.detach()
+        return None if td_error is None or self._buffer.sampler is None else td_error.detach()
 
     @torch.no_grad()
     def _accumulate(self, scalars: dict[str, Tensor]) -> None:

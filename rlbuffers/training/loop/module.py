@@ -15,7 +15,7 @@ from lightning.pytorch import LightningModule
 
 from rlbuffers.agents import Agent
 from rlbuffers.envs.rollout import seed_for
-from rlbuffers.graphs.captured import make_capturable
+from rlbuffers.graphs.optimizers import make_plain
 from rlbuffers.ops import check
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.config.schema import RunConfig
@@ -34,12 +34,11 @@ class OffPolicy(LightningModule):
         learner: Learner,
         collector: Collector,
         ranks: Ranks,
-        capture: bool,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.config, self.agent, self.buffer, self.ranks = config, agent, buffer, ranks
-        self.capture, self.progress = capture, Progress()
+        self.progress = Progress()
         self.learner, self.collector = learner, collector
         self.stop_signal = 0
         self._initial_beta = getattr(buffer.sampler, "beta", None)
@@ -74,7 +73,8 @@ class OffPolicy(LightningModule):
             average_gradients(self.agent.optimizers())
 
     def on_train_start(self) -> None:
-        make_capturable(self.agent.optimizers(), self.capture and self.buffer.device.type == "cuda")
+        for optimizer in self.agent.optimizers():  # a checkpoint of 0.1.0 may say "capturable"
+            make_plain(optimizer)
         self.collector.start(seed_for(self.config.seed, self.ranks.rank, self.progress.env_steps))
         self._started = perf_counter() - self.progress.seconds
 

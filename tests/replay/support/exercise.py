@@ -29,6 +29,7 @@ def exercise(storage):
     for _ in range(8):
         atari.add(black, 0, 0, black, False, False)
     atari.sample(3)
+    atari.sample(40)  # too many programs for one launch
 
 
 if __name__ == "__main__":

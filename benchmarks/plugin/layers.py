@@ -1,10 +1,9 @@
-"""An eager training step before and after `replace_layers`: python -m benchmarks.eager_layers
+"""An eager training step before and after `replace_layers`.
 
 A step is a forward pass, a backward pass and Adam, at torch's default settings. All figures are
 microseconds. A first step is timed in a new process, whose plan and kernel caches are warm.
 """
 
-import argparse
 import copy
 import subprocess
 import sys
@@ -18,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.harness.timing import Figure, machine, print_table, race
+from benchmarks.harness.timing import Figure, race
 from rlbuffers.ops import replace_layers
 
 Case = tuple[nn.Module, Tensor]  # a classifier, and a batch for it
@@ -74,10 +73,9 @@ CASES: dict[str, Callable[[], Case]] = {
 
 
 def eager_layers() -> Iterator[dict[str, Any]]:
-    """A record of the kind "layers" for each case, and then one of "first-step". Needs a GPU."""
-    if torch.cuda.is_available():
-        yield from _later_steps()  # which also fills the caches
-        yield from _first_steps()
+    """A record of the kind "layers" for each case, and then one of "first-step"."""
+    yield from _later_steps()  # which also fills the caches
+    yield from _first_steps()
 
 
 def _later_steps() -> Iterator[dict[str, Any]]:
@@ -115,8 +113,8 @@ def _training_step(model: nn.Module, input: Tensor) -> Callable[[], Tensor]:
 
 
 def _start_process(name: str, side: str) -> Any:
-    command = [sys.executable, "-m", "benchmarks.eager_layers", "--first-step", name, side]
-    root = Path(__file__).parents[1]
+    command = [sys.executable, "-m", "benchmarks.plugin.layers", name, side]
+    root = Path(__file__).parents[2]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root)
 
 
@@ -140,21 +138,5 @@ def _time_first_step(name: str, side: str) -> None:
     print(1e6 * (time.perf_counter() - start))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-step", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(1, "This benchmark needs a CUDA GPU.\n")
-    if arguments.first_step:
-        return _time_first_step(*arguments.first_step)
-    rows = []
-    for record in eager_layers():
-        figures = record["figures"]
-        ratio = f"{figures['ours'].median / figures['torch'].median:.2f}"
-        rows.append({"kind": record["kind"], "case": record["name"], **figures, "ratio": ratio})
-    print_table(machine(), rows)
-
-
 if __name__ == "__main__":
-    main()
+    _time_first_step(*sys.argv[1:])

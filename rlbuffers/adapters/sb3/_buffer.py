@@ -1,0 +1,246 @@
+"""`ArenaReplayBuffer`, for the DQN, SAC, TD3 and DDPG of Stable-Baselines3."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
+
+from rlbuffers.adapters._classic import Classic
+from rlbuffers.adapters.sb3 import _positions, _stacks
+from rlbuffers.adapters.sb3._normalization import Normalization
+from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.samplers import Sampler
+
+
+class Weighted(NamedTuple):
+    """SB3's samples. `weights` is [B, 1], or None for uniform draws."""
+
+    samples: Any
+    weights: Tensor | None
+
+
+def _copied(read: Callable[[Batch], Any]) -> Any:
+    def array(self: "ArenaReplayBuffer") -> Any:
+        return _positions.array_of(self.arena, self.pos, read)
+
+    return property(array, doc="As in SB3, but a read-only copy.")
+
+
+class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
+    """Pass it as `replay_buffer_class`, and the keyword-only options as `replay_buffer_kwargs`.
+
+    frame_stack: how many frames an observation holds; a mapping for some keys of a Dict.
+    stack_axis: by default the one along which the frames of the first step slide.
+    n_steps, gamma: SB3 does not pass its own to a custom buffer, so give both here.
+    `optimize_memory_usage` asks for each observation to be stored once, which it always is.
+    The memory is taken at the first use, so a model that is loaded only to predict needs none.
+    """
+
+    _finds_axis = False
+    _drops_unslid_steps = False
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        frame_stack: int | Mapping[str, int] = 1,
+        stack_axis: int | Mapping[str, int] | None = None,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        store: Mapping[str, Any] | None = None,
+        storage: str = "auto",
+        seed: int | None = None,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            advice = " For priorities, import the algorithm from rlbuffers.adapters.sb3 too."
+            names = ", ".join(unknown)
+            raise ValueError(
+                f"ArenaReplayBuffer cannot honour {names}.{advice if 'sampler' in unknown else ''}"
+            )
+        if n_steps != 1 and gamma is None:
+            raise ValueError("n_steps needs the model's gamma in replay_buffer_kwargs too.")
+        self._finds_axis = stack_axis is None
+        if stack_axis is None:
+            stack_axis = _stacks.likely_axis(observation_space, frame_stack)
+        super().__init__(
+            buffer_size,
+            observation_space,
+            action_space,
+            device,
+            n_envs,
+            handle_timeout_termination,
+            frame_stack=frame_stack,
+            stack_axis=stack_axis,
+            store=store,
+            storage=storage,
+            seed=seed,
+            n_step=n_steps,
+            gamma=1.0 if gamma is None else gamma,
+        )
+        self.observation_space, self.action_space = observation_space, action_space
+        self.obs_shape: Any = get_obs_shape(observation_space)
+        self.action_dim = get_action_dim(action_space)
+        self.optimize_memory_usage, self._seed = optimize_memory_usage, seed
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        if self.arena.sampler is not None:
+            warnings.warn(
+                "This buffer draws by priority, but sample() gives no weights and sets no "
+                "priorities. Only the train() of rlbuffers.adapters.sb3's algorithms does.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return self.draw(batch_size, Normalization.of(env))[0].samples
+
+    def reset(self) -> None:
+        if self.is_open:
+            old = self.arena
+            options: dict[str, Any] = {"n_step": old.n_step, "gamma": old.gamma, "seed": self._seed}
+            options |= {"device": old.device, "storage": old.storage, "sampler": old.sampler}
+            old.close()
+            self.arena = ReplayBuffer(old.capacity, self._fields, num_envs=self.n_envs, **options)
+        self.pos, self.full = 0, False
+
+    # What code for SB3's own buffers reads
+
+    observations = _copied(lambda batch: batch.obs)
+    next_observations = _copied(lambda batch: batch.next_obs)
+    actions = _copied(lambda batch: batch.action)
+    rewards = _copied(lambda batch: batch.reward)
+    timeouts = _copied(lambda batch: batch.truncated.float())
+    _dones = _copied(lambda batch: (batch.terminated | batch.truncated).float())
+
+    @property
+    def dones(self) -> Any:  # type: ignore[override]
+        dones = self._dones.view(_Dones)
+        dones.newest, dones.end_episodes = (
+            (self.pos - 1) % self.buffer_size,
+            self.arena.end_episodes,
+        )
+        return dones
+
+    @property
+    def n_steps(self) -> int:
+        return self.arena.n_step if self.is_open else self._options["n_step"]
+
+    @property
+    def gamma(self) -> float:
+        return self.arena.gamma if self.is_open else self._options["gamma"]
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        normalization = Normalization.of(env).to(self.arena.device)
+        if self.n_steps > 1 and normalization.return_deviation is not None:
+            raise NotImplementedError("For n-step returns under VecNormalize, use sample().")
+        envs = np.random.randint(self.n_envs, size=len(batch_inds))
+        keys = _positions.keys_by_position(self.arena, self.pos)[batch_inds, envs]
+        if (keys < 0).any():
+            raise ValueError(
+                f"Position {np.asarray(batch_inds)[keys.argmin()]} holds no transition. Those that "
+                f"are held are arena.get(arena.keys())."
+            )
+        batch = self.arena.get(keys)
+        batch.reward = normalization.reward(batch.reward)
+        return self._samples(batch, normalization)
+
+    # For the algorithms of this package
+
+    def configure(self, sampler: Sampler | None, drops_unslid_steps: bool) -> None:
+        """Before the first use."""
+        self._check_options(sampler=sampler)
+        self._drops_unslid_steps = drops_unslid_steps
+
+    def draw(self, batch_size: int, normalization: Normalization) -> tuple[Weighted, Tensor]:
+        """With the keys."""
+        arena = self.arena
+        normalization = normalization.to(arena.device)
+        if arena.n_step == 1 or normalization.return_deviation is None:
+            batch = arena.sample(batch_size)
+            batch.reward = normalization.reward(batch.reward)
+        else:  # each reward is clipped before they are summed
+            sequences = arena.sample_sequences(batch_size, arena.n_step)
+            batch = _returns(sequences, arena.gamma, normalization)
+        weights = None if arena.sampler is None else batch.weight[:, None]
+        return Weighted(self._samples(batch, normalization), weights), batch.key
+
+    def _samples(self, batch: Batch, normalization: Normalization) -> Any:
+        batch.obs, batch.next_obs = map(normalization.obs, (batch.obs, batch.next_obs))
+        # SB3 applies `dones` itself, and its own gamma where there are no discounts.
+        discounts = (
+            None if self.n_steps == 1 else (self.gamma**batch.steps).to(self.device)[:, None]
+        )
+        is_dict = isinstance(self.observation_space, spaces.Dict)
+        kind = DictReplayBufferSamples if is_dict else ReplayBufferSamples
+        return kind(*self._columns(batch), discounts)
+
+    def _add(self, obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> None:
+        fields, ended = self._fields["obs"], np.logical_or(*flags)
+        if self._finds_axis and not self.is_open:
+            fields = pytree.tree_map(_stacks.with_sliding_axis, fields, obs, next_obs)
+            self._fields = {**self._fields, "obs": fields}
+        if ended.any():
+            exact = partial(_stacks.with_exact_frames, ended=ended)
+            next_obs = pytree.tree_map(exact, fields, obs, next_obs)
+        step = (obs, action, reward, next_obs, *flags)
+        try:
+            self.arena.add(*step)
+        except ValueError:
+            slid = pytree.tree_leaves(pytree.tree_map(_stacks.slides, fields, obs, next_obs))
+            (true,) = np.logical_and.reduce(slid).nonzero()
+            if not self._drops_unslid_steps or len(true) == self.n_envs:
+                raise
+            if len(true):
+                self.arena.add(*pytree.tree_map(lambda leaf: leaf[true], step), env_ids=true)
+            warnings.warn(
+                "A step was left out of the buffer, since its frames do not follow the last "
+                "observation. Was the training environment reset or stepped from outside, as by "
+                "an evaluation?",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+class _Dones(np.ndarray):
+    """With `optimize_memory_usage`, SB3 sets the newest position's, to end the episodes."""
+
+    newest = -1
+    end_episodes: Callable[[], None]
+
+    def __setitem__(self, position: Any, done: Any) -> None:
+        if isinstance(position, int) and position == self.newest >= 0 and done is True:
+            return self.end_episodes()
+        super().__setitem__(position, done)  # it is read-only, and says so
+
+
+def _returns(sequences: Batch, gamma: float, normalization: Normalization) -> Batch:
+    """The n-step transitions that the sequences make up."""
+    steps = sequences.mask.sum(1)
+    rows, last = torch.arange(len(steps), device=steps.device), steps - 1
+    discounts = gamma ** torch.arange(sequences.mask.shape[1], device=steps.device)
+    return Batch(
+        obs=pytree.tree_map(lambda leaf: leaf[:, 0].contiguous(), sequences.obs),
+        action=sequences.action[:, 0].contiguous(),
+        next_obs=pytree.tree_map(lambda leaf: leaf[rows, last], sequences.next_obs),
+        terminated=sequences.terminated[rows, last],
+        reward=(normalization.reward(sequences.reward) * discounts).sum(1),
+        steps=steps,
+        weight=sequences.weight,
+        key=sequences.key[:, 0].contiguous(),
+    )

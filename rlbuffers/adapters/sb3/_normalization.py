@@ -1,0 +1,66 @@
+"""What `VecNormalize` does to a batch, done on the batch's device."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
+
+from rlbuffers.ops.torch_internals import pytree
+
+_METHODS = ("normalize_obs", "_normalize_obs", "normalize_reward")
+
+
+class Normalization(NamedTuple):
+    """The statistics are arrays, so that they can be the inputs of a captured call.
+
+    The methods need them as tensors.
+    """
+
+    obs_moments: Any = None  # the mean and the deviation, stacked; by key for a Dict
+    clip_obs: float = 0.0
+    return_deviation: Any = None
+    clip_reward: float = 0.0
+
+    @classmethod
+    def of(cls, env: VecNormalize | None) -> "Normalization":
+        if env is None:
+            return cls()
+
+        def moments(running: Any) -> np.ndarray:
+            return np.stack([running.mean, np.sqrt(running.var + env.epsilon)])
+
+        return cls(
+            pytree.tree_map(moments, env.obs_rms) if env.norm_obs else None,
+            env.clip_obs,
+            np.array(np.sqrt(env.ret_rms.var + env.epsilon)) if env.norm_reward else None,
+            env.clip_reward,
+        )
+
+    def to(self, device: torch.device) -> "Normalization":
+        def moved(statistic: Any) -> Tensor:
+            return torch.as_tensor(statistic).to(device, non_blocking=device.type == "cuda")
+
+        if self.obs_moments is None and self.return_deviation is None:
+            return self
+        return pytree.tree_map_only((np.ndarray, Tensor), moved, self)
+
+    def obs(self, obs: Any) -> Any:
+        def leaf(value: Tensor, moments: Tensor) -> Tensor:
+            return ((value - moments[0]) / moments[1]).clamp(-self.clip_obs, self.clip_obs).float()
+
+        if isinstance(self.obs_moments, dict):
+            return obs | {key: leaf(obs[key], moments) for key, moments in self.obs_moments.items()}
+        return obs if self.obs_moments is None else leaf(obs, self.obs_moments)
+
+    def reward(self, reward: Tensor) -> Tensor:
+        if self.return_deviation is None:
+            return reward
+        scaled = (reward / self.return_deviation).float()
+        return scaled.clamp(-self.clip_reward, self.clip_reward)
+
+
+def is_standard(env: VecNormalize | None) -> bool:
+    """Whether it normalises as `Normalization` does, and not by a subclass's own rule."""
+    return env is None or all(getattr(type(env), m) is getattr(VecNormalize, m) for m in _METHODS)

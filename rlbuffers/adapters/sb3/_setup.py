@@ -1,0 +1,108 @@
+"""`OwnsBuffer`: gives an SB3 model our buffer, and keeps what it saves loadable without it."""
+
+import copy
+import pickle
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from rlbuffers.adapters.sb3 import _normalization, _stacks
+from rlbuffers.adapters.sb3._buffer import ArenaReplayBuffer
+
+_REPLACED = (
+    None,
+    buffers.ReplayBuffer,
+    buffers.DictReplayBuffer,
+    buffers.NStepReplayBuffer,
+    ArenaReplayBuffer,
+)
+# In a saved model: the buffer's options that SB3 does not know, as bytes that it need not open.
+_SAVED_OPTIONS = "rlbuffers_options"
+
+
+class OwnsBuffer(OffPolicyAlgorithm):
+    def _setup_model(self) -> None:
+        if saved := vars(self).pop(_SAVED_OPTIONS, None):
+            self.replay_buffer_kwargs = pickle.loads(saved) | self.replay_buffer_kwargs
+        if not self._replaces_buffer():
+            if "sampler" in self.replay_buffer_kwargs:
+                raise ValueError(f"A sampler cannot be honoured: {self._why_not_replaced()}.")
+            return super()._setup_model()
+        if self.replay_buffer is None:
+            self.replay_buffer = self._make_buffer()
+        given = self.replay_buffer_class, self.n_steps
+        self.replay_buffer_class, self.n_steps = ArenaReplayBuffer, 1  # SB3 would choose its own
+        super()._setup_model()
+        self.replay_buffer_class, self.n_steps = given
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        buffer = self.replay_buffer
+        if type(buffer) is ArenaReplayBuffer and not buffer.is_open and self._replaces_buffer():
+            self.replay_buffer = self._make_buffer()  # now that its frame stack can be read
+
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        super().load_replay_buffer(path, truncate_last_traj)
+        buffer, wanted = self.replay_buffer, self.replay_buffer_kwargs.get("sampler")
+        held = buffer.arena.sampler if isinstance(buffer, ArenaReplayBuffer) else None
+        if type(held) is not type(wanted):
+            message = f"The loaded buffer draws with its own sampler, {held}, and not {wanted}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if held is not None:  # so that whoever anneals beta reaches it
+            self.replay_buffer_kwargs = self.replay_buffer_kwargs | {"sampler": held}
+
+    def save(self, path: Any, exclude: Any = None, include: Any = None) -> None:
+        plain = copy.copy(self)
+        if self._replaces_buffer():
+            ours, returns = dict(self.replay_buffer_kwargs), self._returns()
+            theirs = {
+                name: ours.pop(name) for name in ["handle_timeout_termination"] if name in ours
+            }
+            plain.replay_buffer_class, plain.optimize_memory_usage = buffers.ReplayBuffer, False
+            if isinstance(self.observation_space, spaces.Dict):
+                plain.replay_buffer_class = buffers.DictReplayBuffer
+            elif returns["n_steps"] > 1:
+                plain.replay_buffer_class, theirs = buffers.NStepReplayBuffer, theirs | returns
+                plain.n_steps = 1  # beside a class, SB3 warns that it is ignored
+            plain.replay_buffer_kwargs = theirs
+            vars(plain)[_SAVED_OPTIONS] = pickle.dumps(ours)
+        super(OwnsBuffer, plain).save(path, exclude, include)
+
+    def _replaces_buffer(self) -> bool:
+        return self._why_not_replaced() is None
+
+    def _why_not_replaced(self) -> str | None:
+        if self.replay_buffer_class not in _REPLACED:
+            return f"its buffer is a {getattr(self.replay_buffer_class, '__name__', '')}"
+        if not _normalization.is_standard(self._vec_normalize_env):
+            return f"{type(self._vec_normalize_env).__name__} normalises in its own way"
+        return None
+
+    def _returns(self) -> dict[str, Any]:
+        own = {"n_steps": self.n_steps, "gamma": self.gamma}
+        if self.replay_buffer_class is buffers.NStepReplayBuffer:
+            own = {"n_steps": 3, "gamma": 0.99}  # that class's defaults
+        return {name: self.replay_buffer_kwargs.get(name, value) for name, value in own.items()}
+
+    def _make_buffer(self) -> ArenaReplayBuffer:
+        options = dict(self.replay_buffer_kwargs) | self._returns()
+        sampler = options.pop("sampler", None)
+        read = {} if "frame_stack" in options else _stacks.stack_of(self.env)
+        # A seed from torch's generator would give the networks other first weights than SB3's.
+        seed = np.random.randint(2**62) if self.seed is None else self.seed
+        options = {"seed": seed} | read | options
+        buffer = ArenaReplayBuffer(
+            self.buffer_size,
+            self.observation_space,
+            self.action_space,
+            self.device,
+            self.n_envs,
+            self.optimize_memory_usage,
+            **options,
+        )
+        buffer.configure(sampler, drops_unslid_steps=bool(read))
+        return buffer

@@ -1,0 +1,90 @@
+"""The arguments of a captured call, and the tensors that a graph reads them from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlbuffers.memory.containers import flatten, refill
+from rlbuffers.memory.transfer import is_plain, packing_of, transfer
+from rlbuffers.ops.torch_internals import foreach_copy, version_of
+
+_NUMBERS = frozenset("?bBhHiIlLqQefdFD")  # NumPy's codes of the types that torch has too
+
+
+class Arguments:
+    """`tensors` are the inputs. Calls with equal `key`s differ only in the inputs' values."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._nest = (args, kwargs)
+        self._leaves: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.obstacle: str | None = None
+        key: list[Any] = []
+        if args or kwargs:
+            flatten(self._nest, self._leaves, key)
+        for i, leaf in enumerate(self._leaves):
+            if isinstance(leaf, np.ndarray) and leaf.dtype.char in _NUMBERS:
+                leaf = self._leaves[i] = _as_tensor(leaf)
+            if not isinstance(leaf, Tensor):
+                key.append((type(leaf), leaf))
+                continue
+            self.tensors.append(leaf)
+            if is_plain(leaf):
+                key.append((leaf.dtype, leaf.shape, leaf.device))
+            else:
+                self.obstacle = "an argument requires grad, or is sparse or of a subclass"
+        self.key = tuple(key)
+
+    def call(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        following = iter(inputs)
+        leaves = (next(following) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves)
+        args, kwargs = refill(self._nest, leaves)
+        return function(*args, **kwargs)
+
+    def call_plainly(self, function: Callable[..., Any], device: torch.device) -> Any:
+        """What the function writes to an argument reaches the caller's, wherever that is."""
+        if all(tensor.device == device for tensor in self.tensors):
+            return self.call(function, self.tensors)
+        grad_enabled = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):  # to have versions
+            inputs = transfer(self.tensors, device)
+        moved = [pair for pair in zip(self.tensors, inputs, strict=True) if pair[0] is not pair[1]]
+        versions = [version_of(copy) for _, copy in moved]
+        result = self.call(function, inputs)
+        for (original, copy), version in zip(moved, versions, strict=True):
+            if version_of(copy) != version:
+                original.detach().copy_(copy)
+        return result
+
+
+class Inputs:
+    """Copies of a call's inputs on `device`, which later calls of the same form can overwrite."""
+
+    def __init__(self, sources: list[Tensor], device: torch.device) -> None:
+        self._device = device
+        self._sent = [i for i, t in enumerate(sources) if t.is_cpu and device.type == "cuda"]
+        self._copied = [i for i in range(len(sources)) if i not in self._sent]
+        copies = {i: sources[i].to(device, copy=True) for i in self._copied}
+        self._targets = list(copies.values())
+        if self._sent:
+            sent = [sources[i] for i in self._sent]
+            self._packing = packing_of(sent)
+            self._block = self._packing.send(sent, device)
+            copies.update(zip(self._sent, self._packing.views(self._block), strict=True))
+        self.tensors = [copies[i] for i in range(len(sources))]
+
+    def load(self, sources: list[Tensor]) -> None:
+        if self._sent:
+            self._packing.send([sources[i] for i in self._sent], self._device, self._block)
+        if self._copied:
+            foreach_copy(self._targets, [sources[i] for i in self._copied])
+
+
+def _as_tensor(array: np.ndarray) -> Tensor:
+    usable = array.flags.writeable and array.flags.aligned and array.dtype.isnative
+    if not usable or min(array.strides, default=0) < 0:
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)

@@ -1,0 +1,241 @@
+"""Finds the optimisers that step within a call, and has each take a step that a graph can replay.
+
+An optimiser is changed only for the length of its step. Schedulers, `state_dict` and the user see
+its own settings, with float rates.
+"""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from rlbuffers.graphs.cpu_graph import CpuGraph
+from rlbuffers.graphs.trace import Trace
+from rlbuffers.memory.graph_safety import capturing
+from rlbuffers.ops.torch_internals import allow_uncaptured_steps
+
+Group = dict[str, Any]
+
+
+class _Rate:
+    """A group's learning rate, in the tensor that a graph reads."""
+
+    def __init__(self, device: torch.device) -> None:
+        dtype = (
+            torch.float32 if device.type == "cuda" else torch.float64
+        )  # as fused kernels read it
+        with torch.inference_mode(False):
+            self.tensor = torch.zeros((), dtype=dtype, device=device)
+        self.value = 0.0
+
+    def set(self, rate: float | Tensor) -> None:
+        if (value := float(rate)) != self.value:
+            if capturing():
+                raise RuntimeError("it changes a learning rate")
+            self.tensor.fill_(value)
+            self.value = value
+
+
+class Optimizers:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # For each optimiser, by the number of the group. A group without one has its rate baked in.
+        self._rates: weakref.WeakKeyDictionary[Optimizer, dict[int, _Rate]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._stepping: list[tuple[Optimizer, contextlib.ExitStack]] = []
+
+    def found(self) -> list[Optimizer]:
+        return list(self._rates)
+
+    def state(self) -> tuple[list[Any], list[Any]]:
+        """What a graph has baked in: objects that must stay the same, and values that must."""
+        objects: list[Any] = []
+        values: list[Any] = []
+        for optimizer, rates in self._rates.items():
+            if self._is_called_by_replays(optimizer):
+                for group in optimizer.param_groups:
+                    objects += group["params"]
+                continue
+            for state in optimizer.state.values():
+                objects += state.values()
+            for number, group in enumerate(optimizer.param_groups):
+                objects += group["params"]
+                settings = {**group, "params": None}
+                if isinstance(rate := group.get("lr"), Tensor) and rate.device == self._device:
+                    objects.append(settings.pop("lr"))
+                elif number in rates:
+                    del settings["lr"]
+                values.append(settings)
+        return objects, values
+
+    def float_rates(self) -> list[Any]:
+        groups = [group for optimizer in self._rates for group in optimizer.param_groups]
+        return [group["lr"] for group in groups if isinstance(group.get("lr"), float)]
+
+    def read_rates(self) -> None:
+        for optimizer, rates in self._rates.items():
+            for number, rate in rates.items():
+                rate.set(optimizer.param_groups[number]["lr"])
+
+    @contextlib.contextmanager
+    def recordable(self, trace: Trace | None) -> Iterator[None]:
+        thread = threading.current_thread()
+
+        def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+            if threading.current_thread() is not thread:
+                return None
+            if _is_torchs(optimizer):
+                args, kwargs = _with_closure_run(args, kwargs)
+            self._stepping.append((optimizer, stack := contextlib.ExitStack()))
+            if [entry[0] for entry in self._stepping].count(optimizer) == 1:  # not a super().step()
+                self._prepare(optimizer, trace, stack)
+            return args, kwargs
+
+        def after(*_: Any) -> None:
+            if threading.current_thread() is thread:
+                self._stepping.pop()[1].close()
+
+        with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+            try:
+                yield
+            finally:
+                while self._stepping:
+                    after()
+
+    def _prepare(self, optimizer: Optimizer, trace: Any, stack: contextlib.ExitStack) -> None:
+        rates = self._rates.setdefault(optimizer, {})
+        if self._is_called_by_replays(optimizer):
+            if isinstance(trace, CpuGraph):
+                stack.enter_context(_paused(trace))
+                trace.add_call(_step_later(optimizer, trace))
+            return
+        with _paused(trace):
+            for number, group in enumerate(optimizer.param_groups):
+                if not (changes := self._changes(optimizer, group)):
+                    continue
+                if not (isinstance(rate := group["lr"], Tensor) and rate.device == self._device):
+                    if number not in rates:
+                        rates[number] = _Rate(self._device)
+                    rates[number].set(rate)
+                    changes["lr"] = rates[number].tensor
+                stack.callback(group.update, {name: group[name] for name in changes})
+                group.update(changes)
+                _move_counts(optimizer, group, self._device)
+
+    def _is_called_by_replays(self, optimizer: Optimizer) -> bool:
+        """On the CPU, only fused steps keep their counts in tensors. Others simply run again."""
+        return (
+            self._device.type == "cpu"
+            and _is_torchs(optimizer)
+            and not optimizer.param_groups[0].get("fused")
+        )
+
+    def _changes(self, optimizer: Optimizer, group: Group) -> Group:
+        """The settings with which the group has its counts and its rate on the device."""
+        if any(parameter.device != self._device for parameter in group["params"]):
+            return {}
+        fused = group.get("fused") or (self._device.type == "cuda" and _can_fuse(optimizer, group))
+        changes = {"fused": True, "foreach": False} if fused and _is_torchs(optimizer) else {}
+        if self._device.type == "cuda" and "capturable" in group:
+            allow_uncaptured_steps(optimizer)
+            changes["capturable"] = True
+        return {name: value for name, value in changes.items() if name in group}
+
+
+def make_plain(optimizer: Optimizer) -> None:
+    """For eager steps: not `capturable`, and with its step counts where torch then wants them."""
+    for group in optimizer.param_groups:
+        if "capturable" in group:
+            group["capturable"] = False
+    return_counts(optimizer)
+
+
+def return_counts(optimizer: Optimizer) -> None:
+    """An eager step would wait for the GPU to read each count that a graph had needed there."""
+    for group in optimizer.param_groups:
+        if group.get("capturable") is False and not group.get("fused"):
+            for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
+                if isinstance(state.get("step"), Tensor):
+                    state["step"] = state["step"].cpu()
+
+
+def _move_counts(optimizer: Optimizer, group: Group, device: torch.device) -> None:
+    for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.device != device:
+                state[name] = value.to(device)
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    """Whether its step is known: it calls its closure once, first, and then reads gradients."""
+    return type(optimizer).__module__.startswith("torch.optim.") and type(optimizer) is not LBFGS
+
+
+def _can_fuse(optimizer: Optimizer, group: Group) -> bool:
+    """A fused step is the same arithmetic in one kernel. No other SGD reads a tensor's rate."""
+    if type(optimizer) not in (Adam, AdamW, SGD) or group["differentiable"]:
+        return False
+    for parameter in group["params"]:
+        parts = (parameter.grad, *optimizer.state.get(parameter, {}).values())
+        alike = [part for part in parts if isinstance(part, Tensor) and part.dim()]
+        if not parameter.is_floating_point() or not all(
+            part.layout == torch.strided and part.stride() == parameter.stride() for part in alike
+        ):
+            return False
+    return True
+
+
+def _with_closure_run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Lightning computes gradients in the closure, and the step is prepared for those."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is None:
+        return args, kwargs
+    with torch.enable_grad():
+        loss = closure()
+    return args[:1], {**kwargs, "closure": lambda: loss}
+
+
+def _step_later(optimizer: Optimizer, graph: CpuGraph) -> Any:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    grads = [parameter.grad for parameter in parameters]
+    graph.note_call(type(optimizer).__name__, [grad for grad in grads if grad is not None])
+    return functools.partial(_step, weakref.proxy(optimizer), grads)
+
+
+def _step(optimizer: Optimizer, grads: list[Tensor | None]) -> None:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    before = [parameter.grad for parameter in parameters]
+    set_grads(parameters, grads)
+    try:
+        optimizer.step()
+    finally:
+        set_grads(parameters, before)
+
+
+def set_grads(parameters: list[Tensor], grads: list[Tensor | None]) -> None:
+    for parameter, grad in zip(parameters, grads, strict=True):
+        if parameter.grad is not grad:
+            parameter.grad = grad
+
+
+@contextlib.contextmanager
+def _paused(trace: Trace | None) -> Iterator[None]:
+    if trace is None:
+        yield
+        return
+    was, trace.paused = trace.paused, True
+    try:
+        yield
+    finally:
+        trace.paused = was

@@ -1,0 +1,45 @@
+"""What this package tells whoever is recording a graph: the work that a replay would miss, and the
+memory that it would read."""
+
+import threading
+from typing import Any, Protocol
+
+import torch
+
+# torch's own graphs hold bare addresses, and nothing tells us when one is dropped. So whatever
+# was used under such a capture stays here until its owner is closed.
+held_for_graphs: set[Any] = set()
+
+
+class Recorder(Protocol):
+    def refuse(self, reason: str) -> None: ...
+
+    def depend_on(self, owner: Any) -> None: ...
+
+
+class _ThisThread(threading.local):
+    recorder: Recorder | None = None  # while `capture` watches or records a call
+
+
+this_thread = _ThisThread()
+
+
+def capturing() -> bool:
+    """Whether the current stream is recording a CUDA graph. Never starts CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def works_on_host(what: str, remedy: str) -> None:
+    """To be called before work that no graph can replay. It raises during a CUDA capture."""
+    if capturing():
+        raise RuntimeError(f"{what} works on the host, which a CUDA graph cannot record. {remedy}")
+    if this_thread.recorder is not None:
+        this_thread.recorder.refuse(f"{what} works on the host. {remedy}")
+
+
+def reads_memory_of(owner: Any) -> None:
+    """To be called by work that a graph can replay only while `owner` lives."""
+    if this_thread.recorder is not None:
+        this_thread.recorder.depend_on(owner)
+    elif capturing():
+        held_for_graphs.add(owner)
