@@ -84,12 +84,14 @@ class Classic:
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         done = self._per_env(done, "done", ())
-        truncated = self._timeouts(infos) if self.handle_timeout_termination else done * 0
-        truncated = np.logical_and(done, truncated)
+        terminated, truncated = done, np.zeros(self.n_envs, bool)
+        if self.handle_timeout_termination and np.count_nonzero(done):
+            truncated = np.logical_and(done, self._timeouts(infos))
+            terminated = done * ~truncated
         obs, next_obs = self._observation(obs, "obs"), self._observation(next_obs, "next_obs")
         action = self._per_env(action, "action", self._fields["action"].shape)
         reward = self._per_env(reward, "reward", ())
-        self._add(obs, action, reward, next_obs, done * ~truncated, truncated)
+        self._add(obs, action, reward, next_obs, terminated, truncated)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
@@ -109,13 +111,15 @@ class Classic:
         return [info.get("TimeLimit.truncated", False) for info in infos or [{}]]
 
     def _observation(self, obs: Any, name: str) -> Any:
-        nest = self._fields["obs"]
+        if type(nest := self._fields["obs"]) is Field:
+            return self._per_env(obs, name, nest.shape)
         pairs = zip(named_fields(nest, name), leaf_values(nest, obs, name), strict=True)
         return filled(nest, (self._per_env(value, n, field.shape) for (n, field), value in pairs))
 
     def _per_env(self, value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """These libraries add and drop axes of size 1 freely. `add` refuses other shapes."""
-        array, wanted = as_array(value, name), (self.n_envs, *shape)
+        array = value if type(value) is np.ndarray else as_array(value, name)
+        wanted = (self.n_envs, *shape)
         if array.shape == wanted:
             return array
         alike = [n for n in array.shape if n != 1] == [n for n in wanted if n != 1]

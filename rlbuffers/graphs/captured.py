@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar, overload
 import torch
 
 from rlbuffers.graphs.arguments import Arguments
-from rlbuffers.graphs.optimizers import return_counts
+from rlbuffers.graphs.optimizers import Optimizers, return_counts
 from rlbuffers.graphs.record import CannotRecord, Record
 from rlbuffers.graphs.surroundings import Surroundings
 from rlbuffers.memory.graph_safety import capturing
@@ -64,8 +64,8 @@ def capture(function: Any = None, /, *, device: Any = None, strict: bool = False
 class _Records:
     """Those for one form of the arguments: one for each mode of the function's surroundings."""
 
-    def __init__(self, device: torch.device, wasted: int = 0) -> None:
-        self.surroundings = Surroundings(device)
+    def __init__(self, surroundings: Surroundings, wasted: int = 0) -> None:
+        self.surroundings = surroundings
         self.by_mode: dict[Any, Record] = {}
         self.discovered = False
         self.wasted = wasted
@@ -76,11 +76,17 @@ class Captured(Generic[R]):
     """`captured` is whether the latest call was a replay."""
 
     def __init__(
-        self, function: Callable[..., R], device: Any, strict: bool = False, name: str | None = None
+        self,
+        function: Callable[..., R],
+        device: Any,
+        strict: bool = False,
+        name: str | None = None,
+        fuse: bool = False,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.captured = False
         self._function, self._named_device, self._strict = function, device, strict
+        self._fuse = fuse
         self._name = name or getattr(function, "__qualname__", type(function).__name__)
         self._attribute: str | None = None  # under which instances keep their own, for a method
         self._records: dict[Any, _Records] = {}
@@ -148,13 +154,16 @@ class Captured(Generic[R]):
             raise CannotRecord(f"an argument cannot choose a graph ({error})") from None
         if records is None:
             self._require_room()
-            records = self._records[key] = _Records(self._device)
+            records = self._records[key] = _Records(self._unknown())
             records.obstacle = _obstacle_on(self._device)
         return records, key
 
+    def _unknown(self) -> Surroundings:
+        return Surroundings(Optimizers(self._device, self._fuse))
+
     def _afresh(self, old: _Records) -> _Records:
         paid = sum(record.replays for record in old.by_mode.values()) >= _PAYING_REPLAYS
-        records = _Records(self._device, 0 if paid else old.wasted)
+        records = _Records(self._unknown(), 0 if paid else old.wasted)
         self._count_waste(records)
         return records
 
@@ -170,7 +179,7 @@ class Captured(Generic[R]):
         for optimizer in records.surroundings.optimizers.found():
             return_counts(optimizer)
         records.by_mode.clear()
-        records.surroundings, records.obstacle = Surroundings(self._device), reason
+        records.surroundings, records.obstacle = self._unknown(), reason
 
     def _require_room(self) -> None:
         if sum(len(records.by_mode) or 1 for records in self._records.values()) >= MAX_RECORDS:
@@ -208,7 +217,7 @@ class Captured(Generic[R]):
         """A copy has no records."""
         if isinstance(self._function, types.FunctionType):
             return self._function.__qualname__  # by name, as the function that it stands for
-        return Captured, (self._function, self._named_device, self._strict, self._name)
+        return Captured, (self._function, self._named_device, self._strict, self._name, self._fuse)
 
 
 class _Bound(Captured[R]):

@@ -26,6 +26,8 @@ from rlbuffers.ops.torch_internals import allow_uncaptured_steps
 
 Group = dict[str, Any]
 
+_FUSABLE = (Adam, AdamW, SGD)
+
 
 class _Rate:
     """A group's learning rate, in the tensor that a graph reads."""
@@ -47,8 +49,11 @@ class _Rate:
 
 
 class Optimizers:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    """On a GPU, steps are fused where torch can. On the CPU, which then rounds differently from the
+    plain step for a smaller gain, only with `fuse`."""
+
+    def __init__(self, device: torch.device, fuse: bool) -> None:
+        self._device, self._fuse = device, fuse or device.type == "cuda"
         # For each optimiser, by the number of the group. A group without one has its rate baked in.
         self._rates: weakref.WeakKeyDictionary[Optimizer, dict[int, _Rate]] = (
             weakref.WeakKeyDictionary()
@@ -139,13 +144,14 @@ class Optimizers:
             self._device.type == "cpu"
             and _is_torchs(optimizer)
             and not optimizer.param_groups[0].get("fused")
+            and not (self._fuse and type(optimizer) in _FUSABLE)
         )
 
     def _changes(self, optimizer: Optimizer, group: Group) -> Group:
         """The settings with which the group has its counts and its rate on the device."""
         if any(parameter.device != self._device for parameter in group["params"]):
             return {}
-        fused = group.get("fused") or (self._device.type == "cuda" and _can_fuse(optimizer, group))
+        fused = group.get("fused") or (self._fuse and _can_fuse(optimizer, group))
         changes = {"fused": True, "foreach": False} if fused and _is_torchs(optimizer) else {}
         if self._device.type == "cuda" and "capturable" in group:
             allow_uncaptured_steps(optimizer)
@@ -184,7 +190,7 @@ def _is_torchs(optimizer: Optimizer) -> bool:
 
 def _can_fuse(optimizer: Optimizer, group: Group) -> bool:
     """A fused step is the same arithmetic in one kernel. No other SGD reads a tensor's rate."""
-    if type(optimizer) not in (Adam, AdamW, SGD) or group["differentiable"]:
+    if type(optimizer) not in _FUSABLE or group["differentiable"]:
         return False
     for parameter in group["params"]:
         parts = (parameter.grad, *optimizer.state.get(parameter, {}).values())

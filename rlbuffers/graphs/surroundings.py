@@ -38,8 +38,8 @@ class Reading(NamedTuple):
 class Surroundings:
     """It holds them weakly. One that is dropped, as when its variable is rebound, is a change."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.optimizers = Optimizers(device)
+    def __init__(self, optimizers: Optimizers) -> None:
+        self.optimizers = optimizers
         self._modules: list[weakref.ref[nn.Module]] = []
         self._parameters: list[weakref.ref[Tensor]] = []
         self._known: dict[int, weakref.ref[Any]] = {}

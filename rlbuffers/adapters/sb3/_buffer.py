@@ -195,7 +195,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         if self._finds_axis and not self.is_open:
             fields = pytree.tree_map(_stacks.with_sliding_axis, fields, obs, next_obs)
             self._fields = {**self._fields, "obs": fields}
-        if ended.any():
+        if np.count_nonzero(ended):
             exact = partial(_stacks.with_exact_frames, ended=ended)
             next_obs = pytree.tree_map(exact, fields, obs, next_obs)
         step = (obs, action, reward, next_obs, *flags)

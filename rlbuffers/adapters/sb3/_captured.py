@@ -53,7 +53,11 @@ class CapturedAlgorithm(OwnsBuffer):
         device, name = resolve_device(self.device), type(self).__name__
 
         def captured(function: Any, part: str) -> Any:
-            return function if self.use_sde else Captured(function, device, name=f"{name}.{part}")
+            return (
+                function
+                if self.use_sde
+                else Captured(function, device, name=f"{name}.{part}", fuse=True)
+            )
 
         self._graphs = _Graphs(
             captured(self._learn, "train"),
