@@ -6,6 +6,7 @@ its own settings, with float rates.
 
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -72,8 +73,7 @@ class Optimizers:
                 for group in optimizer.param_groups:
                     objects += group["params"]
                 continue
-            for state in optimizer.state.values():
-                objects += state.values()
+            objects += itertools.chain.from_iterable(map(dict.values, optimizer.state.values()))
             for number, group in enumerate(optimizer.param_groups):
                 objects += group["params"]
                 settings = {**group, "params": None}

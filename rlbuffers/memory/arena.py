@@ -72,12 +72,17 @@ class Arena:
             block = pinned_bytes(size, resolve_device("cuda")) if pin else host_bytes(size)
         self._adopt(layout, block)
         self._pinned_by = os.getpid() if pin else None
+        if pin and size <= INLINE_BYTES:
+            ordinary = np.empty(size, np.uint8)
+            self._inline = block.numpy(), ordinary, torch.from_numpy(ordinary)
 
     def _adopt(self, layout: _Layout, padded: Tensor) -> None:
         self._layout = layout
         self._typed = {torch.uint8: padded}  # empty once the arena is closed
         self._targets: dict[str, list[Tensor]] = {}  # the views that assignments write to
         self._pinned_by = None
+        # For a small pinned block: its array, and ordinary memory as an array and a tensor.
+        self._inline: tuple[np.ndarray, np.ndarray, Tensor] | None = None
         # For each stream that has copied from the block: an event after its latest copy.
         self._copies: dict[torch.cuda.Stream, torch.cuda.Event] = {}
         self._captured_on: set[torch.device] = set()
@@ -117,7 +122,8 @@ class Arena:
         nest, leaves = self._layout.nests[name], self._layout.leaves[name]
         if type(nest) is Field:  # as the other branch, in half the time
             source = _checked(value, name, nest)
-            self._wait_for_copies()
+            if self._copies or self._captured_on:
+                self._wait_for_copies()
             targets[0].copy_(source)
             return
         parts = zip(leaf_values(nest, value, name), leaves, strict=True)
@@ -137,8 +143,10 @@ class Arena:
             block = block.to(device, non_blocking=queued, copy=True)
         elif not (queued and self._pinned_by):
             block = block.to(device, non_blocking=queued, copy=True)
-        elif self._layout.padded_bytes <= INLINE_BYTES:
-            block = block.clone().to(device, None, True)  # quicker than an event and its wait
+        elif self._inline:  # quicker than an event and its wait
+            pinned, ordinary, block = self._inline
+            ordinary[:] = pinned
+            block = block.to(device, None, True)
         else:
             block, stream = block.to(device, None, True), torch.cuda.current_stream(device)
             self._copies[stream] = stream.record_event()
@@ -149,7 +157,7 @@ class Arena:
 
     def close(self) -> None:
         """Lets go of the block. An arena in one of torch's own graphs keeps it until this call."""
-        self._typed, self._targets = {}, {}
+        self._typed, self._targets, self._inline = {}, {}, None
         held_for_graphs.discard(self)
 
     def __repr__(self) -> str:
@@ -183,7 +191,8 @@ class Arena:
     def _views(self, name: str) -> list[Tensor]:
         if (places := self._layout.places.get(name)) is None:
             raise KeyError(f"This arena has no field {name!r}. It has: {self.keys()}.")
-        self._padded()
+        if self._pinned_by or not self._typed:
+            self._padded()  # raises if it may not be used
         return views_at(places, self._typed)
 
     def _wait_for_copies(self) -> None:

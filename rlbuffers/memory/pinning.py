@@ -58,7 +58,7 @@ def resolve_device(device: Any) -> torch.device:
     """The CPU, or a CUDA device with its index. None means CUDA where there is one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    if not isinstance(device, str | int | torch.device):
+    if not isinstance(device, (torch.device, str, int)):
         raise ValueError(f"device={device!r} names no device.")
     if (resolved := _named_device(device)) is _CURRENT_GPU:
         return _named_device(current_device())

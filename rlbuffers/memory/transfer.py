@@ -1,6 +1,7 @@
 """`transfer`: moves a nest of tensors with one copy."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from rlbuffers.ops.debug import checked
 from rlbuffers.ops.torch_internals import foreach_copy
 
 T = TypeVar("T")
-Form = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]  # with the shape and the strides
+Form = tuple[torch.dtype, tuple[int, ...], Any]  # the shape, and strides or True for contiguous
 
 _ALIGNMENT = 64  # cuDNN and vectorised kernels want at least 16
 _DIRECT_BYTES = 1 << 19  # a pinned tensor of this size crosses the bus sooner than it is staged
@@ -35,14 +36,14 @@ def transfer(nest: T, device: Any) -> T:
     device = resolve_device(device)
     leaves: list[Any] = []
     flatten(nest, leaves, [])
-    groups: dict[torch.device, dict[int, Tensor]] = {}
+    groups: defaultdict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     moved: dict[int, Tensor] = {}
     for leaf in leaves:
         if is_plain(leaf):
-            if (source := leaf.device) != device:
-                groups.setdefault(source, {})[id(leaf)] = leaf
+            groups[_CPU if leaf.is_cpu else leaf.device][id(leaf)] = leaf
         elif isinstance(leaf, Tensor):
             moved[id(leaf)] = leaf.to(device)
+    groups.pop(device, None)
     for group in groups.values():
         tensors = list(group.values())
         packing = packing_of(tensors)
@@ -64,7 +65,9 @@ class Packing:
 
     def __init__(self, forms: tuple[Form, ...]) -> None:
         dense = [
-            torch.empty_like(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+            torch.empty(shape, dtype=dtype, device="meta")
+            if strides is True
+            else torch.empty_like(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
             for dtype, shape, strides in forms
         ]
         offsets, end = pack((tensor.nbytes, _ALIGNMENT) for tensor in dense)
@@ -122,7 +125,7 @@ class Packing:
 
 
 def packing_of(tensors: Sequence[Tensor]) -> Packing:
-    return _packing(tuple([(t.dtype, t.shape, t.stride()) for t in tensors]))
+    return _packing(tuple([(t.dtype, t.shape, t.is_contiguous() or t.stride()) for t in tensors]))
 
 
 _packing = functools.lru_cache(64)(Packing)

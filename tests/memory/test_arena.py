@@ -206,7 +206,7 @@ def test_pinned_memory_outlives_the_queued_copies_of_it():
     keep_busy(200)
     moved = arena["a"].to("cuda", non_blocking=True)
     del arena
-    assert torch.cuda.current_stream().query()
+    assert torch.cuda.current_stream().query(), "unpinning did not wait"
     assert moved.unique().tolist() == [7]
 
 

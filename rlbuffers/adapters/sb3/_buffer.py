@@ -167,10 +167,10 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         self._check_options(sampler=sampler)
         self._drops_unslid_steps = drops_unslid_steps
 
-    def draw(self, batch_size: int, normalization: Normalization) -> tuple[Weighted, Tensor]:
+    def draw(self, batch_size: int, normalization: Normalization | None) -> tuple[Weighted, Tensor]:
         """With the keys."""
         arena = self.arena
-        normalization = normalization.to(arena.device)
+        normalization = (normalization or Normalization()).to(arena.device)
         if arena.n_step == 1 or normalization.return_deviation is None:
             batch = arena.sample(batch_size)
             batch.reward = normalization.reward(batch.reward)

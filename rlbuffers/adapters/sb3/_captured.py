@@ -28,6 +28,7 @@ class _Graphs:
         self.learn, self.draw_and_learn, self.act = learn, draw_and_learn, act
         self.device = device
         self.unlogged: list[Losses] = []
+        self.has_waited = True  # for the GPU, since the latest update
         self.warned = False
 
 
@@ -79,26 +80,31 @@ class CapturedAlgorithm(OwnsBuffer):
         assert isinstance(buffer, ArenaReplayBuffer)
         self._log_losses()
         self._update_learning_rate(self._optimizers())
-        arena, normalization = buffer.arena, Normalization.of(self._vec_normalize_env)
+        arena, env = buffer.arena, self._vec_normalize_env
+        normalization = None if env is None else Normalization.of(env)
         settings = [getattr(self, name) for name in self._hyperparameters]
         for gradient_step in range(gradient_steps):
             self._n_updates += 1
             variant = self._variant(gradient_step)
             if arena.storage != "host" and arena.device == graphs.device:
                 source = (id(arena), arena.n_step, arena.gamma)
-                losses = graphs.draw_and_learn(batch_size, normalization, variant, settings, source)
+                losses = graphs.draw_and_learn(
+                    batch_size, normalization, variant, *settings, *source
+                )
             else:
                 drawn, keys = buffer.draw(batch_size, normalization)
-                losses, errors = graphs.learn(drawn, variant, settings)
+                losses, errors = graphs.learn(drawn, variant, *settings)
                 if errors is not None:
                     arena.update_priorities(keys, errors)
-            graphs.unlogged.append(losses)
+            # The copy is queued behind the update, and so has run once an action has arrived.
+            graphs.unlogged.append((losses[0], losses[1].to("cpu", non_blocking=True)))
+        graphs.has_waited = False
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self.num_timesteps >= self._total_timesteps:  # no further step will log them
             self._log_losses()
 
     def _draw_and_learn(
-        self, batch_size: int, normalization: Normalization, variant: bool, *baked_in: Any
+        self, batch_size: int, normalization: Normalization | None, variant: bool, *baked_in: Any
     ) -> Losses:
         buffer = self.replay_buffer
         assert isinstance(buffer, ArenaReplayBuffer)
@@ -118,18 +124,18 @@ class CapturedAlgorithm(OwnsBuffer):
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
         actions = super()._sample_action(*args, **kwargs)
-        self._log_losses()  # the action has waited for the GPU already
+        self._log_losses()
         return actions
 
     def _log_losses(self) -> None:
         if not (unlogged := self._graphs.unlogged):
             return
-        tensors = [values for _, values in unlogged]
-        numbers = iter((torch.cat(tensors) if len(tensors) > 1 else tensors[0]).tolist())
+        if not self._graphs.has_waited and self._graphs.device.type == "cuda":
+            torch.cuda.current_stream(self._graphs.device).synchronize()
         columns = defaultdict(list)
-        for names, _ in unlogged:
-            for name in names:
-                columns[name].append(next(numbers))
+        for names, values in unlogged:
+            for name, value in zip(names, values.tolist(), strict=True):
+                columns[name].append(value)
         unlogged.clear()
         for name, column in columns.items():
             self.logger.record(f"train/{name}", np.float64(sum(column) / len(column)))
@@ -148,6 +154,7 @@ class CapturedAlgorithm(OwnsBuffer):
         if policy.training:
             policy.set_training_mode(False)
         actions = self._graphs.act(observation, deterministic).cpu().numpy()
+        self._graphs.has_waited = True
         actions = actions.reshape(-1, *space.shape or ())
         if isinstance(space, spaces.Box):
             if np.isnan(actions).any():  # a replay does not check a distribution's arguments

@@ -3,6 +3,7 @@
 The arena may be pinned host memory, so each frame is loaded once and stored everywhere it belongs.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.sampling.plan_gpu import plan_tile
 
 # Up to this many programs, planning the same slots in several costs less than a second launch.
-ONE_LAUNCH_PROGRAMS = 512
+ONE_LAUNCH_PROGRAMS = 1024
 
 _TILE_ROWS = tl.constexpr(TILE_ROWS)
 _TABLE_COLUMNS = tl.constexpr(TABLE_COLUMNS)
@@ -263,8 +264,10 @@ class Gather:
         assert not plans or not (draw.sequences or draw.source == GIVEN)
         self.layout = layout
         jobs = Jobs.of(layout, schema.row_bytes, draw.sequences, TILE_ROWS if plans else None)
-        self._work = [(j.tile_rows, j.frames * j.chunks) for j in jobs.compiled if not j.shares]
-        self._work += [(TILE_ROWS, len(jobs.table))] if jobs.table else []
+        work = [(j.tile_rows, j.frames * j.chunks) for j in jobs.compiled if not j.shares]
+        work += [(TILE_ROWS, len(jobs.table))] if jobs.table else []
+        self.programs = functools.lru_cache(8)(functools.partial(_count_programs, work))
+        self.listed_rows = len(jobs.table)
         words = [0, *(word for entry in jobs.table for word in entry)]
         self._table = torch.tensor(words, device=device)
         self._launch = Launcher(
@@ -281,9 +284,6 @@ class Gather:
             REWARDS=schema.rewards if plans else 1,
         )
 
-    def programs(self, slots: int) -> int:
-        return sum([programs_for(slots, rows) * each for rows, each in self._work])
-
     def __call__(
         self,
         programs: int,
@@ -295,3 +295,8 @@ class Gather:
     ) -> None:
         """`tables` is the index, state and tree."""
         self._launch(programs or 1, arena, *tables, self._table, block, slots, drawn)
+
+
+def _count_programs(work: list[tuple[int, int]], slots: int) -> int:
+    """`work` has, for each job, the slots of a tile and its programs for each tile."""
+    return sum(programs_for(slots, rows) * each for rows, each in work)

@@ -31,6 +31,7 @@ from rlbuffers.replay.storage.base import KernelError, Storage, changes_on_host
 
 _JOURNAL_BYTES = 8 << 20
 _MOST_JOURNALS = 64
+_FEW_LISTED_ROWS = 32
 
 
 class _PinnedJournal(NamedTuple):
@@ -189,7 +190,9 @@ class GpuStorage(Storage):
     def _build(self, draw: Draw) -> _Kernels:
         gather = self._gathers[draw.sequences, draw.relabel]
         plan = Plan(self.spec.schema.rewards, draw, self.spec.device)
-        both = self._gather(draw, plans=True) if draw == self.spec.draw else None
+        # With many leaves, their views take far longer than a launch, and compiling takes long.
+        worth_it = draw == self.spec.draw and gather.listed_rows <= _FEW_LISTED_ROWS
+        both = self._gather(draw, plans=True) if worth_it else None
         return self._kernels.setdefault(draw, _Kernels(gather.layout, plan, gather, both))
 
     def _gather(self, draw: Draw, plans: bool = False) -> Gather:
