@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlbuffers.memory.containers import flatten, refill
+from rlbuffers.memory.containers import contents, flatten, nodes_of, refill, set_contents
 from rlbuffers.memory.transfer import is_plain, packing_of, transfer
 from rlbuffers.ops.torch_internals import foreach_copy, version_of
 
@@ -22,12 +22,14 @@ class Arguments:
         self._leaves: list[Any] = []
         self.tensors: list[Tensor] = []
         self.obstacle: str | None = None
+        self.changed_a_container = self._has_arrays = False
         key: list[Any] = []
         if args or kwargs:
             flatten(self._nest, self._leaves, key)
         for i, leaf in enumerate(self._leaves):
             if isinstance(leaf, np.ndarray) and leaf.dtype.char in _NUMBERS:
                 leaf = self._leaves[i] = _as_tensor(leaf)
+                self._has_arrays = True
             if not isinstance(leaf, Tensor):
                 key.append((type(leaf), leaf))
                 continue
@@ -39,15 +41,25 @@ class Arguments:
         self.key = tuple(key)
 
     def call(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        """The function gets copies of the containers. What it changes in those is
+        then changed in the caller's."""
         following = iter(inputs)
         leaves = (next(following) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves)
-        args, kwargs = refill(self._nest, leaves)
-        return function(*args, **kwargs)
+        args, kwargs = passed = refill(self._nest, leaves)
+        pairs = list(zip(nodes_of(passed), nodes_of(self._nest), strict=True))
+        before = [contents(copy) for copy, _ in pairs]
+        result = function(*args, **kwargs)
+        originals = {id(copy): original for copy, original in pairs}
+        for (copy, original), old in zip(pairs, before, strict=True):
+            if old is not None and _ids(new := contents(copy) or []) != _ids(old):
+                self.changed_a_container = True
+                set_contents(original, [(k, originals.get(id(part), part)) for k, part in new])
+        return result
 
     def call_plainly(self, function: Callable[..., Any], device: torch.device) -> Any:
         """What the function writes to an argument reaches the caller's, wherever that is."""
-        if all(tensor.device == device for tensor in self.tensors):
-            return self.call(function, self.tensors)
+        if not self._has_arrays and all(tensor.device == device for tensor in self.tensors):
+            return function(*self._nest[0], **self._nest[1])
         grad_enabled = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):  # to have versions
             inputs = transfer(self.tensors, device)
@@ -81,6 +93,10 @@ class Inputs:
             self._packing.send([sources[i] for i in self._sent], self._device, self._block)
         if self._copied:
             foreach_copy(self._targets, [sources[i] for i in self._copied])
+
+
+def _ids(items: list[tuple[Any, Any]]) -> list[tuple[Any, int]]:
+    return [(name, id(part)) for name, part in items]
 
 
 def _as_tensor(array: np.ndarray) -> Tensor:

@@ -159,7 +159,7 @@ class Captured(Generic[R]):
         return records, key
 
     def _unknown(self) -> Surroundings:
-        return Surroundings(Optimizers(self._device, self._fuse))
+        return Surroundings(self._function, Optimizers(self._device, self._fuse))
 
     def _afresh(self, old: _Records) -> _Records:
         paid = sum(record.replays for record in old.by_mode.values()) >= _PAYING_REPLAYS

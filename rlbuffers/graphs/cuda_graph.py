@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rlbuffers.memory.pinning import release_dropped
 from rlbuffers.ops.torch_internals import end_allocating_to_pool, release_pool
 
 _one_capture_at_a_time = threading.Lock()
@@ -49,6 +50,8 @@ def capture_graph(
         except BaseException:
             _capture_nothing(generators)  # only a capture that ends tells the generators so
             raise
+        finally:
+            release_dropped()
 
 
 def _capture_nothing(generators: Iterable[torch.Generator]) -> None:

@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
 from rlbuffers.graphs.arguments import Arguments, Inputs
 from rlbuffers.graphs.cpu_graph import CpuGraph
 from rlbuffers.graphs.cuda_graph import capture_graph, on_capture_stream
+from rlbuffers.graphs.python_side import as_replayed
 from rlbuffers.graphs.surroundings import Effects, Reading, Surroundings, grads_read, restore
 from rlbuffers.graphs.trace import Trace, tensors_in
 from rlbuffers.memory.containers import leaves_of, refill
-from rlbuffers.memory.graph_safety import this_thread
-from rlbuffers.ops.torch_internals import distributions_validate, dynamo_is_loaded
+from rlbuffers.ops.torch_internals import dynamo_is_loaded
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.dtype)
 
@@ -86,7 +85,7 @@ class Record:
             self._prepared(trace),
             surroundings.discovering(),
             _uncompiled(),
-            _as_replayed(trace),
+            as_replayed(trace),
             trace.watching(),
         ):
             result = arguments.call(self._function, inputs.tensors)
@@ -94,11 +93,13 @@ class Record:
             if trace.wrote(copy):
                 source.copy_(copy)
                 trace.refuse("it writes to an argument in place")
+        if arguments.changed_a_container:
+            trace.refuse("it changes a dict, list or other container among its arguments")
         self._check_result(result, trace)
         if surroundings.optimizers.float_rates()[: len(rates)] != rates:
             trace.refuse("it changes a learning rate. Step the scheduler outside")
         if (after := surroundings.read()) is None:
-            trace.refuse("it replaces a parameter, or an optimiser's state or settings")
+            trace.refuse("it replaces a module, a tensor, or an optimiser's state or settings")
         earlier, self._trace = self._trace, trace
         lasting = trace.lasting_tensors(earlier) if earlier else []
         self.outdated = surroundings.settle(t for t in lasting if t.requires_grad and t.is_leaf)
@@ -108,6 +109,7 @@ class Record:
             self.obstacle, self._trace = trace.obstacle, None
         elif earlier and after and not self.outdated:
             surroundings.watch([*lasting, *trace.owners])
+            surroundings.settle()
             trace.owners.clear()
             self._verified, self._grads_read = True, grads_read(before, trace)
             if isinstance(trace, CpuGraph):
@@ -121,7 +123,7 @@ class Record:
         inputs = Inputs(arguments.tensors, self._device)
         self._surroundings.optimizers.read_rates()
         try:
-            with self._prepared(None), _as_replayed(self._trace):
+            with self._prepared(None), as_replayed(self._trace):
                 graph, result = capture_graph(
                     lambda: arguments.call(self._function, inputs.tensors), self._trace.generators
                 )
@@ -172,18 +174,6 @@ class Record:
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)
-
-
-@contextlib.contextmanager
-def _as_replayed(trace: Trace) -> Iterator[None]:
-    """Distributions check their arguments on the host, which no replay can do."""
-    validated, this_thread.recorder = distributions_validate(), trace
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(validated)
-        this_thread.recorder = None
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[Any]:

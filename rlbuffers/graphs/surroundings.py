@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from rlbuffers.graphs.optimizers import Optimizers, set_grads
 from rlbuffers.graphs.trace import Trace
+from rlbuffers.graphs.variables import Variable, attributes_of, variables_of
 from rlbuffers.ops.torch_internals import foreach_copy
 
 
@@ -36,10 +37,12 @@ class Reading(NamedTuple):
 
 
 class Surroundings:
-    """It holds them weakly. One that is dropped, as when its variable is rebound, is a change."""
+    """It holds them weakly. It is a change if one is dropped, or its variable is rebound."""
 
-    def __init__(self, optimizers: Optimizers) -> None:
-        self.optimizers = optimizers
+    def __init__(self, function: Any, optimizers: Optimizers) -> None:
+        self._function, self.optimizers = function, optimizers
+        self._variables: list[Variable] = []  # that hold something which is watched
+        self._other_tensors: list[weakref.ref[Tensor]] = []  # in those, such as buffers
         self._modules: list[weakref.ref[nn.Module]] = []
         self._parameters: list[weakref.ref[Tensor]] = []
         self._known: dict[int, weakref.ref[Any]] = {}
@@ -82,6 +85,10 @@ class Surroundings:
         # A module that the call has made and dropped again is none of its surroundings.
         modules = [module for module in map(operator.call, self._met) if module is not None]
         self._met.clear()
+        # A module that is entered through another method than `__call__` sets off no hook.
+        variables = list(variables_of(self._function))
+        values = [variable() for variable in variables]
+        modules += [value for value in values if issubclass(type(value), nn.Module)]
         self._modules += self.watch(modules)
         optimizers = self.optimizers.found()
         self.watch(optimizers)
@@ -89,6 +96,7 @@ class Surroundings:
         own = [parameter for module in modules for parameter in module.parameters(recurse=False)]
         self._parameters += self.watch([*own, *stepped, *leaves])
         if not self._dropped:
+            self._follow(variables)
             self._fixed = self._fixed_parts(list(map(operator.call, self._parameters)))
         return len(self._known) > known
 
@@ -100,9 +108,19 @@ class Surroundings:
         self._known |= new
         return list(new.values())
 
+    def _follow(self, variables: list[Variable]) -> None:
+        for module in map(operator.call, self._modules):
+            variables += attributes_of(module) if module is not None else ()
+        self._variables = [variable for variable in variables if id(variable()) in self._known]
+        held = {id(value): value for value in map(operator.call, self._variables)}
+        self._other_tensors = [self._known[i] for i, value in held.items() if type(value) is Tensor]
+
     def _fixed_parts(self, parameters: list[Any]) -> tuple[list[Any], list[Any]]:
         objects, values = self.optimizers.state()
-        return objects, [*values, *map(Tensor.data_ptr, parameters)]
+        others: list[Any] = list(map(operator.call, self._other_tensors))
+        values += map(Tensor.data_ptr, parameters + others)
+        values += map(id, map(operator.call, self._variables))
+        return objects, values
 
 
 class Effects:

@@ -61,6 +61,9 @@ class Arena:
     `pin` page-locks the block; by default it does so where there is a GPU.
     """
 
+    # For a small pinned block: its array, and ordinary memory as an array and as a tensor.
+    _inline: tuple[np.ndarray, np.ndarray, Tensor] | None
+
     def __init__(self, fields: Mapping[str, Nest], *, pin: bool | None = None) -> None:
         layout = _Layout(fields)
         size = layout.padded_bytes
@@ -81,8 +84,7 @@ class Arena:
         self._typed = {torch.uint8: padded}  # empty once the arena is closed
         self._targets: dict[str, list[Tensor]] = {}  # the views that assignments write to
         self._pinned_by = None
-        # For a small pinned block: its array, and ordinary memory as an array and a tensor.
-        self._inline: tuple[np.ndarray, np.ndarray, Tensor] | None = None
+        self._inline = None
         # For each stream that has copied from the block: an event after its latest copy.
         self._copies: dict[torch.cuda.Stream, torch.cuda.Event] = {}
         self._captured_on: set[torch.device] = set()

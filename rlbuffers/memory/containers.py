@@ -62,6 +62,29 @@ def refill(nest: Any, leaves: Iterator[Any]) -> Any:
     return nest if same else opened.rebuild(parts)
 
 
+def nodes_of(nest: Any) -> list[Any]:
+    """Every container and leaf, in an order that `refill` keeps."""
+    opened = _open(nest)
+    return [nest, *(node for part in (opened.parts if opened else ()) for node in nodes_of(part))]
+
+
+def contents(node: Any) -> list[tuple[Any, Any]] | None:
+    """The names and parts of a container that can be changed in place; else None."""
+    if isinstance(node, list | dict | UserDict):
+        return list(enumerate(node) if isinstance(node, list) else node.items())
+    return list(vars(node).items()) if hasattr(node, "__dict__") and _open(node) else None
+
+
+def set_contents(node: Any, items: list[tuple[Any, Any]]) -> None:
+    if isinstance(node, list):
+        node[:] = [part for _, part in items]
+        return
+    mapping = node if isinstance(node, dict | UserDict) else vars(node)
+    mapping.clear()
+    for name, part in items:
+        mapping[name] = part
+
+
 class _Opened(NamedTuple):
     names: Any
     parts: Any
@@ -76,9 +99,10 @@ def _open(nest: Any) -> _Opened | None:
         parts, context = node.flatten_fn(nest)
         return _Opened(repr(context), list(parts), lambda new: node.unflatten_fn(new, context))
     if isinstance(nest, list | tuple):
-        return _Opened(len(nest), list(nest), getattr(kind, "_make", kind))
+        named = hasattr(kind, "_fields")
+        return _Opened(len(nest), list(nest), (lambda new: kind(*new)) if named else kind)
     if dataclasses.is_dataclass(kind):
-        names = tuple(field.name for field in dataclasses.fields(nest))
+        names = tuple(f.name for f in dataclasses.fields(nest) if hasattr(nest, f.name))
         parts = [getattr(nest, name) for name in names]
         return _Opened(names, parts, lambda new: _with_attributes(nest, names, new))
     if isinstance(nest, Mapping):
@@ -98,5 +122,6 @@ def _with_values(mapping: Any, values: list[Any]) -> Any:
     if not isinstance(mapping, dict | UserDict):
         return type(mapping)(items)
     result = copy.copy(mapping)
-    result.update(items)
+    for key, value in items.items():
+        result[key] = value
     return result

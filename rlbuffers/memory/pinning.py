@@ -43,14 +43,14 @@ def host_bytes(nbytes: int) -> Tensor:
 
 def pinned_bytes(nbytes: int, device: torch.device) -> Tensor:
     """Zeroed, page-locked uint8 memory, released after its last view and `device`'s queued work."""
-    _release()
+    release_dropped()
     mapping = _mapping(nbytes)
     # Without this, a fork copies every pinned page at once, or moves them from under the GPU.
     _advise(mapping, "MADV_DONTFORK")
     array = np.frombuffer(mapping, np.uint8, nbytes)
     address = array.ctypes.data
     _register(address, len(mapping), device)
-    weakref.finalize(array, _release, (mapping, address, device, os.getpid())).atexit = False
+    weakref.finalize(array, release_dropped, (mapping, address, device, os.getpid())).atexit = False
     return torch.from_numpy(array)
 
 
@@ -114,7 +114,7 @@ def _register(address: int, nbytes: int, device: torch.device) -> None:
         raise PinningError(f"CUDA refused to pin {nbytes:,} bytes: {cause}")
 
 
-def _release(*dropped: tuple[mmap.mmap, int, torch.device, int]) -> None:
+def release_dropped(*dropped: tuple[mmap.mmap, int, torch.device, int]) -> None:
     _unreleased.extend(dropped)
     # After a fork the range is not ours to unmap. During a capture, waiting would spoil it.
     while _unreleased and _unreleased[-1][3] == os.getpid() and not capturing():

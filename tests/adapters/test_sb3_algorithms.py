@@ -1,5 +1,9 @@
 """Our DQN, SAC, TD3 and DDPG beside SB3's own."""
 
+import copy
+import gc
+import weakref
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -34,7 +38,7 @@ def make(library, name, space=VECTOR, wrap=lambda envs: envs, policy_kwargs=(), 
 
 
 def is_captured(model):
-    graphs = model._graphs
+    graphs = model._captured_graphs
     return graphs.learn.captured or graphs.draw_and_learn.captured
 
 
@@ -164,6 +168,11 @@ STACKS = {
     "transposed": (IMAGE, lambda envs: VecFrameStack(envs, 4), (4, 0)),
     "small": (spaces.Box(0, 255, (7, 7, 3), np.uint8), lambda envs: VecFrameStack(envs, 4), (4, 2)),
     "normalised": (VECTOR, lambda envs: VecNormalize(VecFrameStack(envs, 3)), (3, 0)),
+    "integers": (
+        spaces.Box(0, 99, (3,), np.int64),
+        lambda envs: VecNormalize(VecFrameStack(envs, 2)),
+        (2, 0),
+    ),
     "gymnasium": (
         VECTOR,
         lambda envs: DummyVecEnv([lambda: gym.wrappers.FrameStackObservation(envs.envs[0], 2)]),
@@ -190,6 +199,25 @@ def test_a_step_after_an_evaluation_on_the_training_environment_is_left_out():
     with pytest.warns(RuntimeWarning, match="A step was left out"):
         model.learn(9, reset_num_timesteps=False)
     assert 12 <= len(model.replay_buffer.arena) < 15
+
+
+def test_frames_that_never_slide_raise():
+    model = make(ours, "DQN", wrap=lambda envs: VecFrameStack(envs, 2), learning_starts=99).learn(6)
+    model.set_env(noise_envs(model.observation_space, model.action_space))
+    with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match="do not slide"):
+        model.learn(60)
+
+
+def test_a_model_follows_its_policy_and_frees_its_buffer_at_once():
+    model, other = make(ours, "TD3").learn(45), make(ours, "TD3", seed=1)
+    obs, twin = np.ones((3, 3)), copy.copy(model)
+    for each in (twin, model):
+        each.policy = other.policy
+        torch.testing.assert_close(each.predict(obs), other.policy.predict(obs))
+    arena = weakref.ref(model.replay_buffer.arena)
+    gc.collect()  # SB3's callbacks are in circles with their model
+    del model, twin, each
+    assert arena() is None
 
 
 class Custom(ReplayBuffer):
@@ -231,7 +259,7 @@ def test_predict_takes_and_refuses_what_sb3_does(device):
     mine, theirs = (make(library, "SAC", device=device) for library in (ours, sb3))
     for obs in [np.ones(3), np.ones((1, 3)), np.ones((5, 3), np.float32), [1.0, 2.0, 3.0]] * 6:
         torch.testing.assert_close(*(m.predict(obs, deterministic=True) for m in (mine, theirs)))
-    assert mine._graphs.act.captured
+    assert mine._captured_graphs.act.captured
     with pytest.raises(ValueError, match="Unexpected observation shape"):
         mine.predict(np.ones(4))
     with pytest.raises(ValueError, match="invalid values"):

@@ -80,7 +80,9 @@ def test_an_update_follows_its_schedule_and_its_optimizer_saves_as_a_plain_one(d
     both(program, device, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("change", ["state", "betas", "optimizer", "model", "weights", "tensor"])
+@pytest.mark.parametrize(
+    "change", ["state", "betas", "optimizer", "model", "weights", "tensor", "layer"]
+)
 def test_whatever_is_replaced_is_recorded_anew(device, change):
     def program(wrap):
         model, scale = network(device), torch.ones((), device=device)
@@ -94,7 +96,7 @@ def test_whatever_is_replaced_is_recorded_anew(device, change):
                 early = copy.deepcopy(optimizer.state_dict())
             if step != 8:
                 continue
-            kept = optimizer.state_dict(), target.state_dict()  # the old tensors live on
+            kept = optimizer.state_dict(), optimizer, target, target[0], scale  # these live on
             if change == "state":
                 optimizer.load_state_dict(early)
             elif change == "betas":
@@ -103,6 +105,8 @@ def test_whatever_is_replaced_is_recorded_anew(device, change):
                 optimizer = torch.optim.SGD(model.parameters(), 0.1)
             elif change == "model":
                 target = copy.deepcopy(model).requires_grad_(False)
+            elif change == "layer":
+                target[0] = nn.Linear(3, 8).to(device).requires_grad_(False)
             elif change == "weights":
                 target[0].weight.data = torch.ones(8, 3, device=device)
             else:
@@ -221,6 +225,48 @@ def test_any_nest_of_arrays_goes_in_and_results_are_the_callers(device):
     assert [r.second.tolist() for r in results] == [[2 * n + 1] * 2 for n in range(8)]
 
 
+@pytest.mark.parametrize("convert", [np.ones, torch.ones])
+def test_a_change_to_a_container_reaches_the_caller(device, convert):
+    @capture(device=device)
+    def function(x, state, log):
+        state["pair"].first = state["pair"].first + x
+        log.append(len(log))
+
+    state, log = {"pair": Pair(torch.zeros(1, device=device), "kept")}, []
+    pair = state["pair"]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(8):
+            function(convert(1), state, log)
+    assert (pair.first.item(), pair.second, state["pair"] is pair) == (8, "kept", True)
+    assert (log, function.captured) == (list(range(8)), False)
+    assert not caught  # a list that grows is a new kind of call each time
+    advance = capture(lambda state: state.update(h=state["h"] + 1), device=device, strict=True)
+    state = {"h": torch.zeros((), device=device)}
+    with pytest.raises(RuntimeError, match="changes a dict"):
+        for _ in range(8):
+            advance(state)
+    assert state["h"] == 3
+
+
+def test_a_method_follows_its_modules_flag_and_attributes(device):
+    class Noisy(nn.Module):
+        def act(self, x):
+            return nn.functional.dropout(x, 0.5, self.training) + self.offset
+
+    def program(wrap):
+        module, results = Noisy(), []
+        offsets = [torch.full((9,), n, device=device) for n in (1.0, 2.0, 3.0)]
+        act = wrap(module.act)
+        for offset, training in zip(offsets, (True, True, False), strict=True):
+            module.offset = offset
+            results += [act(offsets[0]) for _ in range(6)]
+            module.train(training)
+            results += [act(offsets[0]) for _ in range(6)]
+        return results
+
+    both(program, device)
+
+
 class Scaler(nn.Module):
     def __init__(self, scale):
         super().__init__()
@@ -266,7 +312,7 @@ def obstacles(device):
     model = network(device)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     update = stepper(model, optimizer)
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [7])
 
     def rebind(x):
         state[0] = state[0] + 1

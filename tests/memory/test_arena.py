@@ -219,7 +219,7 @@ def test_an_arena_may_come_and_go_on_one_thread_while_another_captures():
         total.add_(1)
         with ThreadPoolExecutor(1) as pool:
             pool.submit(arenas.clear).result()
-            pool.submit(make_arena).result()
+            pool.submit(lambda: make_arena().close()).result()
         total.add_(1)
 
     capture(captured)[0].replay()

@@ -21,7 +21,7 @@ Update = tuple[dict[str, Tensor], Tensor]
 class DQN(CapturedAlgorithm, sb3.DQN):
     """`stable_baselines3.DQN`, with our buffer and a captured update and policy."""
 
-    _hyperparameters = ("gamma", "max_grad_norm")
+    _baked_hyperparameters = ("gamma", "max_grad_norm")
 
     def predict(
         self,
@@ -37,13 +37,13 @@ class DQN(CapturedAlgorithm, sb3.DQN):
         part = next(iter(observation.values())) if isinstance(observation, dict) else observation
         return np.array([self.action_space.sample() for _ in part]), state
 
-    def _optimizers(self) -> list[Optimizer]:
+    def _stepped_optimizers(self) -> list[Optimizer]:
         return [self.policy.optimizer]
 
-    def _variant(self, gradient_step: int) -> bool:
+    def _update_variant(self, gradient_step: int) -> bool:
         return False
 
-    def _update(self, samples: Any, weights: Tensor | None, variant: bool) -> Update:
+    def _captured_update(self, samples: Any, weights: Tensor | None, variant: bool) -> Update:
         @torch.no_grad()
         def target(samples: Any) -> Tensor:
             next_q = self.q_net_target(samples.next_observations).amax(1, keepdim=True)
@@ -64,19 +64,19 @@ class DQN(CapturedAlgorithm, sb3.DQN):
 class SAC(CapturedAlgorithm, sb3.SAC):
     """`stable_baselines3.SAC`, with our buffer and a captured update and policy."""
 
-    _hyperparameters = ("gamma", "tau", "target_entropy")
+    _baked_hyperparameters = ("gamma", "tau", "target_entropy")
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         super().train(gradient_steps, batch_size)
 
-    def _optimizers(self) -> list[Optimizer]:
+    def _stepped_optimizers(self) -> list[Optimizer]:
         optimizers = [self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer]
         return [optimizer for optimizer in optimizers if optimizer is not None]
 
-    def _variant(self, gradient_step: int) -> bool:
+    def _update_variant(self, gradient_step: int) -> bool:
         return gradient_step % self.target_update_interval == 0
 
-    def _update(self, samples: Any, weights: Tensor | None, variant: bool) -> Update:
+    def _captured_update(self, samples: Any, weights: Tensor | None, variant: bool) -> Update:
         if self.use_sde:
             self.actor.reset_noise()
         learned = self.log_ent_coef if self.ent_coef_optimizer is not None else None
@@ -115,15 +115,15 @@ class SAC(CapturedAlgorithm, sb3.SAC):
 class TD3(CapturedAlgorithm, sb3.TD3):
     """`stable_baselines3.TD3`, with our buffer and a captured update and policy."""
 
-    _hyperparameters = ("gamma", "tau", "target_policy_noise", "target_noise_clip")
+    _baked_hyperparameters = ("gamma", "tau", "target_policy_noise", "target_noise_clip")
 
-    def _optimizers(self) -> list[Optimizer]:
+    def _stepped_optimizers(self) -> list[Optimizer]:
         return [self.actor.optimizer, self.critic.optimizer]
 
-    def _variant(self, gradient_step: int) -> bool:
+    def _update_variant(self, gradient_step: int) -> bool:
         return self._n_updates % self.policy_delay == 0
 
-    def _update(self, samples: Any, weights: Tensor | None, variant: bool) -> Update:
+    def _captured_update(self, samples: Any, weights: Tensor | None, variant: bool) -> Update:
         @torch.no_grad()
         def target(samples: Any) -> Tensor:
             noise = torch.empty_like(samples.actions).normal_(0, self.target_policy_noise)

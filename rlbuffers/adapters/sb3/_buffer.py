@@ -49,6 +49,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
 
     _finds_axis = False
     _drops_unslid_steps = False
+    _drops_in_a_row = 0
 
     def __init__(
         self,
@@ -201,10 +202,13 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         step = (obs, action, reward, next_obs, *flags)
         try:
             self.arena.add(*step)
+            self._drops_in_a_row = 0
         except ValueError:
             slid = pytree.tree_leaves(pytree.tree_map(_stacks.slides, fields, obs, next_obs))
             (true,) = np.logical_and.reduce(slid).nonzero()
-            if not self._drops_unslid_steps or len(true) == self.n_envs:
+            self._drops_in_a_row += 1
+            # A disturbance spoils one step. If the next ones fail too, the stack is wrong.
+            if not self._drops_unslid_steps or len(true) == self.n_envs or self._drops_in_a_row > 3:
                 raise
             if len(true):
                 self.arena.add(*pytree.tree_map(lambda leaf: leaf[true], step), env_ids=true)

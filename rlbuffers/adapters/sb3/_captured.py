@@ -1,6 +1,8 @@
 """`CapturedAlgorithm`: what the algorithms share. It replays the update and the policy."""
 
+import types
 import warnings
+import weakref
 from abc import abstractmethod
 from collections import OrderedDict, defaultdict
 from typing import Any
@@ -20,72 +22,84 @@ from rlbuffers.memory.pinning import resolve_device
 
 Losses = tuple[tuple[str, ...], Tensor]  # the names to log, and their values
 
+_GRAPHS = "_rlbuffers_graphs"
 _DICTS = (dict, OrderedDict)
 
 
 class _Graphs:
-    def __init__(self, learn: Any, draw_and_learn: Any, act: Any, device: torch.device) -> None:
-        self.learn, self.draw_and_learn, self.act = learn, draw_and_learn, act
-        self.device = device
+    """They hold their model weakly, so that dropping it frees its buffer at once."""
+
+    def __init__(self, model: Any, *methods: Any) -> None:
+        self.model, self.device = weakref.ref(model), resolve_device(model.device)
+        bound: list[Any] = [types.MethodType(m.__func__, weakref.proxy(model)) for m in methods]
+        names = [f"{type(model).__name__}.{part}" for part in ("train", "train", "predict")]
+        self.learn, self.draw_and_learn, self.act = (
+            method if model.use_sde else Captured(method, self.device, name=name, fuse=True)
+            for method, name in zip(bound, names, strict=True)
+        )
         self.unlogged: list[Losses] = []
         self.has_waited = True  # for the GPU, since the latest update
+        self.acts_next = False  # the next update is one of `learn`, which then takes an action
         self.warned = False
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a copy of the model makes its own
 
 
 class CapturedAlgorithm(OwnsBuffer):
-    # The attributes that `_update` reads. A callback may change one, and that records anew.
-    _hyperparameters: tuple[str, ...]
+    """Its private names are long, so that those of a user's subclass do not collide with them."""
+
+    # The attributes that the update reads. A callback may change one, and that records anew.
+    _baked_hyperparameters: tuple[str, ...]
 
     @abstractmethod
-    def _optimizers(self) -> list[Optimizer]: ...
+    def _stepped_optimizers(self) -> list[Optimizer]: ...
 
     @abstractmethod
-    def _variant(self, gradient_step: int) -> bool:
-        """What `_update` does only in some steps is done in this one."""
+    def _update_variant(self, gradient_step: int) -> bool:
+        """What `_captured_update` does only in some steps is done in this one."""
 
     @abstractmethod
-    def _update(
+    def _captured_update(
         self, samples: Any, weights: Tensor | None, variant: bool
     ) -> tuple[dict[str, Tensor], Tensor]:
         """One gradient step. It returns what SB3 logs, and with weights, the TD errors."""
 
-    def _setup_model(self) -> None:
-        super()._setup_model()
-        device, name = resolve_device(self.device), type(self).__name__
-
-        def captured(function: Any, part: str) -> Any:
-            return (
-                function
-                if self.use_sde
-                else Captured(function, device, name=f"{name}.{part}", fuse=True)
-            )
-
-        self._graphs = _Graphs(
-            captured(self._learn, "train"),
-            captured(self._draw_and_learn, "train"),
-            captured(self._act, "predict"),
-            device,
-        )
+    @property
+    def _captured_graphs(self) -> _Graphs:
+        graphs = vars(self).get(_GRAPHS)
+        if graphs is None or graphs.model() is not self:
+            graphs = _Graphs(self, self._captured_learn, self._draw_and_learn, self._captured_act)
+            vars(self)[_GRAPHS] = graphs
+        return graphs
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_graphs"]
+        return [*super()._excluded_save_params(), _GRAPHS]
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
+        rollout = super().collect_rollouts(*args, **kwargs)
+        goes_on = rollout.continue_training and self.num_timesteps < self._total_timesteps
+        self._captured_graphs.acts_next = goes_on
+        return rollout
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        graphs, buffer = self._graphs, self.replay_buffer
+        graphs, buffer = self._captured_graphs, self.replay_buffer
         if not _samples_as_ours(buffer) or not is_standard(self._vec_normalize_env):
-            self._warn(self._why_not_replaced() or f"its buffer is a {type(buffer).__name__}")
+            self._warn_of_sb3_speed(
+                self._why_not_replaced() or f"its buffer is a {type(buffer).__name__}"
+            )
             return super().train(gradient_steps, batch_size)
         if self.use_sde:
-            self._warn("use_sde replaces the policy's noise at every step")
+            self._warn_of_sb3_speed("use_sde replaces the policy's noise at every step")
         assert isinstance(buffer, ArenaReplayBuffer)
-        self._log_losses()
-        self._update_learning_rate(self._optimizers())
+        self._log_queued_losses()
+        self._update_learning_rate(self._stepped_optimizers())
         arena, env = buffer.arena, self._vec_normalize_env
         normalization = None if env is None else Normalization.of(env)
-        settings = [getattr(self, name) for name in self._hyperparameters]
+        settings = [getattr(self, name) for name in self._baked_hyperparameters]
         for gradient_step in range(gradient_steps):
             self._n_updates += 1
-            variant = self._variant(gradient_step)
+            variant = self._update_variant(gradient_step)
             if arena.storage != "host" and arena.device == graphs.device:
                 source = (id(arena), arena.n_step, arena.gamma)
                 losses = graphs.draw_and_learn(
@@ -100,8 +114,9 @@ class CapturedAlgorithm(OwnsBuffer):
             graphs.unlogged.append((losses[0], losses[1].to("cpu", non_blocking=True)))
         graphs.has_waited = False
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        if self.num_timesteps >= self._total_timesteps:  # no further step will log them
-            self._log_losses()
+        if not graphs.acts_next:
+            self._log_queued_losses()
+        graphs.acts_next = False
 
     def _draw_and_learn(
         self, batch_size: int, normalization: Normalization | None, variant: bool, *baked_in: Any
@@ -109,29 +124,29 @@ class CapturedAlgorithm(OwnsBuffer):
         buffer = self.replay_buffer
         assert isinstance(buffer, ArenaReplayBuffer)
         drawn, keys = buffer.draw(batch_size, normalization)
-        losses, errors = self._learn(drawn, variant)
+        losses, errors = self._captured_learn(drawn, variant)
         if errors is not None:
             buffer.arena.update_priorities(keys, errors)
         return losses
 
-    def _learn(self, drawn: Weighted, variant: bool, *baked_in: Any) -> tuple[Losses, Any]:
+    def _captured_learn(self, drawn: Weighted, variant: bool, *baked_in: Any) -> tuple[Losses, Any]:
         # Switching modes takes longer than a replay. So it is done in here, and undone again.
         self.policy.set_training_mode(True)
-        logged, errors = self._update(drawn.samples, drawn.weights, variant)
+        logged, errors = self._captured_update(drawn.samples, drawn.weights, variant)
         self.policy.set_training_mode(False)
         values = torch.stack([value.detach().reshape(()) for value in logged.values()])
         return (tuple(logged), values), errors
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
         actions = super()._sample_action(*args, **kwargs)
-        self._log_losses()
+        self._log_queued_losses()
         return actions
 
-    def _log_losses(self) -> None:
-        if not (unlogged := self._graphs.unlogged):
+    def _log_queued_losses(self) -> None:
+        if not (unlogged := self._captured_graphs.unlogged):
             return
-        if not self._graphs.has_waited and self._graphs.device.type == "cuda":
-            torch.cuda.current_stream(self._graphs.device).synchronize()
+        if not self._captured_graphs.has_waited and self._captured_graphs.device.type == "cuda":
+            torch.cuda.current_stream(self._captured_graphs.device).synchronize()
         columns = defaultdict(list)
         for names, values in unlogged:
             for name, value in zip(names, values.tolist(), strict=True):
@@ -153,8 +168,8 @@ class CapturedAlgorithm(OwnsBuffer):
             return policy.predict(observation, state, episode_start, deterministic)
         if policy.training:
             policy.set_training_mode(False)
-        actions = self._graphs.act(observation, deterministic).cpu().numpy()
-        self._graphs.has_waited = True
+        actions = self._captured_graphs.act(observation, deterministic).cpu().numpy()
+        self._captured_graphs.has_waited = True
         actions = actions.reshape(-1, *space.shape or ())
         if isinstance(space, spaces.Box):
             if np.isnan(actions).any():  # a replay does not check a distribution's arguments
@@ -166,7 +181,7 @@ class CapturedAlgorithm(OwnsBuffer):
         return actions if batched else actions.squeeze(0), state
 
     @torch.no_grad()
-    def _act(self, obs: Any, deterministic: bool) -> Tensor:
+    def _captured_act(self, obs: Any, deterministic: bool) -> Tensor:
         def batch(value: Any, space: spaces.Space) -> Tensor:
             return torch.as_tensor(value, device=self.device).reshape(-1, *space.shape or ())
 
@@ -177,9 +192,9 @@ class CapturedAlgorithm(OwnsBuffer):
             obs = batch(obs, space)
         return self.policy._predict(obs, deterministic=deterministic)  # noqa: SLF001
 
-    def _warn(self, reason: str) -> None:
-        if not self._graphs.warned:
-            self._graphs.warned = True
+    def _warn_of_sb3_speed(self, reason: str) -> None:
+        if not self._captured_graphs.warned:
+            self._captured_graphs.warned = True
             message = f"This {type(self).__name__} trains at about SB3's own speed: {reason}."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 

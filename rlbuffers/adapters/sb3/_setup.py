@@ -33,7 +33,7 @@ class OwnsBuffer(OffPolicyAlgorithm):
                 raise ValueError(f"A sampler cannot be honoured: {self._why_not_replaced()}.")
             return super()._setup_model()
         if self.replay_buffer is None:
-            self.replay_buffer = self._make_buffer()
+            self.replay_buffer = self._make_arena_buffer()
         given = self.replay_buffer_class, self.n_steps
         self.replay_buffer_class, self.n_steps = ArenaReplayBuffer, 1  # SB3 would choose its own
         super()._setup_model()
@@ -43,7 +43,7 @@ class OwnsBuffer(OffPolicyAlgorithm):
         super().set_env(env, force_reset)
         buffer = self.replay_buffer
         if type(buffer) is ArenaReplayBuffer and not buffer.is_open and self._replaces_buffer():
-            self.replay_buffer = self._make_buffer()  # now that its frame stack can be read
+            self.replay_buffer = self._make_arena_buffer()  # now that its frame stack can be read
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         super().load_replay_buffer(path, truncate_last_traj)
@@ -58,7 +58,7 @@ class OwnsBuffer(OffPolicyAlgorithm):
     def save(self, path: Any, exclude: Any = None, include: Any = None) -> None:
         plain = copy.copy(self)
         if self._replaces_buffer():
-            ours, returns = dict(self.replay_buffer_kwargs), self._returns()
+            ours, returns = dict(self.replay_buffer_kwargs), self._n_step_settings()
             theirs = {
                 name: ours.pop(name) for name in ["handle_timeout_termination"] if name in ours
             }
@@ -67,7 +67,6 @@ class OwnsBuffer(OffPolicyAlgorithm):
                 plain.replay_buffer_class = buffers.DictReplayBuffer
             elif returns["n_steps"] > 1:
                 plain.replay_buffer_class, theirs = buffers.NStepReplayBuffer, theirs | returns
-                plain.n_steps = 1  # beside a class, SB3 warns that it is ignored
             plain.replay_buffer_kwargs = theirs
             vars(plain)[_SAVED_OPTIONS] = pickle.dumps(ours)
         super(OwnsBuffer, plain).save(path, exclude, include)
@@ -82,14 +81,14 @@ class OwnsBuffer(OffPolicyAlgorithm):
             return f"{type(self._vec_normalize_env).__name__} normalises in its own way"
         return None
 
-    def _returns(self) -> dict[str, Any]:
+    def _n_step_settings(self) -> dict[str, Any]:
         own = {"n_steps": self.n_steps, "gamma": self.gamma}
         if self.replay_buffer_class is buffers.NStepReplayBuffer:
             own = {"n_steps": 3, "gamma": 0.99}  # that class's defaults
         return {name: self.replay_buffer_kwargs.get(name, value) for name, value in own.items()}
 
-    def _make_buffer(self) -> ArenaReplayBuffer:
-        options = dict(self.replay_buffer_kwargs) | self._returns()
+    def _make_arena_buffer(self) -> ArenaReplayBuffer:
+        options = dict(self.replay_buffer_kwargs) | self._n_step_settings()
         sampler = options.pop("sampler", None)
         read = {} if "frame_stack" in options else _stacks.stack_of(self.env)
         # A seed from torch's generator would give the networks other first weights than SB3's.

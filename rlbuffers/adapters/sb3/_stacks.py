@@ -76,7 +76,7 @@ def slides(field: Field, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
 def with_exact_frames(field: Field, obs: np.ndarray, next_obs: np.ndarray, ended: Any) -> Any:
     """Under `VecNormalize`, SB3 normalises a final observation and then undoes that, with rounding
     and clipping. Its older frames are known exactly from `obs`."""
-    if field.stack == 1 or not field.dtype.is_floating_point or obs.shape != next_obs.shape:
+    if field.stack == 1 or obs.shape != next_obs.shape:
         return next_obs
     next_obs = next_obs.copy()
     old, new, frame = *_frames_first(field, obs, next_obs), _frame(field)

@@ -1,5 +1,6 @@
 """`Learner`: draws a batch, updates the agent, and updates the priorities, as one graph."""
 
+import copy
 from collections import Counter
 from typing import Any
 
@@ -68,7 +69,7 @@ class Learner:
 
     def _learn(self, batch: Batch) -> Tensor | None:
         """Returns `td_error`."""
-        outputs = self._agent.update(batch)
+        outputs = self._agent.update(copy.copy(batch))  # it may assign to its batch
         if not isinstance(outputs, dict) or not all(
             isinstance(v, Tensor) for v in outputs.values()
         ):
