@@ -25,6 +25,13 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(autouse=True)
+def torchs_defaults(monkeypatch):
+    """Importing TorchRL, and seeding an SB3 model on a GPU, change these for the whole process."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     """Tests leave the user's plan cache and Minari datasets alone."""

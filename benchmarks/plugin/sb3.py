@@ -53,9 +53,11 @@ def _go_on(model: Any, steps: int) -> int:
 
 
 def sac_learning(seed: int = 0) -> Iterator[dict[str, Any]]:
-    """Our SAC at SB3's defaults, until ten episodes without noise average 5,000."""
+    """Our SAC, set like `halfcheetah_sac`, until ten episodes without noise average 5,000."""
     torch.set_num_threads(1)
-    model = sb3.SAC("MlpPolicy", "HalfCheetah-v5", seed=seed)
+    torch.set_float32_matmul_precision("high")
+    options = {"learning_rate": 7e-4, "learning_starts": 5000, "gradient_steps": -1}
+    model = sb3.SAC("MlpPolicy", make_vec_env("HalfCheetah-v5", 4), seed=seed, **options)
     envs, score = make_vec_env("HalfCheetah-v5", 10, seed=seed + 1), 0.0
     while score < _SAC_GOAL and model.num_timesteps < _SAC_STEPS:
         model.learn(_SAC_STRETCH, reset_num_timesteps=False)
