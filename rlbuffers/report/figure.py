@@ -1,0 +1,73 @@
+"""Draws learning curves."""
+
+import textwrap
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
+
+from rlbuffers.report.curves import Band
+from rlbuffers.report.groups import as_text
+from rlbuffers.report.summary import Summary
+
+_COLORS, _LINE_STYLES = 10, ("-", "--", ":", "-.")
+
+
+def draw_band(axes: Axes, band: Band, index: int = 0) -> Line2D:
+    """The IQM as a line, and its interval as a shade, in the style of group number `index`."""
+    color, style = f"C{index % _COLORS}", _LINE_STYLES[index // _COLORS % len(_LINE_STYLES)]
+    marker = "o" if len(band.x) == 1 else ""
+    (line,) = axes.plot(band.x, band.y.iqm, color=color, linestyle=style, marker=marker)
+    if band.y.low is not None and band.y.high is not None:
+        axes.fill_between(band.x, band.y.low, band.y.high, color=color, alpha=0.2, linewidth=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if band.x[-1] >= 1000 else "{x:g}")
+    return line
+
+
+def curves_figure(summaries: Sequence[Summary]) -> Figure:
+    """A row for each environment, since returns of different ones share no scale."""
+    by_env = dict[str, list[Summary]]()
+    for summary in summaries:
+        by_env.setdefault(as_text(summary.group.runs[0].config["env"].get("id")), []).append(
+            summary
+        )
+    legend_lines = [sum(_label(s).count("\n") + 1 for s in row) for row in by_env.values()]
+    heights = [3.4 + 0.2 * lines for lines in legend_lines]
+    figure = Figure((9, sum(heights)), dpi=130, layout="constrained")
+    rows = figure.subfigures(len(by_env), squeeze=False, height_ratios=heights)[:, 0]
+
+    for row, (env_id, members) in zip(rows, by_env.items(), strict=True):
+        by_steps, by_seconds = row.subplots(1, 2, sharey=True)
+        by_steps.set(xlabel="environment steps", ylabel="training return")
+        by_seconds.set(xlabel="seconds of training")
+        handles = []
+        for index, summary in enumerate(members):
+            handle = Line2D([], [], linestyle="")
+            for axes, band in ((by_steps, summary.by_steps), (by_seconds, summary.by_seconds)):
+                if band is not None:
+                    handle = draw_band(axes, band, index)
+            handles.append(handle)
+        for axes in (by_steps, by_seconds):
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.set_xlim(left=0)
+            axes.grid(alpha=0.3)
+
+        title = f"{env_id}: interquartile mean over seeds, with 95% bootstrap intervals"
+        row.suptitle(title, size=11, parse_math=False)
+        # Given to `legend`, a label would be read as TeX between two $, and hidden after a _.
+        legend = row.legend(handles, [""] * len(handles), loc="outside lower center", frameon=False)
+        for text, summary in zip(legend.get_texts(), members, strict=True):
+            text.set(text=_label(summary), parse_math=False, size=9)
+    return figure
+
+
+def _label(summary: Summary) -> str:
+    if summary.by_steps is None and summary.by_seconds is None:
+        about = "no curve"
+    else:
+        about = (
+            "1 seed, no interval" if summary.curve_count == 1 else f"{summary.curve_count} seeds"
+        )
+    return textwrap.fill(f"{summary.group.label} ({about})", 100, break_on_hyphens=False)
