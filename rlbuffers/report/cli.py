@@ -76,6 +76,8 @@ def _report(groups: list[Group], out: Path) -> None:
             print(f"Note: {note}")
     if any(1 < len(group.runs) < 10 for group in groups):
         print("Note: with fewer than 10 seeds, bootstrap intervals tend to be too narrow.")
+    if not groups[0].is_label_complete:
+        print("Note: the groups differ in more settings than their labels name. See summary.csv.")
     write_csv(summaries, out / "summary.csv")
     curves_figure(summaries).savefig(out / "curves.png")
     print(f"Wrote {out / 'summary.csv'} and {out / 'curves.png'}.")

@@ -53,6 +53,9 @@ def curves_figure(summaries: Sequence[Summary]) -> Figure:
             axes.spines[["top", "right"]].set_visible(False)
             axes.set_xlim(left=0)
             axes.grid(alpha=0.3)
+            if not axes.lines:
+                axes.set_axis_off()
+                axes.text(0.5, 0.5, "no curve", ha="center", transform=axes.transAxes)
 
         title = f"{env_id}: interquartile mean over seeds, with 95% bootstrap intervals"
         row.suptitle(title, size=11, parse_math=False)

@@ -15,6 +15,8 @@ _IGNORED = {
     *("eval.video", "eval.num_envs", "eval.final_episodes"),
     *("trainer.logger", "trainer.enable_progress_bar", "trainer.enable_model_summary"),
     *("trainer.enable_checkpointing", "trainer.profiler", "trainer.detect_anomaly"),
+    # These act only through the settings that refer to them.
+    *("agent_defaults", "env.total_steps"),
 }
 # These matter only where an evaluation can end the run.
 _PERIODIC_EVALUATION = {"eval.every", "eval.episodes"}
@@ -24,7 +26,7 @@ _SAME_AS_ABSENT = {
     "eval.env.kwargs": None,
     "eval.env.wrappers": None,
     "env.life_loss": False,
-    "env.action_repeat": 1,
+    "env.action_repeat": None,
     "network.normalize": False,
 }
 _MOST_SETTINGS_IN_A_LABEL = 3
@@ -34,6 +36,7 @@ _MOST_SETTINGS_IN_A_LABEL = 3
 class Group:
     label: str
     settings: dict[str, Any]  # all that differ between the groups
+    is_label_complete: bool  # whether it names all of those
     runs: list[Run]  # one for each seed
 
 
@@ -49,10 +52,15 @@ def group_runs(runs: list[Run]) -> tuple[list[Group], list[tuple[Run, Run]]]:
     settings = [_settings(group[0]) for group in members]
     keys = _differing(settings)
     choices = [_choices(group) for group in members]
-    labels = _labels(settings, choices) if keys else ["all runs"] * len(members)
+    named = keys if len(keys) <= _MOST_SETTINGS_IN_A_LABEL else _telling_keys(settings, choices)
     groups = [
-        Group(label, {key: own.get(key, _SAME_AS_ABSENT.get(key)) for key in keys}, group)
-        for label, own, group in zip(labels, settings, members, strict=True)
+        Group(
+            label=" ".join(_override(chosen | own, key) for key in named) or "all runs",
+            settings={key: own.get(key, _SAME_AS_ABSENT.get(key)) for key in keys},
+            is_label_complete=set(keys) <= set(named),
+            runs=group,
+        )
+        for own, chosen, group in zip(settings, choices, members, strict=True)
     ]
     return groups, repeats
 
@@ -114,21 +122,21 @@ def _differing(rows: list[dict[str, Any]]) -> list[str]:
     return [key for key in keys if _kinds(rows, [key]) > 1]
 
 
-def _labels(settings: list[dict[str, Any]], choices: list[dict[str, Any]]) -> list[str]:
-    rows, keys = settings, _differing(settings)
-    if len(keys) > _MOST_SETTINGS_IN_A_LABEL:
-        # Two agents differ in dozens of settings, which `agent=sac` says in a word.
-        rows = [chosen | own for chosen, own in zip(choices, settings, strict=True)]
-        shared = [key for key in _differing(choices) if all(key in row for row in choices)]
-        candidates = [*sorted(shared, key=lambda key: (key != "experiment", key)), *keys]
-        keys = []
-        for key in candidates:
-            if _kinds(rows, [*keys, key]) > _kinds(rows, keys):
-                keys.append(key)
+def _telling_keys(settings: list[dict[str, Any]], choices: list[dict[str, Any]]) -> list[str]:
+    """Just enough keys to tell the groups apart.
 
-    def shown(row: dict[str, Any], key: str) -> str:
-        if key not in row and key not in _SAME_AS_ABSENT:
-            return f"~{as_text(key)}"  # Hydra's way to say that a key is absent
-        return f"{as_text(key)}={as_text(row.get(key, _SAME_AS_ABSENT.get(key)))}"
+    Choices come first: two agents differ in dozens of settings, which `agent=sac` says in a word.
+    """
+    rows = [chosen | own for chosen, own in zip(choices, settings, strict=True)]
+    shared = [key for key in _differing(choices) if all(key in row for row in choices)]
+    keys = list[str]()
+    for key in sorted(shared, key=lambda key: (key != "experiment", key)) + _differing(settings):
+        if _kinds(rows, [*keys, key]) > _kinds(rows, keys):
+            keys.append(key)
+    return keys
 
-    return [" ".join(shown(row, key) for key in keys) for row in rows]
+
+def _override(settings: dict[str, Any], key: str) -> str:
+    if key not in settings and key not in _SAME_AS_ABSENT:
+        return f"~{as_text(key)}"  # Hydra's way to say that a key is absent
+    return f"{as_text(key)}={as_text(settings.get(key, _SAME_AS_ABSENT.get(key)))}"

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +53,8 @@ def find_runs(roots: Iterable[Path]) -> list[Path]:
                 found.append(folder)
                 folders[:] = set(folders) - _PARTS_OF_A_RUN
             folders.sort()
-    return sorted(found)
+    # Hydra numbers the jobs of a sweep, and job 10 comes after job 9.
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
 
 
 def read_run(folder: Path) -> Run:

@@ -22,7 +22,7 @@ def format_table(summaries: list[Summary]) -> str:
 
 
 def write_csv(summaries: list[Summary], path: Path) -> None:
-    rows = [[*_COLUMNS, "seeds", *summaries[0].group.settings]]
+    rows: list[list[Any]] = [[*_COLUMNS, "seeds", *summaries[0].group.settings]]
     for summary in summaries:
         seeds = [run.seed for run in summary.group.runs]
         rows.append([*_row(summary), seeds, *summary.group.settings.values()])
