@@ -17,11 +17,11 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from benchmarks import sb3_agents
 from benchmarks.harness.processes import isolated
 from benchmarks.harness.timing import Figure
+from rlbuffers.report.curves import Curve, binned
 from rlbuffers.training import train
 
 _QUIET = ["trainer.enable_progress_bar=false"]
 _NO_EVALUATIONS = ["eval.every=null", "eval.final_episodes=1", "eval.max_episode_steps=1000"]
-_POINTS = 20  # of a learning curve
 
 # Each line adds its overrides to those above it.
 _ABLATION = {
@@ -76,9 +76,7 @@ def learning(experiment: str, seeds: Sequence[int]) -> Iterator[dict[str, Any]]:
     for seed in seeds:
         result, charts = isolated(_run, [f"experiment={experiment}", f"seed={seed}"])
         steps, returns = np.array(charts["charts/episodic_return"]).T
-        width = result["env_steps"] / _POINTS
-        part = (steps - 1) // width
-        curve = [((i + 1) * width, returns[part == i].mean()) for i in np.unique(part)]
+        curve = np.column_stack(binned(Curve(steps, returns), result["env_steps"])).tolist()
         last_quarter = returns[steps > 0.75 * result["env_steps"]].mean()
         extra = {"curve": curve, "last_quarter": last_quarter}
         yield {"kind": "learning", "name": experiment, "seed": seed, **result, **extra}

@@ -3,16 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.harness.targets import TIMES, Record, fastest_peer
+from rlbuffers.report.curves import Curve, aggregate
+from rlbuffers.report.figure import draw_band
 
 _PANELS = {
     "pinned": "From pinned memory to the GPU",
     "device": "Within the GPU",
     "cpu": "On the CPU",
 }
-_COLOURS = ("#56b4e9", "#0b4f8a", "#e69f00")
+_COLOURS = ("#56b4e9", "#0b4f8a")
 
 
 def draw(records: list[Record], folder: Path) -> None:
@@ -63,12 +66,9 @@ def _gains(axes: Any, kind: str, records: list[Record]) -> None:
 
 
 def _curves(axes: Any, name: str, runs: list[Record]) -> None:
-    for run, colour in zip(runs, _COLOURS, strict=False):
-        steps, returns = zip(*run["curve"], strict=True)
-        axes.plot(
-            [step / 1000 for step in steps], returns, color=colour, label=f"seed {run['seed']}"
-        )
-    axes.set_title(name, size=9)
-    axes.set_xlabel("thousands of steps", size=8)
+    if band := aggregate([Curve(*np.array(run["curve"]).T) for run in runs]):
+        draw_band(axes, band)
+    about = "1 seed" if len(runs) == 1 else f"IQM of {len(runs)} seeds, 95% interval"
+    axes.set_title(f"{name}\n{about}", size=9)
+    axes.set_xlabel("environment steps", size=8)
     axes.set_ylabel("training return", size=8)
-    axes.legend(frameon=False, fontsize=8)
