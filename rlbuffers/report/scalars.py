@@ -85,7 +85,10 @@ def _csv_points(folder: Path) -> list[_Point] | None:
     for number in sorted(files):
         if later := list(_csv_file_points(files[number])):
             first_step = min(point.step for point in later)
-            points = [point for point in points if point.step < first_step] + later
+            # The process began at a checkpoint, and speed is charted wherever one is saved.
+            saves = [p.step for p in points if p.tag == _SPEED and p.step < first_step]
+            checkpoint_step = max(saves, default=0)
+            points = [point for point in points if point.step <= checkpoint_step] + later
     return points if files else None
 
 

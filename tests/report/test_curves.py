@@ -12,7 +12,7 @@ from rlbuffers.report.summary import summarize
 from tests.report.conftest import RETURN, SPEED, write_events, write_run
 
 # A process saves at step 40, and is killed after step 70. The next one takes another course.
-KILLED = [(RETURN, 20, 1), (SPEED, 40, 10), (RETURN, 52, 99), (SPEED, 60, 1), (RETURN, 70, 99)]
+KILLED = [(RETURN, 20, 1), (SPEED, 40, 10), (RETURN, 44, 99), (SPEED, 60, 1), (RETURN, 70, 99)]
 RESUMED = [(RETURN, 50, 3), (SPEED, 80, 20)]
 
 
