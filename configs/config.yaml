@@ -11,12 +11,12 @@ defaults:
 
 # Steps are environment steps, over all environments and ranks.
 seed: 0
-total_steps: 80_000
+total_steps: ${oc.select:env.total_steps,80_000}
 stop_at_return: null
 learning_starts: 1_000
 random_steps: ${learning_starts}
-batch_size: 64
-replay_ratio: 0.25
+batch_size: ${oc.select:agent_defaults.batch_size,64}
+replay_ratio: ${oc.select:agent_defaults.replay_ratio,0.25}
 final_beta: 1.0
 prefill: null
 
@@ -24,6 +24,7 @@ capture: true
 overlap: true
 threads: 1
 matmul_precision: null
+logger: tensorboard
 log_every: 1_000
 rank_timeout: 120
 
@@ -36,6 +37,10 @@ eval:
   final_episodes: null
   num_envs: 10
   max_episode_steps: 30_000
+  epsilon: 0.0
+  env:
+    kwargs: {}
+    wrappers: null
   video: null
 
 checkpoint:
@@ -45,9 +50,9 @@ checkpoint:
 
 hydra:
   run:
-    dir: runs/${hydra.runtime.choices.experiment}/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: runs/${rlbuffers.run_name:${hydra.runtime.choices},${env.id},${hydra.overrides.task}}/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
-    dir: runs/${hydra.runtime.choices.experiment}/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: runs/${rlbuffers.run_name:${hydra.runtime.choices},${env.id},${hydra.overrides.task}}/${now:%Y-%m-%d_%H-%M-%S_%f}
     subdir: ${hydra.job.num}
   help:
     app_name: rlbuffers

@@ -27,9 +27,14 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def torchs_defaults(monkeypatch):
-    """Importing TorchRL, and seeding an SB3 model on a GPU, change these for the whole process."""
-    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    """Seeding an SB3 model on a GPU changes this for the whole process."""
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+
+
+@pytest.fixture
+def validating(monkeypatch):
+    """torch's default, which importing TorchRL turns off."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,3 +1,7 @@
+defaults:
+  - /agent_defaults@_global_.agent_defaults: actor_critic
+  - _self_
+
 _target_: rlbuffers.agents.SAC
 learning_rate: 3.0e-4
 tau: 0.005

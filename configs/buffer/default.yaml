@@ -6,8 +6,8 @@ defaults:
 _target_: rlbuffers.ReplayBuffer.for_env
 _convert_: all
 capacity: 100_000
-n_step: 5
-gamma: 0.99
+n_step: ${oc.select:agent_defaults.n_step,5}
+gamma: ${oc.select:agent_defaults.gamma,0.99}
 storage: auto
 store: null
 frame_stack: ${oc.select:env.frame_stack,1}

@@ -2,7 +2,7 @@
 defaults:
   - pong_dqn
 
-total_steps: 1_000_000
+total_steps: ${oc.select:env.total_steps,1_000_000}
 log_every: 8_000
 env:
   id: ALE/Breakout-v5

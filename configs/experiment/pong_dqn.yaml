@@ -3,7 +3,7 @@ defaults:
   - override /env: atari
   - override /network: nature_cnn
 
-total_steps: 384_000
+total_steps: ${oc.select:env.total_steps,384_000}
 learning_starts: 10_000
 batch_size: 256
 replay_ratio: 0.125

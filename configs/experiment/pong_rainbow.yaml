@@ -4,7 +4,7 @@ defaults:
   - override /buffer/sampler: prioritized
   - _self_
 
-total_steps: 800_000
+total_steps: ${oc.select:env.total_steps,800_000}
 eval:
   every: 200_000
 agent:

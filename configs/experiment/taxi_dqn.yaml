@@ -4,7 +4,7 @@ batch_size: 256
 replay_ratio: 0.125
 log_every: 4_000
 env:
-  id: Taxi-v4
+  id: Taxi # v3 or v4, whichever this Gymnasium has
   num_envs: 8
 network:
   hidden: []

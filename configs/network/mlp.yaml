@@ -10,4 +10,5 @@ hidden: [128, 128]
 convolutions: []
 embedding_size: 32
 id_grids: false
+normalize: false
 precision: float32

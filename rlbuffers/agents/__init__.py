@@ -3,8 +3,9 @@
 from rlbuffers.agents.agent import Agent
 from rlbuffers.agents.dqn import DQN
 from rlbuffers.agents.encoder import Encoder
+from rlbuffers.agents.normalization import Normalizer
 from rlbuffers.agents.recurrent_dqn import RecurrentDQN
 from rlbuffers.agents.sac import SAC
 from rlbuffers.agents.td3 import TD3
 
-__all__ = ["DQN", "SAC", "TD3", "Agent", "Encoder", "RecurrentDQN"]
+__all__ = ["DQN", "SAC", "TD3", "Agent", "Encoder", "Normalizer", "RecurrentDQN"]

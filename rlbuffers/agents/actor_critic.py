@@ -22,9 +22,9 @@ class ActorCritic(Agent):
     each dimension of the action: 1 for a deterministic policy, 2 for a mean and a log std.
     """
 
-    capturable = True
     centre: Tensor
     radius: Tensor
+    bounds: Tensor
 
     def __init__(
         self,
@@ -50,6 +50,10 @@ class ActorCritic(Agent):
         low, high = (torch.tensor(bound).float() for bound in (action_space.low, action_space.high))
         self.register_buffer("centre", (high + low) / 2)
         self.register_buffer("radius", (high - low) / 2)
+        # Rounding may move a float64 bound outwards, and an action past a float32 one.
+        low = low.where(low.double() >= torch.tensor(action_space.low), low.nextafter(high))
+        high = high.where(high.double() <= torch.tensor(action_space.high), high.nextafter(low))
+        self.register_buffer("bounds", torch.stack([low, high]), persistent=False)
 
         critic_input = spaces.Tuple([observation_space, spaces.Box(-1, 1, (self.action_size,))])
         self.actor = _with_head(network(observation_space), outputs * self.action_size)
@@ -57,8 +61,15 @@ class ActorCritic(Agent):
         self.target_critics = make_target(self.critics)
         self.critic_optimizer = adam(self.critics.parameters(), learning_rate)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "bounds"):  # pickled by release 0.1.0
+            bounds = torch.stack([self.centre - self.radius, self.centre + self.radius])
+            self.register_buffer("bounds", bounds, persistent=False)
+
     def _unscale_action(self, action: Tensor) -> Tensor:
-        return torch.addcmul(self.centre, action.view(-1, *self.action_shape), self.radius)
+        action = torch.addcmul(self.centre, action.view(-1, *self.action_shape), self.radius)
+        return action.clamp(*self.bounds)
 
     def _scale_action(self, action: Tensor) -> Tensor:
         return ((action - self.centre) / self.radius.clamp(min=1e-30)).reshape(len(action), -1)

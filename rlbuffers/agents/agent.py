@@ -18,11 +18,18 @@ class Agent(nn.Module):
 
     # True promises that `act` and `update` can be recorded once as CUDA graphs and replayed: they
     # never wait for the GPU, and all that changes between calls lives in tensors, changed in place.
+    # A subclass that defines either must promise it again.
     capturable: bool = False
 
     # If set, `update` gets sequences of this many steps, [B, T, ...], and not transitions. Their
     # field `state` is what `act` was given at each step.
     sequence_length: int | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        nearest = next(c for c in cls.__mro__ if {"act", "update", "capturable"} & vars(c).keys())
+        if "capturable" not in vars(nearest):
+            cls.capturable = False
 
     def initial_state(self, num_envs: int) -> Any:
         """The recurrent state before any step, a tensor [N, ...] or a nest of them; else None."""

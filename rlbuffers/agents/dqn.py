@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbuffers.agents.encoder import Encoder, Network
-from rlbuffers.agents.layers import QHead, make_noisy
+from rlbuffers.agents.layers import QHead, acting, make_noisy
 from rlbuffers.agents.losses import categorical_loss, categorical_target, huber
 from rlbuffers.agents.q_learning import QLearner, gather_actions
 from rlbuffers.checks import whole_number
@@ -24,6 +24,7 @@ class DQN(QLearner):
     Other options are those of `QLearner`.
     """
 
+    capturable = True
     support: Tensor
 
     def __init__(
@@ -52,11 +53,8 @@ class DQN(QLearner):
         self._set_network(online)
 
     def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Tensor, None]:
-        if self.noisy:
-            self.online.train(explore)
-        q = self._q_values(self.online(obs))
-        if self.noisy:
-            self.online.train(self.training)
+        with acting(self.online, explore):
+            q = self._q_values(self.online(obs))
         return self._epsilon_greedy(q, explore), None
 
     def update(self, batch: Batch) -> dict[str, Tensor]:

@@ -12,8 +12,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rlbuffers.agents.normalization import Standardize
 from rlbuffers.checks import whole_number
-from rlbuffers.envs.spaces import fields_of
+from rlbuffers.envs.spaces import fields_of, leaves_of_space
 from rlbuffers.memory.nest import leaf_values
 from rlbuffers.ops import CudnnConv2d, SafeEmbedding
 
@@ -33,6 +34,7 @@ class Encoder(nn.Module):
     convolutions: [channels, kernel size, stride] for each layer, each followed by ReLU.
     embedding_size: the width of a table; its rows come from the space.
     id_grids: reads an integer image [H, W, C] as ids, and embeds each channel.
+    normalize: standardises each Box that holds neither bytes nor ids, once a `Normalizer` observes.
     precision: "bfloat16" computes in that type on a GPU that has it. The weights stay float32.
     conv, embedding: the layer classes.
     """
@@ -45,6 +47,7 @@ class Encoder(nn.Module):
         convolutions: Sequence[Sequence[int]] = (),
         embedding_size: int = 32,
         id_grids: bool = False,
+        normalize: bool = False,
         precision: Literal["float32", "bfloat16"] = "float32",
         conv: Layer = CudnnConv2d,
         embedding: Layer = SafeEmbedding,
@@ -56,7 +59,7 @@ class Encoder(nn.Module):
         width = whole_number(embedding_size, "embedding_size", 1)
         self.parts = nn.ModuleList()
         features, images = 0, 0
-        for name, leaf in _leaves(space, "obs"):
+        for name, leaf in leaves_of_space(space, "obs"):
             shape, layers = leaf.shape or (), list[nn.Module]()
             grid = id_grids and len(shape) == 3 and np.issubdtype(leaf.dtype, np.integer)
             if grid or isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
@@ -65,8 +68,11 @@ class Encoder(nn.Module):
                 shape = ids.shape
             is_bytes = not layers and leaf.dtype == np.uint8 and np.max(leaf.high) == 255
             scale = 1 / 255 if is_bytes else 1.0
+            embedded = bool(layers)
+            if normalize and isinstance(leaf, spaces.Box) and not (embedded or is_bytes):
+                layers.append(Standardize(leaf))
             if convolutions and len(shape) in (3, 4):
-                image = _Image(shape, name, convolutions, conv, scale, embedded=bool(layers))
+                image = _Image(shape, name, convolutions, conv, scale, embedded)
                 layers.append(image)
                 shape, images = image.shape, images + 1
             else:
@@ -114,13 +120,6 @@ def _note_float32(architecture: str) -> None:
 def _bfloat16() -> torch.autocast:
     # A cached cast would outlive an optimiser's step, and cannot be captured.
     return torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
-
-
-def _leaves(space: spaces.Space, name: str) -> list[tuple[str, Any]]:
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return [(name, space)]
-    parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-    return [leaf for key, part in parts for leaf in _leaves(part, f"{name}.{key}")]
 
 
 class _Flat(nn.Module):

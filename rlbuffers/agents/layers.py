@@ -1,6 +1,8 @@
 """Small layers that the networks are built from."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -59,6 +61,29 @@ class NoisyLinear(nn.Module):
         noise = noise.abs().sqrt_().copysign_(noise)  # sign(x) * sqrt(|x|)
         eps_in, eps_out = noise.split([input.shape[-1], output.shape[-1]], -1)
         return torch.addcmul(output, self.spread(input * eps_in), eps_out)
+
+
+@contextlib.contextmanager
+def in_modes(modes: dict[nn.Module, bool]) -> Iterator[None]:
+    """Sets the `training` flag of each of these modules for a while."""
+    changed = [module for module, training in modes.items() if module.training != training]
+    for module in changed:
+        module.training = modes[module]
+    try:
+        yield
+    finally:
+        for module in changed:
+            module.training = not modes[module]
+
+
+def acting(network: nn.Module, explore: bool) -> contextlib.AbstractContextManager[None]:
+    """Eval mode, but for the noise that explores."""
+    return in_modes({m: explore and isinstance(m, NoisyLinear) for m in network.modules()})
+
+
+def running_norms(model: nn.Module) -> list[nn.Module]:
+    """Batch norm and its like, which in training mode take their statistics from the input."""
+    return [m for m in model.modules() if getattr(m, "track_running_stats", False)]
 
 
 def make_noisy(module: nn.Module) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rlbuffers.agents.layers import running_norms
 from rlbuffers.checks import real_number
 from rlbuffers.ops.torch_internals import foreach_lerp
 
@@ -31,14 +32,28 @@ def gradient_step(optimizer: Optimizer, loss: Tensor, max_grad_norm: float | Non
 
 
 def make_target(module: M) -> M:
-    return copy.deepcopy(module).requires_grad_(False)
+    """A copy that learns nothing itself, not even the statistics of its batch norms."""
+    target = copy.deepcopy(module).requires_grad_(False)
+    for norm in running_norms(target):
+        norm.eval()
+    return target
 
 
 @torch.no_grad()
 def polyak_update(target: nn.Module, online: nn.Module, tau: float | Tensor) -> None:
-    """target = (1 - tau) * target + tau * online, for each parameter. So 1 copies, and 0 skips."""
+    """target = (1 - tau) * target + tau * online, for each parameter. So 1 copies, and 0 skips.
+
+    Buffers, such as the statistics of batch norm, are copied: not all can be averaged.
+    """
     target_weights: list[Tensor] = list(target.parameters())
     online_weights: list[Tensor] = list(online.parameters())
+    for target_buffer, buffer in zip(target.buffers(), online.buffers(), strict=True):
+        if buffer is target_buffer:
+            continue
+        if isinstance(tau, Tensor):
+            target_buffer.copy_(buffer.where(tau > 0, target_buffer))
+        elif tau > 0:
+            target_buffer.copy_(buffer)
     if isinstance(tau, Tensor):
         for target_weight, online_weight in zip(target_weights, online_weights, strict=True):
             target_weight.lerp_(online_weight, tau)

@@ -17,7 +17,6 @@ class QLearner(Agent):
     environment steps. With `decay_steps`, so does the learning rate, to a fiftieth. The target
     network is copied every `target_period` updates."""
 
-    capturable = True
     epsilon: Tensor
     rate: Tensor  # the decayed learning rate; checkpoints hold it under this name
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbuffers.agents.encoder import Encoder, Network
-from rlbuffers.agents.layers import QHead
+from rlbuffers.agents.layers import QHead, acting
 from rlbuffers.agents.losses import huber, sequence_priority, sequence_targets
 from rlbuffers.agents.q_learning import QLearner, gather_actions
 from rlbuffers.checks import whole_number
@@ -23,6 +23,8 @@ class RecurrentDQN(QLearner):
     sequence that starts an episode has an exact state, so it is learned from at once.
     Other options are those of `QLearner`.
     """
+
+    capturable = True
 
     def __init__(
         self,
@@ -52,7 +54,8 @@ class RecurrentDQN(QLearner):
         self, obs: Any, state: Tensor, is_first: Tensor, explore: bool
     ) -> tuple[Tensor, Tensor]:
         sequence = pytree.tree_map(lambda leaf: leaf[:, None], obs)
-        values, state = self.online(sequence, state * ~is_first[:, None])
+        with acting(self.online, explore):
+            values, state = self.online(sequence, state * ~is_first[:, None])
         return self._epsilon_greedy(values[:, 0, :, 0], explore), state
 
     def update(self, batch: Batch) -> dict[str, Tensor]:

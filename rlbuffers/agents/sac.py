@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlbuffers.agents.actor_critic import ActorCritic, q_values
 from rlbuffers.agents.encoder import Encoder, Network
+from rlbuffers.agents.layers import acting
 from rlbuffers.agents.learning import adam, gradient_step, polyak_update
 from rlbuffers.agents.losses import squashed_gaussian
 from rlbuffers.checks import real_number
@@ -21,6 +22,8 @@ _LOG_STD_MIN, _LOG_STD_MAX = -20, 2
 
 class SAC(ActorCritic):
     """`target_entropy` is by default minus the number of action dimensions."""
+
+    capturable = True
 
     def __init__(
         self,
@@ -47,7 +50,8 @@ class SAC(ActorCritic):
         self.actor_optimizer = adam([*self.actor.parameters(), self.log_temperature], learning_rate)
 
     def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Tensor, None]:
-        mean, log_std = self._gaussian(obs)
+        with acting(self.actor, explore):
+            mean, log_std = self._gaussian(obs)
         u = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean)) if explore else mean
         return self._unscale_action(u.tanh()), None
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlbuffers.agents.actor_critic import ActorCritic, q_values
 from rlbuffers.agents.encoder import Encoder, Network
+from rlbuffers.agents.layers import acting
 from rlbuffers.agents.learning import Every, adam, gradient_step, make_target, polyak_update
 from rlbuffers.agents.losses import huber
 from rlbuffers.checks import real_number, whole_number
@@ -18,6 +19,8 @@ from rlbuffers.replay.batch import Batch
 class TD3(ActorCritic):
     """The actor and the targets move at every `policy_delay`-th update. Noises are standard
     deviations, on actions that run from -1 to 1."""
+
+    capturable = True
 
     def __init__(
         self,
@@ -48,7 +51,8 @@ class TD3(ActorCritic):
         self.actor_optimizer = adam(self.actor.parameters(), learning_rate)
 
     def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Tensor, None]:
-        action = self.actor(obs).float().tanh()
+        with acting(self.actor, explore):
+            action = self.actor(obs).float().tanh()
         if explore:
             action = action.add(torch.randn_like(action), alpha=self.exploration_noise).clamp(-1, 1)
         return self._unscale_action(action), None

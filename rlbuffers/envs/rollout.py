@@ -17,10 +17,17 @@ class Episode(NamedTuple):
 
 
 class Rollout:
-    """`obs` and `is_first` are what to act on next. Returns are of unclipped rewards."""
+    """`obs` and `is_first` are what to act on next. Returns are of unclipped rewards.
 
-    def __init__(self, envs: gym.vector.VectorEnv, *, clip_rewards: bool = False) -> None:
-        self.envs, self._clip_rewards = envs, clip_rewards
+    With `life_loss`, a step that lowers `info["lives"]` is stored as terminated, while the episode
+    and its return go on.
+    """
+
+    def __init__(
+        self, envs: gym.vector.VectorEnv, *, clip_rewards: bool = False, life_loss: bool = False
+    ) -> None:
+        self.envs, self._clip_rewards, self._life_loss = envs, clip_rewards, life_loss
+        self._lost_life: list[int] = []  # the environments, in the latest step
         self._mode = autoreset_of(envs)
         # An environment may write its next observation over the last. ALE's makes a new array.
         self._may_overwrite = type(envs).__module__ != "ale_py.vector_env"
@@ -28,8 +35,9 @@ class Rollout:
         self._info: Any = None
 
     def reset(self, seed: int | None) -> None:
-        self.obs, _ = self.envs.reset(seed=seed)
+        self.obs, info = self.envs.reset(seed=seed)
         count = self.envs.num_envs
+        self._lives: Any = np.array(info.get("lives", np.zeros(count))) if self._life_loss else None
         self.is_first, self._ended = np.ones(count, bool), np.zeros(count, bool)
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
 
@@ -49,6 +57,8 @@ class Rollout:
             self._lengths -= self.is_first
         else:
             self.is_first = ended
+        if self._life_loss:
+            self._end_lost_lives(ended)
         if not ended.any():
             return []
         envs = ended.nonzero()[0].tolist()
@@ -56,7 +66,7 @@ class Rollout:
         self._returns[ended] = self._lengths[ended] = 0
         if self._mode is None:
             final_obs = _copy_obs(self.obs)  # the reset may overwrite it
-            self._last_step = (obs, action, stored_reward, final_obs, terminated, truncated)
+            self._last_step = (*self._last_step[:3], final_obs, *self._last_step[4:])
             self.obs, _ = self.envs.reset(options={"reset_mask": ended})
         return episodes
 
@@ -66,9 +76,42 @@ class Rollout:
         if buffer.num_envs is None:
             step = pytree.tree_map(lambda part: part[0], step)
         buffer.add(*step, info=self._info, **extras)
+        if self._lost_life and self._mode == "next_step":  # no step that only resets will follow
+            buffer.end_episodes(self._lost_life)
 
-    def unfinished(self, env: int) -> Episode:
-        return Episode(env, float(self._returns[env]), int(self._lengths[env]))
+    def reaching(self, length: int) -> list[Episode]:
+        """The open episodes that the latest step has made this long."""
+        envs = (self._lengths == length).nonzero()[0].tolist()
+        return [Episode(env, float(self._returns[env]), length) for env in envs]
+
+    def last_observations(self) -> list[tuple[Any, Any]]:
+        """What the latest step led to: a batch with None, and each final one with its number."""
+        finals: Any = self._info.get("final_obs") if self._mode == "same_step" else None
+        listed = getattr(finals, "dtype", None) == np.dtype(object)
+        pairs = [(env, obs) for env, obs in enumerate(finals) if obs is not None] if listed else []
+        return [(None, self._last_step[3]), *pairs]
+
+    def _end_lost_lives(self, ended: np.ndarray) -> None:
+        lives = np.array(self._info["lives"]) if "lives" in self._info else self._lives * 0
+        # Gymnasium's mask says which environments have told their lives in this step.
+        told = self._info.get("_lives", "lives" in self._info)
+        lost = told & (lives < self._lives) & ~ended & ~self.is_first
+        self._lives = np.where(told, lives, np.where(ended, 0, self._lives))
+        self._lost_life = lost.nonzero()[0].tolist()
+        if not self._lost_life:
+            return
+        *start, terminated, truncated = self._last_step
+        self._last_step, self.is_first = (
+            (*start, terminated | lost, truncated),
+            self.is_first | lost,
+        )
+        if self._mode == "same_step":
+            finals = self._info.get("final_obs")
+            self._info = {
+                "final_obs": [
+                    _entry(finals if end else self.obs, env) for env, end in enumerate(ended)
+                ]
+            }
 
 
 def seed_for(*numbers: int) -> int:
@@ -87,6 +130,10 @@ def episode_charts(episodes: list[Episode]) -> dict[str, float]:
         "charts/episodic_return": sum(e.total_reward for e in episodes) / len(episodes),
         "charts/episodic_length": sum(e.length for e in episodes) / len(episodes),
     }
+
+
+def _entry(batch: Any, env: int) -> Any:
+    return pytree.tree_map(lambda leaf: leaf[env], batch)
 
 
 def _copy_obs(obs: Any) -> Any:

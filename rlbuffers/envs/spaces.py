@@ -65,6 +65,13 @@ def fields_of(space: gym.Space, name: str, keep_float64: bool = False) -> Nest:
     )
 
 
+def leaves_of_space(space: spaces.Space, name: str) -> list[tuple[str, Any]]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [(name, space)]
+    parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    return [leaf for key, part in parts for leaf in leaves_of_space(part, f"{name}.{key}")]
+
+
 def autoreset_of(env: Any) -> str | None:
     if not isinstance(env, gym.vector.VectorEnv):
         while isinstance(env, gym.Wrapper):

@@ -111,7 +111,9 @@ class Trace(TorchDispatchMode):
         shared = set(map(storage_id, inputs))
         fresh = [i for i, tensor in enumerate(outputs) if storage_id(tensor) not in shared]
         self._numbers.update({storage_id(outputs[i]): next(self._new_numbers) for i in fresh})
-        only_views = outputs and not fresh and not schema_of(op).is_mutable
+        # Other libraries' schemas may hide a write, as those of torch's collectives do.
+        is_pure = op.namespace == "aten" and not schema_of(op).is_mutable
+        only_views = outputs and not fresh and is_pure
         if op is aten.lift_fresh.default:
             self._check_constant(result)
         elif not only_views:

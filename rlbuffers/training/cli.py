@@ -1,33 +1,33 @@
 """The command line: `python train.py`, installed as `rlbuffers-train`."""
 
-import contextlib
+import argparse
 import gc
 import json
+import math
 import os
-import re
 import sys
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from rlbuffers.ops import BadIndexError
-from rlbuffers.training.checkpoints import run_folder
-from rlbuffers.training.config import typed
+from rlbuffers.training.checkpoints import run_folder, slurm
+from rlbuffers.training.config import mistakes, typed
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.policy import evaluate
 from rlbuffers.training.run import train
 
-_CONFIGS = "rlbuffers.configs"
+_USAGE_ERRORS = (UsageError, HydraException, OmegaConfBaseException, YAMLError, UnicodeError)
+_FAILURES = (RunFailed, BadIndexError)
 
 # The imported objects live until exit, and scanning them takes a second at each full collection.
 gc.freeze()
@@ -38,43 +38,56 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
     if "" not in sys.path:
         sys.path.append("")  # an installed command finds the user's modules as a script would
+    given, failures, process = sys.argv, list[int](), os.getpid()
 
     def job(config: DictConfig) -> float:
-        with _reporting(asked == "1"):
+        """Returns `eval_return`, for Hydra's sweepers. A job that fails gives them the worst."""
+        hydra_config = HydraConfig.get()
+        sweeping = hydra_config.mode == RunMode.MULTIRUN
+        if sweeping and "minimize" in str(hydra_config.sweeper.get("direction")):
+            remedy = "Add hydra.sweeper.direction=maximize."
+            sys.exit(_report(UsageError(f"The sweeper would minimise the return. {remedy}"), False))
+        try:
             return _job(config)
+        except Exception as error:
+            if os.getpid() != process:  # the launcher that started this process reports it
+                raise
+            failures.append(_report(error, asked == "1"))
+            if not sweeping:
+                sys.exit(failures[0])
+            return -math.inf
 
     try:
-        with _reporting(asked == "1"):
-            arguments = sys.argv[1:]
-            for argument in [] if any(a.startswith("-") for a in arguments) else arguments:
-                key, _, value = argument.partition("=")
-                if key in ("resume", "evaluate") and value not in ("auto", "null"):
-                    _open_run(key, value.strip("'\""), arguments)
-                    return
-            hydra.main(f"pkg://{_CONFIGS}", "config", version_base="1.3")(job)()
-    finally:
-        if asked is None:
-            del os.environ["HYDRA_FULL_ERROR"]
-
-
-@contextlib.contextmanager
-def _reporting(full_traceback: bool) -> Iterator[None]:
-    try:
-        yield
-    except (UsageError, HydraException, OmegaConfBaseException, YAMLError, UnicodeError) as error:
-        _fail(_explained(error), 2, error if full_traceback else None)
-    except (RunFailed, BadIndexError) as error:
-        _fail(str(error), 1, error if full_traceback else error.__cause__)
+        sys.argv = [given[0], *map(mistakes.parseable, given[1:])]
+        arguments = sys.argv[1:]
+        for argument in [] if any(a.startswith("-") for a in arguments) else arguments:
+            key, _, value = argument.partition("=")
+            if key in ("resume", "evaluate") and value not in ("auto", "null"):
+                _open_run(key, value.strip("'\""), arguments)
+                return
+        # Python 3.14 checks that each help is text, and one of Hydra's is not.
+        with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
+            hydra.main(f"pkg://{mistakes.CONFIGS}", "config", version_base="1.3")(job)()
+    except (*_USAGE_ERRORS, *_FAILURES) as error:
+        sys.exit(_report(error, asked == "1"))
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        sys.argv = given
+        if asked is None:
+            del os.environ["HYDRA_FULL_ERROR"]
+    if failures:
+        print(f"Error: {len(failures)} of the sweep's jobs failed.", file=sys.stderr)
+        sys.exit(1)
 
 
 def _job(config: DictConfig) -> float:
-    """Returns `eval_return`, for Hydra's sweepers."""
     hydra_config = HydraConfig.get()
+    overrides = list(hydra_config.overrides.task)
+    mistakes.require_headers(hydra_config.runtime)
     for key in ("evaluate", "resume"):
         if config.get(key) not in (None, "auto"):
-            return _open_run(key, str(config[key]), list(hydra_config.overrides.task))
+            return _open_run(key, str(config[key]), overrides)
     if config.get("evaluate"):
         raise UsageError("evaluate needs the folder of a run. Only resume can be auto.")
     sweeping = hydra_config.mode == RunMode.MULTIRUN
@@ -83,10 +96,17 @@ def _job(config: DictConfig) -> float:
     place = "sweep" if sweeping else "run"
     if config.get("resume") and "${now" in str(getattr(hydra_config, place)):
         raise UsageError(f"resume=auto needs the same folder each time. Set hydra.{place}.dir.")
+    folder = Path(hydra_config.runtime.output_dir)
+    if earlier := slurm.earlier_run(folder, overrides):
+        folder, config.resume = earlier, "auto"
+    slurm.mark(folder, overrides)
     choices = hydra_config.runtime.choices
     with open_dict(config):
-        config.choices = {key: choices[key] for key in choices if not key.startswith("hydra")}
-    return train(config, hydra_config.runtime.output_dir)["eval_return"]
+        config.choices = {k: choices[k] for k in choices if not k.startswith(("hydra", "agent_d"))}
+    try:
+        return train(config, folder)["eval_return"]
+    except typed.UnknownKey as error:
+        raise mistakes.blame_experiment(error, hydra_config) from None
 
 
 def _open_run(mode: str, path: str, overrides: list[str]) -> float:
@@ -94,7 +114,7 @@ def _open_run(mode: str, path: str, overrides: list[str]) -> float:
     folder = run_folder.run_of(path)
     if mode == "resume" and folder != Path(path).expanduser().resolve():
         raise UsageError(f"resume takes the folder of a run, and finds the checkpoint: {folder}")
-    saved: Any = OmegaConf.load(folder / run_folder.CONFIG)
+    saved = run_folder.read_config(folder)
     choices = saved.get("choices", {})
     kept = ["trainer.accelerator=auto"] if mode == "evaluate" else []
     for line in overrides:
@@ -105,12 +125,17 @@ def _open_run(mode: str, path: str, overrides: list[str]) -> float:
             kept.append(f"eval.final_episodes={value}")
         elif key in choices and value != choices[key]:
             raise UsageError(f"This run has {key}={choices[key]}, so it cannot take {line}.")
-        elif key == "hydra.run.dir" and mode == "resume" and Path(value).resolve() != folder:
+        elif (
+            key == "hydra.run.dir"
+            and mode == "resume"
+            and Path(value.strip("'\"")).resolve() != folder
+        ):
             raise UsageError(f"A run resumes in its own folder. To branch off, copy {folder}.")
         elif key in ("resume", "evaluate") and key != mode:
             raise UsageError("Give resume or evaluate, not both.")
         elif key not in (*choices, mode) and not key.startswith("hydra"):
-            kept.append(line)
+            # The run may be older than the key. One that is no setting is refused further on.
+            kept.append(line if line.startswith(("+", "~")) else f"++{line}")
     GlobalHydra.instance().clear()
     with hydra.initialize_config_dir(str(folder), version_base="1.3"):
         config = hydra.compose(run_folder.CONFIG, kept)
@@ -121,37 +146,12 @@ def _open_run(mode: str, path: str, overrides: list[str]) -> float:
     return train(config, folder)["eval_return"]
 
 
-def _explained(error: Exception) -> str:
-    if isinstance(error, UnicodeError):
-        return f"A config file is not UTF-8, so save it as that: {error}"
-    if isinstance(error, MissingConfigException) and error.options:
-        return f"There is no {error.missing_cfg_file}. Choose from: {', '.join(error.options)}."
-    match = re.match(r"Could not override '([^']+)'\.\s+To append", str(error))
-    if match is None:
-        return str(error).split("\nConfig search path")[0].strip()
-    key = match[1]
-    if key.startswith(("trainer.", "env.kwargs.", "buffer.store.")):
-        return f"{key} is not in the config. If it is spelled right, add it with +{key}=..."
-    return str(typed.unknown_key(key, _known_keys()))
-
-
-def _known_keys() -> list[str]:
-    def walk(node: Any, prefix: str) -> list[str]:
-        parts = node.items() if isinstance(node, dict) else []
-        return [name for k, v in parts for name in walk(v, f"{prefix}{k}.") or [f"{prefix}{k}"]]
-
-    GlobalHydra.instance().clear()
-    with hydra.initialize_config_module(_CONFIGS, version_base="1.3"):
-        groups = hydra.compose("config", return_hydra_config=True).hydra.runtime.choices
-        chosen = [line for line in sys.argv[1:] if line.partition("=")[0] in groups]
-        try:
-            return [*groups, *walk(OmegaConf.to_container(hydra.compose("config", chosen)), "")]
-        except HydraException:
-            return list(groups)
-
-
-def _fail(message: str, code: int, cause: BaseException | None) -> None:
-    if cause is not None:
-        traceback.print_exception(cause)
-    print(f"Error: {message}", file=sys.stderr)
-    sys.exit(code)
+def _report(error: Exception, full_traceback: bool) -> int:
+    """Prints the error, and returns the exit code for it."""
+    is_usage, is_known = isinstance(error, _USAGE_ERRORS), isinstance(error, _FAILURES)
+    if full_traceback or not (is_usage or is_known):
+        traceback.print_exception(error)
+    elif is_known and error.__cause__:
+        traceback.print_exception(error.__cause__)
+    print(f"Error: {mistakes.explained(error) if is_usage else error}", file=sys.stderr)
+    return 2 if is_usage else 1

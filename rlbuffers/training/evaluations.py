@@ -1,8 +1,13 @@
 """The callback that evaluates the agent during a run and at its end."""
 
+import contextlib
+import platform
 from collections.abc import Callable
+from importlib import metadata
+from statistics import fmean
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 
 from rlbuffers.envs.rollout import seed_for
@@ -15,12 +20,22 @@ from rlbuffers.training.report import log_metrics
 
 # Keeps the seeds of the two kinds of evaluation apart.
 _PERIODIC, FINAL = 0, 1
+_PACKAGES = (
+    "rlbuffers",
+    "torch",
+    "numpy",
+    "gymnasium",
+    "lightning",
+    "ale-py",
+    "mujoco",
+    "minigrid",
+)
 
 
 class Evaluations(Callback):
     """Evaluates periodically. At the end it saves, evaluates afresh, and reports the result.
 
-    Only rank 0 has an evaluator. The other ranks receive its mean return.
+    Only rank 0 has an evaluator. The other ranks receive its returns.
     """
 
     def __init__(
@@ -36,45 +51,60 @@ class Evaluations(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._first_step = self._charted_step = self._run.progress.env_steps
+        self._result: dict[str, Any] | None = None
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         run, config = self._run, self._run.config.eval
         if run.crossed(config.every) and not run.finished:
-            run.progress.eval_return = self._evaluate(trainer, config.episodes, _PERIODIC)
+            returns = self._evaluate(trainer, config.episodes, _PERIODIC)
+            run.progress.eval_return = None if returns is None else fmean(returns)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._run.is_last_epoch():  # so that the callbacks that come next can monitor it
+            self._conclude(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._result is None:  # a callback has asked for the stop at an epoch's end
+            self._conclude(trainer)
+        self._run.ranks.leave()
+
+    def _conclude(self, trainer: Trainer) -> None:
         run, progress = self._run, self._run.progress
         has_trained = progress.env_steps > self._first_step
         seconds = run.update_seconds() if has_trained else progress.seconds
         self._saving.save(trainer)
-        eval_return = self._evaluate(trainer, self._final_episodes, FINAL)
+        returns = self._evaluate(trainer, self._final_episodes, FINAL)
         self._saving.restore_signal_handlers()
-        if eval_return is None:
+        if returns is None:
             self._saving.exit_for(run.ranks.all_gather(run.stop_signal)[0])
-        result = {
+        self._result = {
             "env_steps": progress.env_steps,
             "updates": progress.updates,
             "seconds": seconds,
             "steps_per_second": progress.env_steps / seconds if seconds else 0.0,
-            "eval_return": eval_return,
+            "eval_return": fmean(returns),
+            "eval_returns": returns,
+            "device": device_name(run.buffer.device),
+            "versions": versions(),
         }
-        self._report(result)
-        run.ranks.leave()
+        self._report(self._result)
 
-    def _evaluate(self, trainer: Trainer, episodes: int, kind: int) -> float | None:
+    def _evaluate(self, trainer: Trainer, episodes: int, kind: int) -> list[float] | None:
         """None where a signal cuts it short."""
         run, steps = self._run, self._run.progress.env_steps
         seed = seed_for(run.config.seed, steps, kind, 0)
-        mean = run.ranks.all_gather(self._play(episodes, seed))[0]
-        if mean is None:
+        returns = run.ranks.all_gather(self._play(episodes, seed))[0]
+        if returns is None:
             return None
+        mean = fmean(returns)
         if steps > self._charted_step:
             log_metrics(trainer, {"eval/return": mean}, steps)
             self._charted_step = steps
+        trainer.callback_metrics.setdefault("eval/return", torch.tensor(mean))
         self._saving.save_if_best(trainer, mean)
-        return mean
+        return returns
 
-    def _play(self, episodes: int, seed: int) -> float | None:
+    def _play(self, episodes: int, seed: int) -> list[float] | None:
         run = self._run
         if self._evaluator is None:
             return None
@@ -84,7 +114,7 @@ class Evaluations(Callback):
                 raise InterruptedError
 
         try:
-            return self._evaluator.mean_return(episodes, seed, stop_on_signal)
+            return self._evaluator.returns(episodes, seed, stop_on_signal)
         except Exception as error:
             if run.stop_signal:  # the signal may have ended an environment's process
                 return None
@@ -92,3 +122,15 @@ class Evaluations(Callback):
                 raise
             steps, name = run.progress.env_steps, run.config.env.id
             raise RunFailed(f"Evaluating on {name} crashed at step {steps:,}: {error!r}") from error
+
+
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found

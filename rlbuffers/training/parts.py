@@ -1,29 +1,52 @@
 """Builds an agent and a buffer from a run's config."""
 
+import copy
+import math
+from typing import Any
+
 import gymnasium as gym
 import torch
 from gymnasium.vector import VectorEnv
 
-from rlbuffers.agents import Agent
+from rlbuffers.agents import Agent, Normalizer
+from rlbuffers.envs.spaces import fields_of
+from rlbuffers.memory.free import require_free
+from rlbuffers.memory.nest import named_fields
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.config import typed
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.loop.actor import state_fields
 
+_FIXED_COLUMN_BYTES = 50  # keys, flags and the like
+
 
 def build_agent(
     config: RunConfig, observation_space: gym.Space, action_space: gym.Space, device: torch.device
-) -> Agent:
+) -> tuple[Agent, Normalizer | None]:
+    observation_space = _with_own_parts(observation_space)
     given = {"observation_space": observation_space, "action_space": action_space}
     agent_class = typed.locate(config.agent.get("_target_"), "agent._target_")
     names, takes_any_keyword = typed.parameters(agent_class)
     if "network" in names or takes_any_keyword:
-        given["network"] = typed.build({**config.network, "_partial_": True}, "network")
+        # A user's network need not know the key while it is false.
+        node = {k: v for k, v in config.network.items() if k != "normalize" or v is not False}
+        given["network"] = typed.build(node | {"_partial_": True}, "network")
     agent = typed.build(config.agent, "agent", **given)
     if not isinstance(agent, Agent):
         raise UsageError(f"{type(agent).__name__} must be a subclass of rlbuffers.agents.Agent.")
-    return agent.to(device)
+    agent.to(device)
+    return agent, Normalizer(agent, observation_space) if config.network.get("normalize") else None
+
+
+def _with_own_parts(space: gym.Space) -> gym.Space:
+    """A `Normalizer` tells the parts apart by identity, and a space may hold one Box twice."""
+    own: Any = copy.copy(space)
+    if isinstance(space, gym.spaces.Dict):
+        own.spaces = {key: _with_own_parts(part) for key, part in space.items()}
+    elif isinstance(space, gym.spaces.Tuple):
+        own.spaces = tuple(map(_with_own_parts, space))
+    return own
 
 
 def build_buffer(
@@ -39,4 +62,21 @@ def build_buffer(
         raise UsageError(f"{type(agent).__name__} learns from sequences: use buffer/relabel=none.")
     if (agent.sequence_length or 0) > buffer.capacity // envs.num_envs:
         raise UsageError(f"buffer.capacity is too small for sequences of {agent.sequence_length}.")
+    leaves = named_fields({**buffer.fields, "next_obs": buffer.fields["obs"]}, "")
+    step_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for _, field in leaves)
+    nbytes = config.batch_size * (agent.sequence_length or 1) * (step_bytes + _FIXED_COLUMN_BYTES)
+    require_free(nbytes, device, f"batch_size={config.batch_size:,}", "Lower it.")
     return buffer
+
+
+def check_environments(config: RunConfig, envs: VectorEnv, eval_envs: VectorEnv | None) -> None:
+    for name in ("single_observation_space", "single_action_space") if eval_envs else ():
+        trained, scored = (fields_of(getattr(each, name), name) for each in (envs, eval_envs))
+        if trained != scored:
+            raise UsageError(f"eval.env gives the {name[7:]} {scored}, but training has {trained}.")
+    if config.env.life_loss:
+        told = (
+            "lives" in envs.reset(seed=0)[1] or "lives" in envs.step(envs.action_space.sample())[4]
+        )
+        if not told:
+            raise UsageError(f'env.life_loss needs info["lives"], which {config.env.id} lacks.')

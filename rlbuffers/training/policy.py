@@ -3,13 +3,14 @@
 import contextlib
 import sys
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.vector import VectorEnv
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from rlbuffers.agents import Agent
 from rlbuffers.envs.rollout import seed_for
@@ -61,7 +62,7 @@ class Policy:
         arrays = [to_stored(value, f, name, batch_shape + f.shape) for (name, f), value in pairs]
         count = batch_shape[0] if batch_shape else 1
         if self._actor is None or count != self._count:
-            options = {"explore": False, "capture": False}
+            options: Any = {"explore": False, "capture": False}
             self._actor = Actor(self.agent, self._spaces, count, self._device, **options)
             self._count, is_first = count, True
         self._actor.request(filled(self._nest, iter(arrays)), np.asarray(is_first, bool))
@@ -75,7 +76,7 @@ def load_policy(run: str | Path, *, device: Any = "cpu") -> Policy:
 
     This imports the code that the run's config names, so load only runs that you trust.
     """
-    saved: Any = OmegaConf.load(run_folder.run_of(run) / run_folder.CONFIG)
+    saved = run_folder.read_config(run_folder.run_of(run))
     config, device = checked_config(resolved(saved)), resolve_device(device)
     with opened(config.env, 1) as envs, torch.random.fork_rng(devices=[]):
         agent, _ = _saved_agent(config, run, envs, device)
@@ -91,15 +92,22 @@ def evaluate(given: DictConfig, run: str | Path) -> dict[str, Any]:
             device, episodes = resolve_device(accelerator_of(config)), final_episodes(config)
             recorder = Recorder(config) if config.eval.video else None
             count = min(config.eval.num_envs, episodes)
-            envs = stack.enter_context(opened(config.env, count))
+            envs = stack.enter_context(opened(config.env, count, config.eval.env))
             agent, steps = _saved_agent(config, run, envs, device)
-        seed, limit = seed_for(config.seed, steps, FINAL, 0), config.eval.max_episode_steps
+        seed = seed_for(config.seed, steps, FINAL, 0)
         capture = will_capture(config, agent, device)
-        mean = Evaluator(agent, envs, device, capture, limit).mean_return(episodes, seed)
+        returns = Evaluator(agent, envs, device, capture, config.eval).returns(episodes, seed)
         if recorder:
             with contextlib.closing(recorder):
-                Evaluator(agent, recorder.envs, device, False, limit).mean_return(1, seed, recorder)
-    return {"env_steps": steps, "episodes": episodes, "eval_return": mean}
+                Evaluator(agent, recorder.envs, device, False, config.eval).returns(
+                    1, seed, recorder
+                )
+    return {
+        "env_steps": steps,
+        "episodes": episodes,
+        "eval_return": fmean(returns),
+        "eval_returns": returns,
+    }
 
 
 def _saved_agent(
@@ -120,7 +128,9 @@ def _saved_agent(
         except ValueError as error:
             print(f"Passing over {candidate.name}: {error}", file=sys.stderr)
             continue
-        agent = build_agent(config, envs.single_observation_space, envs.single_action_space, device)
+        agent, _ = build_agent(
+            config, envs.single_observation_space, envs.single_action_space, device
+        )
         load_agent(agent, model)
         return agent, model["rlbuffers"]["progress"]["env_steps"]
     raise UsageError(f"{path} has no whole checkpoint to load.")

@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from rlbuffers.training.loop.module import OffPolicy
 
 
 def log_metrics(trainer: Trainer, values: dict[str, float], env_steps: int) -> None:
+    trainer.callback_metrics.update({tag: torch.tensor(value) for tag, value in values.items()})
     for logger in trainer.loggers:
         logger.log_metrics(values, step=env_steps)
 
@@ -45,6 +47,9 @@ class Charts(Callback):
         if hasattr(run.buffer.sampler, "beta"):
             values["buffer/beta"] = run.buffer.sampler.beta
         log_metrics(trainer, values, run.progress.env_steps)
+        for logger in trainer.loggers:
+            if isinstance(logger, CSVLogger):  # it writes only at steps that divide by 100
+                logger.save()
 
 
 class StepBar(TQDMProgressBar):

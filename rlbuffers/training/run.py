@@ -1,11 +1,12 @@
 """`train`: puts a run together, and hands it to Lightning."""
 
 import contextlib
+import errno
 import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -17,19 +18,21 @@ from rlbuffers.adapters.lightning import CheckIndices
 from rlbuffers.agents import Agent
 from rlbuffers.envs.rollout import seed_for
 from rlbuffers.ops import check, debug_enabled, set_debug
-from rlbuffers.training.checkpoints import run_folder
+from rlbuffers.training.checkpoints import run_folder, slurm
 from rlbuffers.training.checkpoints.folder import CheckpointFolder
+from rlbuffers.training.checkpoints.savable import require_savable
 from rlbuffers.training.checkpoints.saving import Saving
 from rlbuffers.training.config.envs import has_long_episodes, opened
+from rlbuffers.training.config.loggers import log_config
 from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
 from rlbuffers.training.config.trainer_options import strategy_of, trainer_options
-from rlbuffers.training.errors import UsageError
+from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.evaluations import Evaluations
 from rlbuffers.training.loop.evaluator import Evaluator
 from rlbuffers.training.loop.learner import Learner
 from rlbuffers.training.loop.lockstep import Lockstep
 from rlbuffers.training.loop.module import OffPolicy
-from rlbuffers.training.parts import build_agent, build_buffer
+from rlbuffers.training.parts import build_agent, build_buffer, check_environments
 from rlbuffers.training.ranks import Ranks, RanksStrategy
 from rlbuffers.training.report import Charts, StepBar
 
@@ -47,15 +50,55 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
             )
         try:
             trainer.fit(run)
-        except BaseException:
+        except BaseException as error:
             with contextlib.suppress(Exception):
                 check()  # a fault that is still recorded would be blamed on the next run
-            raise
+            _raise_with_cause(error, run)
     if not result:
         raise UsageError("The trainer's limits, such as trainer.max_time, allow no step.")
     if trainer.is_global_zero:
         print(json.dumps(result))
     return result
+
+
+def _raise_with_cause(error: BaseException, run: OffPolicy) -> NoReturn:
+    """Failures that a traceback would not explain become a `RunFailed`."""
+    step, text = f"At step {run.progress.env_steps:,}", str(error).strip()
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
+        error = RunFailed(f"{step}, memory ran out: {text.splitlines()[0] if text else ''}")
+    elif full := _full_disk(error):
+        error = (
+            error
+            if isinstance(error, RunFailed)
+            else RunFailed(f"{step}, a file cannot be written: {full}.")
+        )
+    elif isinstance(error, MisconfigurationException) or text.startswith("Early stopping cond"):
+        error = RunFailed(f"{step}: {text}")
+    else:
+        if (suspicion := run.collector.suspicion) and isinstance(error, RunFailed):
+            error.args = (f"{error} {suspicion}",)
+        elif suspicion and isinstance(error, Exception):
+            error.add_note(suspicion)
+        raise error
+    raise error from None
+
+
+def _full_disk(error: BaseException | None) -> OSError | None:
+    """Lightning's loggers wrap it in errors of their own."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return error
+    return _full_disk(error.__cause__ or error.__context__) if error else None
+
+
+def _check_monitors(config: RunConfig, callbacks: list[Any]) -> None:
+    for callback in callbacks:
+        tag, name = getattr(callback, "monitor", None), type(callback).__name__
+        if tag == "eval/return" and config.eval.every is None:
+            raise UsageError(f"{name} on {tag} needs evaluations along the way. Set eval.every.")
+        if tag in ("eval_return", "val_loss"):
+            raise UsageError(
+                f"{name} monitors {tag}, which is no chart. Use eval/return, mode=max."
+            )
 
 
 @contextlib.contextmanager
@@ -115,27 +158,32 @@ def _assemble(
                 f"hydra.run.dir."
             )
 
-    envs = stack.enter_context(opened(config.env, config.env.num_envs, training=True))
+    envs = stack.enter_context(opened(config.env, config.env.num_envs))
     _seed_everything(seed_for(config.seed, ranks.rank))
-    agent = build_agent(config, envs.single_observation_space, envs.single_action_space, device)
+    spaces = envs.single_observation_space, envs.single_action_space
+    agent, normalizer = build_agent(config, *spaces, device)
+    require_savable(agent)
     buffer = build_buffer(config, agent, envs, device, seed_for(config.seed, ranks.rank, 0, 0, 0))
     stack.callback(buffer.close)
     capture = will_capture(config, agent, device)
     learner = Learner(agent, buffer, config.batch_size, capture)
-    collector = Lockstep(config, agent, buffer, envs, learner, ranks.size, capture)
+    collector = Lockstep(config, agent, buffer, envs, learner, ranks.size, capture, normalizer)
     run = OffPolicy(config, agent, buffer, learner, collector, ranks)
-    evaluator = None
+    evaluator = eval_envs = None
     if ranks.rank == 0:
         count = min(config.eval.num_envs, max(config.eval.episodes, final_episodes(config)))
-        eval_envs = stack.enter_context(opened(config.env, count))
-        evaluator = Evaluator(agent, eval_envs, device, capture, config.eval.max_episode_steps)
+        eval_envs = stack.enter_context(opened(config.env, count, config.eval.env))
+        evaluator = Evaluator(agent, eval_envs, device, capture, config.eval)
+    check_environments(config, envs, eval_envs)
+    _check_monitors(config, options.get("callbacks", []))
 
     def report(values: dict[str, Any]) -> None:
         result.update(values)
         if ranks.rank == 0:
             run_folder.write_result(folder, values)
 
-    saving = Saving(run, folder, enabled=options.pop("enable_checkpointing", True))
+    enabled = options.pop("enable_checkpointing", True)
+    saving = Saving(run, folder, enabled, slurm.requeue_signal(options.get("plugins")))
     callbacks = [_Start(run, folder, given), CheckIndices(), Charts(run)]
     callbacks += [Evaluations(run, evaluator, final_episodes(config), saving, report), saving]
     callbacks += [StepBar(run)] if options.get("enable_progress_bar", True) else []
@@ -151,7 +199,7 @@ def _seed_everything(seed: int) -> None:
 
 
 class _Start(Callback):
-    """Connects the ranks. Once a resume has been accepted, it writes the config."""
+    """Connects the ranks. Once a resume has been accepted, it writes and logs the config."""
 
     def __init__(self, run: OffPolicy, folder: Path, given: DictConfig) -> None:
         self._run, self._folder, self._given = run, folder, given
@@ -164,6 +212,8 @@ class _Start(Callback):
         run = self._run
         if trainer.is_global_zero:
             run_folder.write_config(self._folder, self._given)
+            for logger in trainer.loggers:
+                log_config(logger, resolved(self._given))
             if not run.finished:
                 (self._folder / run_folder.RESULT).unlink(missing_ok=True)
             device = run.buffer.device

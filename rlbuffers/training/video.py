@@ -24,7 +24,7 @@ class Recorder:
         # ALE's vector form cannot render, so there the clip shows what the agent sees.
         self._renders = "ALE/" not in config.env.id or config.env.vectorization != "native"
         options: dict[str, Any] = {"render_mode": "rgb_array"} if self._renders else {}
-        self.envs = make_envs(config.env, 1, **options)
+        self.envs = make_envs(config.env, 1, config.eval.env, **options)
         self._frames: list[Image.Image] = []
         if self._renders:
             try:

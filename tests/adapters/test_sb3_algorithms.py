@@ -255,7 +255,7 @@ def test_a_sampler_is_never_ignored():
         make(sb3, "DQN", replay_buffer_class=ArenaReplayBuffer, **options)
 
 
-def test_predict_takes_and_refuses_what_sb3_does(device):
+def test_predict_takes_and_refuses_what_sb3_does(device, validating):
     mine, theirs = (make(library, "SAC", device=device) for library in (ours, sb3))
     for obs in [np.ones(3), np.ones((1, 3)), np.ones((5, 3), np.float32), [1.0, 2.0, 3.0]] * 6:
         torch.testing.assert_close(*(m.predict(obs, deterministic=True) for m in (mine, theirs)))

@@ -166,7 +166,7 @@ def test_a_flag_chooses_the_graph_and_gradients_left_by_another_harm_nothing(dev
     both(program, device, rtol=1e-3, atol=1e-5)
 
 
-def test_distributions_generators_autocast_and_inner_captures_work(device):
+def test_distributions_generators_autocast_and_inner_captures_work(device, validating):
     def program(wrap):
         model, generator = network(device), torch.Generator(device).manual_seed(1)
         inner = capture(lambda x: x + 1, device=device)

@@ -168,6 +168,16 @@ def test_a_gradient_that_is_known_to_be_zero_stays_eager(loss, gradients):
     assert (step().tolist(), step.captured) == (gradients[1], False)
 
 
+def test_a_collective_stays_eager(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    total = torch.zeros(1)
+    step = replayed(lambda: torch.distributed.all_reduce(total))
+    try:
+        assert [step() or step.captured for _ in range(6)] == [False] * 6
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_a_bad_index_in_a_replay_is_reported():
     values, index = torch.tensor([5.0, 6.0]), torch.tensor([1])
     step = replayed(lambda: safe_gather(values, 0, index, name="picked"))

@@ -3,6 +3,7 @@
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -39,7 +40,7 @@ class ThreeOptimizers(Agent):
 class Counting(ThreeOptimizers):
     """Its state counts the episode's steps, as the observation of `Steps-v0` does."""
 
-    sequence_length = 3
+    capturable, sequence_length = True, 3
 
     def initial_state(self, num_envs):
         return {"count": torch.zeros(num_envs)}
@@ -53,6 +54,8 @@ class Counting(ThreeOptimizers):
 
 
 class Waiting(ThreeOptimizers):
+    capturable = True
+
     def update(self, batch):
         return {name: loss * loss.item() for name, loss in super().update(batch).items()}
 
@@ -127,3 +130,138 @@ def callback(kind, **arguments):
 
 def agent(kind):
     return ["~agent", f"+agent._target_=tests.training.outside.{kind}"]
+
+
+class Lives(Steps):
+    """Loses a life at steps 2 and 4 of its 5, and writes each observation over the last."""
+
+    def reset(self, *, seed=None, options=None):
+        self.array = getattr(self, "array", np.zeros(1, np.float32))
+        return super().reset(seed=seed)[0], {"lives": 3}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"lives": 3 - self.t // 2}
+
+    def obs(self):
+        self.array[0] = self.t
+        return self.array
+
+
+class Uneven(Steps):
+    """With an even seed it ends every 9 steps, and with an odd one never."""
+
+    def reset(self, *, seed=None, options=None):
+        self.length = self.length if seed is None else 0 if seed % 2 else 9
+        return super().reset(seed=seed)
+
+
+class Choices(Steps):
+    """The reward is the action."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, float(action), *rest
+
+
+class Exploding(Steps):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Dict(speed=spaces.Box(-np.inf, np.inf, (1,)))
+        self.explodes = False
+
+    def reset(self, *, seed=None, options=None):
+        self.explodes |= seed is not None and seed % 2 == 1
+        return super().reset(seed=seed)
+
+    def obs(self):
+        return {"speed": np.array([np.nan if self.explodes and self.total == 25 else 0], "f")}
+
+
+class Bonus(gym.Wrapper):
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward + 100, *rest
+
+
+class Padded(gym.ObservationWrapper):
+    def __init__(self, env, shape: tuple[int, ...]):
+        assert isinstance(shape, tuple)
+        assert shape != (0,)
+        super().__init__(env)
+        self.observation_space = spaces.Box(-9, 9, shape)
+
+    def observation(self, obs):
+        return np.resize(obs, self.observation_space.shape)
+
+
+for kind in (Lives, Uneven, Choices, Exploding):
+    gym.register(f"{kind.__name__}-v0", kind)
+gym.register("Cut-v0", Lives, max_episode_steps=3)
+gym.register("Normalized-v0", lambda: gym.wrappers.NormalizeObservation(Steps()))
+gym.register("Clipped-v0", lambda: gym.wrappers.ClipReward(Steps(), max_reward=1))
+
+
+def env(name):
+    return f"env.id=tests.training.outside:{name}-v0"
+
+
+class Zero(Counting):
+    """Always takes action 0."""
+
+    sequence_length = None
+
+    def update(self, batch):
+        return {}
+
+
+class Swapping(Counting):
+    """Returns its state in another order, and moves `h` to `c` at each step."""
+
+    capturable = True
+
+    def initial_state(self, num_envs):
+        return {"h": torch.zeros(num_envs), "c": torch.zeros(num_envs)}
+
+    def act(self, obs, state, is_first, explore):
+        return obs[:, 0].long() * 0, {"c": state["h"], "h": obs[:, 0] + 10}
+
+    def update(self, batch):
+        later = batch.mask & (batch.obs[..., 0] >= 2)
+        h, c = (batch.state[name] - batch.obs[..., 0] for name in "hc")
+        return {"wrong": (((h != 9) | (c != 8)) & later).sum(), "seen": later.sum()}
+
+
+class Forgetful(Swapping):
+    def act(self, obs, state, is_first, explore):
+        return obs[:, 0].long() * 0, {"h": state["h"]}
+
+
+class EveryTenth(DQN):
+    def __init__(self, observation_space, action_space):
+        super().__init__(observation_space, action_space)
+        self.calls = 0
+        self.register_buffer("acted", torch.zeros(()))
+
+    def update(self, batch):
+        self.calls += 1
+        if self.calls % 10 == 0:
+            self.acted += 1
+        return super().update(batch)
+
+
+class Hiding(Zero):
+    def __init__(self, observation_space, action_space, what: str):
+        super().__init__(observation_space, action_space)
+        net = torch.nn.Linear(1, 1)
+        hidden = net if what == "network" else torch.optim.SGD(self.parameters())
+        self.parts, self.what = SimpleNamespace(kept=[hidden] * (what != "state")), what
+
+    def get_extra_state(self):
+        return self.parts if self.what == "state" else 0
+
+
+class BatchNormed(torch.nn.Sequential):
+    out_features = 8
+
+    def __init__(self, space):
+        super().__init__(torch.nn.Linear(space.shape[0], 8), torch.nn.BatchNorm1d(8))

@@ -54,20 +54,27 @@ class CheckpointFolder:
         for path in (self.draft / MODEL, self.draft / MANIFEST, self.draft):
             sync(path)
         final = self.path / f"{kind}_{env_steps:09d}"
-        if final.exists():
+        if _is_later(final):
+            final.rename(final.with_name(f"later_{final.name}"))
+        elif final.exists():
             self._remove(final)
         self.draft.rename(final)
         sync(self.path)
         return final
 
     def prune(self, keep: int) -> None:
-        for old in self.newest_first("step")[keep:]:
+        """What a later release has written is left alone, since this one cannot judge it."""
+        steps, bests = (
+            [folder for folder in self.newest_first(kind) if not _is_later(folder)]
+            for kind in ("step", "best")
+        )
+        for old in steps[keep:]:
             self._remove(old)
-        for old in self.newest_first("step")[_KEEP_BUFFERS:]:
+        for old in steps[_KEEP_BUFFERS:keep]:
             for file in old.glob("buffer_*"):
                 file.unlink()
         best = self.best()
-        for other in self.newest_first("best"):
+        for other in bests:
             if not best or other != best[1]:
                 self._remove(other)
 
@@ -114,6 +121,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{folder} has format {manifest['format']}, so rlbuffers needs an upgrade."
         )
     return manifest
+
+
+def _is_later(folder: Path) -> bool:
+    try:
+        return json.loads((folder / MANIFEST).read_text())["format"] > FORMAT
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def read_model(folder: Path) -> dict[str, Any]:

@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from rlbuffers.files import replacing
+from rlbuffers.training.config.schema import checked_config, resolved
 from rlbuffers.training.errors import UsageError
 
 CONFIG, RESULT = "config.yaml", "result.json"
 _REFERENCE = re.compile(r"\$\{(oc\.select:)?(?!hydra)[\w.,]+\}")
+_DEFAULT = re.compile(r"\$\{oc\.select:(agent_defaults|env\.total_steps)")
 
 
 @contextlib.contextmanager
@@ -41,11 +45,26 @@ def write_config(folder: Path, config: DictConfig) -> None:
     def kept(raw: Any, value: Any) -> Any:
         if isinstance(raw, dict):
             return {key: kept(raw[key], value[key]) for key in raw}
-        return raw if isinstance(raw, str) and _REFERENCE.fullmatch(raw) else value
+        is_reference = isinstance(raw, str) and _REFERENCE.fullmatch(raw)
+        if is_reference and not _DEFAULT.match(raw):
+            return raw
+        # Text that looks like a reference must stay text.
+        return value.replace("${", "\\${") if isinstance(value, str) else value
 
     plain = kept(*(OmegaConf.to_container(config, resolve=resolve) for resolve in (False, True)))
+    plain.pop("agent_defaults", None)
     with replacing(folder / CONFIG) as file:
         file.write(OmegaConf.to_yaml({**plain, "resume": None, "evaluate": None}).encode())
+
+
+def read_config(folder: Path) -> DictConfig:
+    try:
+        config: Any = OmegaConf.load(folder / CONFIG)
+        checked_config(resolved(config))
+    except (YAMLError, ValueError, OSError, OmegaConfBaseException) as error:
+        cause = " ".join(str(error).split())
+        raise UsageError(f"{folder / CONFIG} is damaged or cut off: {cause}") from None
+    return config
 
 
 def write_result(folder: Path, result: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
 
 from rlbuffers.replay.snapshot import Mismatch
+from rlbuffers.training.checkpoints import slurm
 from rlbuffers.training.checkpoints.folder import (
     MODEL,
     CheckpointFolder,
@@ -25,6 +26,7 @@ from rlbuffers.training.checkpoints.folder import (
 )
 from rlbuffers.training.checkpoints.prefill import prefill
 from rlbuffers.training.checkpoints.run_folder import RESULT
+from rlbuffers.training.config.loggers import flush
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.loop.collector import Progress
 from rlbuffers.training.loop.module import OffPolicy
@@ -33,8 +35,10 @@ from rlbuffers.training.loop.module import OffPolicy
 class Saving(Checkpoint):
     """With `enabled` false it writes nothing, but still restores and heeds signals."""
 
-    def __init__(self, run: OffPolicy, folder: Path, enabled: bool) -> None:
-        self._run, self._enabled = run, enabled
+    def __init__(
+        self, run: OffPolicy, folder: Path, enabled: bool, requeue_signal: int | None
+    ) -> None:
+        self._run, self._enabled, self._requeue_signal = run, enabled, requeue_signal
         self._folder = CheckpointFolder(folder)
         self._saved_step, self._saved_seconds, self._best = 0, 0.0, -math.inf
         self._first_settings = _settings(run)
@@ -55,8 +59,8 @@ class Saving(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if threading.current_thread() is threading.main_thread():
-            # This replaces Lightning's handler, which ends with exit code 0 and saves nothing.
-            for number in (signal.SIGTERM, signal.SIGINT):
+            # This replaces Lightning's handlers, whose checkpoints lack the buffer and the counts.
+            for number in filter(None, (signal.SIGTERM, signal.SIGINT, self._requeue_signal)):
                 self._previous_handlers[number] = signal.signal(number, self._on_signal)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
@@ -101,6 +105,8 @@ class Saving(Checkpoint):
             steps, folder = self._run.progress.env_steps, self._folder.path.parent
             advice = f" Continue with resume={folder}" if self._enabled else ""
             print(f"\n{signal.Signals(number).name} at step {steps:,}.{advice}", file=sys.stderr)
+            if number == self._requeue_signal:
+                slurm.requeue()
         raise SystemExit(128 + number)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -118,8 +124,8 @@ class Saving(Checkpoint):
                 raise RunFailed(f"At step {steps:,}, {name} is not finite, so it was not saved.")
         self._random_states = ranks.all_gather(_random_state(run.buffer.device))
         for logger in trainer.loggers:  # the charts must reach as far as the checkpoint
-            if ranks.rank == 0 and hasattr(getattr(logger, "experiment", None), "flush"):
-                logger.experiment.flush()  # type: ignore[attr-defined]
+            if ranks.rank == 0:
+                flush(logger)
         try:
             if ranks.rank == 0:
                 folder.begin()
@@ -190,6 +196,8 @@ class Saving(Checkpoint):
         if beta is not None:
             run.buffer.sampler.beta = beta
 
+        if len(saved["optimizers"]) != len(self._first_settings):
+            raise UsageError("The agent now has another number of optimisers than the saved one.")
         for optimizer, state, saved_settings, settings in zip(
             run.agent.optimizers(),
             saved["optimizers"],

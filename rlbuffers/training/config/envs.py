@@ -12,8 +12,16 @@ import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from rlbuffers.envs.wrappers import (
+    GiveScore,
+    KeepScore,
+    OwnObservations,
+    RepeatAction,
+    chain_of,
+    without_shaping,
+)
 from rlbuffers.training.config import typed
-from rlbuffers.training.config.schema import EnvConfig
+from rlbuffers.training.config.schema import EnvConfig, EvalEnvConfig
 from rlbuffers.training.errors import UsageError
 
 # Packages that register environments when they are imported: how their ids look, and our extra.
@@ -21,11 +29,16 @@ _PLUGINS = {
     "ale_py": (("ALE/", "NoFrameskip-"), "atari"),
     "minigrid": (("MiniGrid-", "BabyAI-"), "minigrid"),
 }
+# What ALE's vector environment does to episodes and rewards, the last of them by default.
+_ALE_UNSHAPED = {"episodic_life": False, "life_loss_info": False, "reward_clipping": False}
+_NORMALIZERS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
 
 
 @contextlib.contextmanager
-def opened(config: EnvConfig, count: int, **options: Any) -> Iterator[VectorEnv]:
-    envs = make_envs(config, count, **options)
+def opened(
+    config: EnvConfig, count: int, scoring: EvalEnvConfig | None = None
+) -> Iterator[VectorEnv]:
+    envs = make_envs(config, count, scoring)
     try:
         yield envs
     finally:
@@ -33,42 +46,88 @@ def opened(config: EnvConfig, count: int, **options: Any) -> Iterator[VectorEnv]
             envs.close()
 
 
-def make_envs(config: EnvConfig, count: int, *, training: bool = False, **more: Any) -> VectorEnv:
-    """Only environments for `training` get the wrappers that change rewards."""
-    spec = find_spec(config.id)
-    wrappers = [
-        typed.build({**node, "_partial_": True}, f"env.wrappers[{i}]")
-        for i, node in enumerate(config.wrappers)
-    ]
-    if any(_is_kind(wrapper, gym.wrappers.NormalizeObservation) for wrapper in wrappers):
-        raise UsageError(
-            "NormalizeObservation keeps statistics of its own in each environment, so evaluations "
-            "and resumed runs would see other observations. Normalise in the network instead."
-        )
-    if not training:
-        reward_wrappers = (gym.RewardWrapper, gym.wrappers.NormalizeReward)
-        wrappers = [wrapper for wrapper in wrappers if not _is_kind(wrapper, reward_wrappers)]
-    options: dict[str, Any] = {"vectorization_mode": "vector_entry_point"}
-    if config.vectorization != "native":
-        if config.frame_stack > 1:
-            stack = gym.wrappers.FrameStackObservation
-            wrappers.append(functools.partial(stack, stack_size=config.frame_stack))
+def make_envs(
+    config: EnvConfig, count: int, scoring: EvalEnvConfig | None = None, **more: Any
+) -> VectorEnv:
+    """With `scoring` they are for evaluation: whole episodes, and the task's own rewards."""
+    spec, kwargs = find_spec(config.id), dict(config.kwargs)
+    on_purpose = scoring is not None and scoring.wrappers is not None
+    nodes, path = config.wrappers, "env.wrappers"
+    if scoring is not None and scoring.wrappers is not None:
+        nodes, path = scoring.wrappers, "eval.env.wrappers"
+    wrappers = {
+        f"{path}[{i}]": typed.build({**node, "_partial_": True}, f"{path}[{i}]")
+        for i, node in enumerate(nodes)
+    }
+    native = config.vectorization == "native"
+    if native:
+        kwargs |= _native_options(config, spec, bool(wrappers), scoring is not None)
+    else:
+        wrap = functools.partial(_wrapped, config, wrappers, scoring is not None, on_purpose)
         same_step = {"autoreset_mode": AutoresetMode.SAME_STEP}  # no step is spent on a reset
-        options = {"vectorization_mode": config.vectorization, "vector_kwargs": same_step}
-    elif spec.vector_entry_point is None or wrappers:
-        raise UsageError(
-            "env.vectorization=native needs an environment with a vector form of its own, and no "
-            "wrappers. For Atari, use an id like ALE/Breakout-v5; else, use env=gymnasium."
-        )
+        kwargs |= {"vectorization_mode": config.vectorization, "vector_kwargs": same_step}
+        kwargs["wrappers"] = [wrap]
     try:
         with _ignoring_stop_signals():
-            return gym.make_vec(spec, count, wrappers=wrappers, **options, **config.kwargs, **more)
+            envs = gym.make_vec(spec, count, **kwargs | (scoring.kwargs if scoring else {}) | more)
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         if is_mujoco(config):
             raise _missing_extra(config.id, "mujoco", error) from None
         raise UsageError(f"{config.id} needs a package that is missing: {error}") from None
     except (TypeError, gym.error.Error) as error:
-        raise UsageError(f"{config.id} cannot be made with env.kwargs: {error}") from None
+        given = "env.kwargs and eval.env.kwargs" if scoring and scoring.kwargs else "env.kwargs"
+        raise UsageError(f"{config.id} cannot be made with {given}: {error}") from None
+    _refuse_normalizers(envs, config)
+    return without_shaping(envs) if native and scoring is not None else envs
+
+
+def _native_options(
+    config: EnvConfig, spec: registration.EnvSpec, has_wrappers: bool, scoring: bool
+) -> dict[str, Any]:
+    if spec.vector_entry_point is None or has_wrappers:
+        raise UsageError(
+            "env.vectorization=native needs an environment with a vector form of its own, and no "
+            "wrappers. For Atari, use an id like ALE/Breakout-v5; else, use env=gymnasium."
+        )
+    is_ale = "ale_py" in str(spec.vector_entry_point)
+    options: dict[str, Any] = {"vectorization_mode": "vector_entry_point"}
+    if is_ale and config.action_repeat is not None:
+        if config.kwargs.get("frameskip", config.action_repeat) != config.action_repeat:
+            raise UsageError("env.action_repeat is ALE's env.kwargs.frameskip. Give one of them.")
+        options["frameskip"] = config.action_repeat
+    elif (config.action_repeat or 1) > 1:
+        raise UsageError("env.action_repeat needs env.vectorization=sync or async.")
+    return options | _ALE_UNSHAPED if is_ale and scoring else options
+
+
+def _wrapped(
+    config: EnvConfig, wrappers: dict[str, Any], scoring: bool, on_purpose: bool, env: gym.Env
+) -> gym.Env:
+    env = OwnObservations(without_shaping(env) if scoring else env)
+    if wrappers:
+        keeper = KeepScore(env) if scoring and not on_purpose else None
+        env = keeper or env
+        for path, wrapper in wrappers.items():
+            try:
+                env = wrapper(env)
+            except (AssertionError, TypeError, ValueError, ImportError, gym.error.Error) as error:
+                cause = str(error) or f"an assertion of {wrapper.func.__name__} failed"
+                raise UsageError(f"{path} cannot wrap {config.id}: {cause}") from None
+        env = OwnObservations(GiveScore(without_shaping(env), keeper) if keeper else env)
+    _refuse_normalizers(env, config)
+    if (config.action_repeat or 1) > 1:
+        env = RepeatAction(env, config.action_repeat or 1)
+    if config.frame_stack > 1:
+        env = gym.wrappers.FrameStackObservation(env, config.frame_stack)
+    return env
+
+
+def _refuse_normalizers(env: Any, config: EnvConfig) -> None:
+    if any(isinstance(part, _NORMALIZERS) for part in chain_of(env)):
+        raise UsageError(
+            f"{config.id} is wrapped in NormalizeObservation, whose statistics no evaluation or "
+            f"resume would get. Normalise in the network instead, with network.normalize=true."
+        )
 
 
 def find_spec(name: str) -> registration.EnvSpec:
@@ -99,10 +158,6 @@ def is_mujoco(config: EnvConfig) -> bool:
 
 def has_long_episodes(config: EnvConfig) -> bool:
     return is_mujoco(config) or "ale_py" in str(find_spec(config.id).entry_point)
-
-
-def _is_kind(wrapper: functools.partial[Any], kinds: Any) -> bool:
-    return isinstance(wrapper.func, type) and issubclass(wrapper.func, kinds)
 
 
 def _missing_extra(name: str, extra: str, error: Exception) -> UsageError:

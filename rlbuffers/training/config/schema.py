@@ -14,6 +14,7 @@ from rlbuffers.training.config import typed
 from rlbuffers.training.errors import UsageError
 
 Node = dict[str, Any]  # has a `_target_`, and is checked against that when it is built
+LoggerName = Literal["tensorboard", "csv", "wandb"]
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,21 @@ class EnvConfig:
     num_envs: int = 1
     vectorization: Literal["sync", "async", "native"] = "sync"
     frame_stack: int = 1
+    action_repeat: int | None = None
     clip_rewards: bool = False
+    life_loss: bool = False
+    total_steps: int | None = None  # a protocol's, which the run's own default refers to
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: list[Node] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        _at_least(self, "env.", num_envs=1, frame_stack=1)
+        _at_least(self, "env.", num_envs=1, frame_stack=1, action_repeat=1)
+
+
+@dataclass(frozen=True)
+class EvalEnvConfig:
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: list[Node] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,10 +48,13 @@ class EvalConfig:
     num_envs: int
     max_episode_steps: int
     video: str | None
+    epsilon: float = 0.0
+    env: EvalEnvConfig = field(default_factory=EvalEnvConfig)
 
     def __post_init__(self) -> None:
         _at_least(self, "eval.", every=1, episodes=1, final_episodes=1)
         _at_least(self, "eval.", num_envs=1, max_episode_steps=1)
+        real_number(self.epsilon, "eval.epsilon", 0, 1)
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,8 @@ class RunConfig:
     buffer: Node
     trainer: Node
     matmul_precision: Literal["highest", "high", "medium"] | None = None
+    logger: list[LoggerName] | LoggerName | None = "tensorboard"
+    agent_defaults: dict[str, Any] = field(default_factory=dict)  # that other keys refer to
     debug: DebugConfig = field(default_factory=DebugConfig)
     choices: dict[str, Any] = field(default_factory=dict)  # of the config groups, in a saved run
 

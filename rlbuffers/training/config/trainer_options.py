@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -11,9 +10,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from rlbuffers.training.config import typed
+from rlbuffers.training.config.loggers import make_loggers
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import RanksStrategy
@@ -32,6 +31,14 @@ _UNSUPPORTED = {
     "sync_batchnorm": "another kind of normalisation",
     "default_root_dir": "hydra.run.dir",
 }
+_NOT_OF_THIS_TRAINER = (
+    "GPU available but not used",
+    ".*LeafSpec",
+    r"Found \d+ module.* in eval mode",
+    ".*configure_optimizers` returned `None`",
+    "Checkpoint directory .* exists and is not empty",
+    "To copy construct from a tensor",  # LearningRateMonitor, of a rate that is a tensor
+)
 
 
 def accelerator_of(config: RunConfig) -> str:
@@ -65,6 +72,11 @@ def trainer_options(config: RunConfig, folder: Path, stack: contextlib.ExitStack
         raise UsageError(f"trainer.max_time must be DD:HH:MM:SS, but is {given['max_time']}.")
     if isinstance(devices := given.get("devices"), str) and devices != "auto":
         raise UsageError(f"trainer.devices must be a number, a list or auto, not {devices!r}.")
+    for key in ("logger", "callbacks", "plugins"):
+        items = given[key] if isinstance(given.get(key), list) else [given.get(key, True)]
+        if wrong := [item for item in items if not isinstance(item, dict | bool)]:
+            short = f" For one of ours, write logger={wrong[0]}." if key == "logger" else ""
+            raise UsageError(f"trainer.{key} takes `_target_` nodes, not {wrong[0]!r}.{short}")
     given.pop("strategy", None)
     for key in ("callbacks", "logger", "plugins", "profiler"):
         if key in given:
@@ -73,9 +85,10 @@ def trainer_options(config: RunConfig, folder: Path, stack: contextlib.ExitStack
     if isinstance(given.get("callbacks"), Callback):
         given["callbacks"] = [given["callbacks"]]
     if given.get("logger", True) is True:
-        if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
-            time.sleep(1)  # TensorBoard reads files by name, so a resume's needs a later second
-        given["logger"] = TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
+        names = [config.logger] if isinstance(config.logger, str) else config.logger or []
+        given["logger"] = make_loggers(list(names), folder, stack) or False
+    if isinstance(stretches := given.get("limit_train_batches"), int):  # of the run, not an epoch
+        given["max_steps"] = min(stretches, given.get("max_steps", stretches))
     if "LOCAL_WORLD_SIZE" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
         # torchrun has started the processes already, so its counts override the config's.
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -86,8 +99,10 @@ def trainer_options(config: RunConfig, folder: Path, stack: contextlib.ExitStack
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.WARNING)
     stack.enter_context(warnings.catch_warnings())
-    warnings.filterwarnings("ignore", "GPU available but not used|.*LeafSpec")
-    fixed = {"max_epochs": 1, "log_every_n_steps": 1, "default_root_dir": folder}
+    warnings.filterwarnings("ignore", "|".join(_NOT_OF_THIS_TRAINER))
+    # Under SLURM, Lightning loads any checkpoint of its own from here, over the one that we load.
+    root = folder / "lightning" if any(folder.glob("hpc_ckpt_*")) else folder
+    fixed = {"max_epochs": -1, "log_every_n_steps": 1, "default_root_dir": root}
     return {"enable_model_summary": False, **given, **fixed, "accelerator": accelerator_of(config)}
 
 

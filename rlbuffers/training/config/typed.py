@@ -18,6 +18,10 @@ from rlbuffers.checks import whole_number
 from rlbuffers.training.errors import UsageError
 
 
+class UnknownKey(UsageError):
+    key: str
+
+
 def build(node: Mapping[str, Any], path: str, /, *arguments: Any, **given: Any) -> Any:
     """Calls the node's `_target_` with its other keys, and with `given`."""
     if not isinstance(node, Mapping) or "_target_" not in node:
@@ -32,11 +36,11 @@ def build(node: Mapping[str, Any], path: str, /, *arguments: Any, **given: Any) 
 
 
 def call(target: Any, path: str, /, *arguments: Any, **values: Any) -> Any:
-    with contextlib.suppress(ValueError):  # some built-ins have no signature
-        try:
+    try:
+        with contextlib.suppress(ValueError):  # some built-ins have no signature
             inspect.signature(target).bind(*arguments, **values)
-        except TypeError as error:
-            raise UsageError(f"{path}: {target.__name__}: {error}.") from None
+    except TypeError as error:
+        raise UsageError(f"{path or 'The config'}: {target.__name__}: {error}.") from None
     return target(*arguments, **values)
 
 
@@ -84,6 +88,8 @@ def convert(value: Any, hint: Any, path: str) -> Any:
         if value is None and type(None) in parts:
             return None
         *others, last = (part for part in parts if part is not type(None))
+        if isinstance(value, list) and get_origin(others[0] if others else None) is list:
+            return convert(value, others[0], path)  # its error is the one that helps
         for part in others:
             with contextlib.suppress(UsageError):
                 return convert(value, part, path)
@@ -99,6 +105,8 @@ def convert(value: Any, hint: Any, path: str) -> Any:
     if origin in (list, collections.abc.Sequence):
         _require(isinstance(value, list), value, "a list", path)
         return [convert(item, parts[0], f"{path}[{i}]") for i, item in enumerate(value)]
+    if (origin or hint) is tuple and isinstance(value, list):  # YAML has no tuples
+        return tuple(value)
     if origin in (dict, Mapping) or dataclasses.is_dataclass(hint):
         _require(isinstance(value, Mapping), value, "a group of keys", path)
         return value if origin else call(hint, path, **checked_arguments(hint, value, path))
@@ -129,7 +137,9 @@ def locate(name: Any, path: str) -> Any:
 def unknown_key(name: str, known: Iterable[str]) -> UsageError:
     close = difflib.get_close_matches(name, sorted(set(known)), n=2, cutoff=0.8)
     remedy = f"Did you mean {' or '.join(close)}?" if close else "--help lists them all."
-    return UsageError(f"{name} is not a setting. {remedy}")
+    error = UnknownKey(f"{name} is not a setting. {remedy}")
+    error.key = name
+    return error
 
 
 def _require(condition: bool, value: Any, expected: str, path: str) -> Any:

@@ -1,5 +1,6 @@
 """`Actor`: asks an agent for actions. Captured, `act` and its copies are one graph."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,21 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rlbuffers.agents import Agent
+from rlbuffers.agents.layers import in_modes, running_norms
 from rlbuffers.envs.spaces import fields_of
 from rlbuffers.graphs.captured import Captured
 from rlbuffers.memory.arena import Arena
 from rlbuffers.memory.field import Field, kept_as
 from rlbuffers.memory.nest import Nest, filled, leaf_values, named_fields
-from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.ops.torch_internals import pytree, storage_id
+from rlbuffers.training.errors import RunFailed
 
 
 class Actor:
-    """Acts for `count` environments, and carries their recurrent state."""
+    """Acts for `count` environments, and carries their recurrent state.
+
+    `observe` gets each batch of observations first, on the device.
+    """
 
     def __init__(
         self,
@@ -29,8 +35,10 @@ class Actor:
         explore: bool,
         capture: bool,
         report_state: bool = False,
+        observe: Callable[[Any], None] | None = None,
     ) -> None:
-        self._agent, self._explore = agent, explore
+        self._agent, self._explore, self._observe = agent, explore, observe
+        self._norms_in_eval_mode = dict.fromkeys(running_norms(agent), False)
         self._obs_nest, self._action_nest = map(fields_of, env_spaces, ("obs", "action"))
         self._state = self._initial_state(count, device)
         self._count, self._device = count, device
@@ -58,7 +66,7 @@ class Actor:
         self._done_event = torch.cuda.Event() if on_gpu else None
 
     def reset(self) -> None:
-        _copy_nest(self._state, self._initial_state(self._count, self._device))
+        _copy_state(self._state, self._initial_state(self._count, self._device))
 
     def request(self, obs: Any, is_first: np.ndarray) -> None:
         """Queues the work, and returns without waiting for a GPU."""
@@ -80,8 +88,11 @@ class Actor:
         if self._device_inputs is not self._host_inputs:
             self._device_inputs.block.copy_(self._host_inputs.block, non_blocking=True)
         if self.input_state is not None:
-            _copy_nest(self.input_state, self._state)
-        result = self._agent.act(self._obs, self._state, self._is_first, self._explore)
+            _copy_state(self.input_state, self._state)
+        if self._observe:
+            self._observe(self._obs)
+        with in_modes(self._norms_in_eval_mode):
+            result = self._agent.act(self._obs, self._state, self._is_first, self._explore)
         if not isinstance(result, tuple) or len(result) != 2:
             raise ValueError("act must return (action, state), with None where there is no state.")
         parts = leaf_values(self._action_nest, result[0], "The action from act")
@@ -93,7 +104,7 @@ class Actor:
                 )
             target.copy_(part, non_blocking=self._done_event is not None)
         if self._state is not None:
-            _copy_nest(self._state, result[1])
+            _copy_state(self._state, result[1])
 
     def _leaves(self, obs: Any) -> list[Any]:
         return leaf_values(self._obs_nest, obs, "obs")
@@ -115,9 +126,32 @@ def _batched(nest: Nest, count: int) -> Nest:
     return filled(nest, fields)
 
 
-def _copy_nest(targets: Any, sources: Any) -> None:
-    for target, source in zip(
-        pytree.tree_leaves(targets), pytree.tree_leaves(sources), strict=True
+def _copy_state(targets: Any, sources: Any) -> None:
+    pairs = _paired(targets, sources, "state")
+    own = {storage_id(target) for target, _ in pairs}
+    # `act` may return one part of its state as another, which must be read before it is written.
+    values = [source.clone() if storage_id(source) in own else source for _, source in pairs]
+    for (target, _), value in zip(pairs, values, strict=True):
+        target.copy_(value, non_blocking=value.is_cuda)
+
+
+def _paired(target: Any, source: Any, name: str) -> list[tuple[Tensor, Tensor]]:
+    """By name within dicts, and by place within lists and tuples."""
+    if target is None and source is None:
+        return []
+    if isinstance(target, Tensor) and isinstance(source, Tensor) and target.shape == source.shape:
+        return [(target, source)]
+    if isinstance(target, Mapping) and isinstance(source, Mapping) and set(target) == set(source):
+        return [p for key in target for p in _paired(target[key], source[key], f"{name}[{key!r}]")]
+    listed = isinstance(target, list | tuple) and isinstance(source, list | tuple)
+    if listed and len(target) == len(source):
+        parts = enumerate(zip(target, source, strict=True))
+        return [pair for i, both in parts for pair in _paired(*both, f"{name}[{i}]")]
+    if (
+        type(target) is type(source)
+        and not pytree.tree_is_leaf(target)
+        and not (listed or isinstance(target, Mapping))
     ):
-        if target is not None:
-            target.copy_(source, non_blocking=source.is_cuda)
+        return _paired(pytree.tree_leaves(target), pytree.tree_leaves(source), name)  # registered
+    expected, got = pytree.tree_map_only(Tensor, lambda t: list(t.shape), (target, source))
+    raise RunFailed(f"act returned {name} as {got}, but initial_state gave {expected}.")

@@ -29,7 +29,11 @@ class Stretch:
 
 
 class Collector(Protocol):
-    def start(self, seed: int) -> None:
+    @property
+    def suspicion(self) -> str | None:
+        """Something odd in the experience so far, which may be the cause of a later failure."""
+
+    def start(self, seed: int, env_steps: int) -> None:
         """Begins new episodes, at the start of a run and after a resume."""
 
     def step(self, progress: Progress, stretch: Stretch) -> None:

@@ -1,30 +1,33 @@
-"""Plays a policy on environments of its own, without exploration or reward clipping."""
+"""Plays a policy on environments of its own, and scores whole episodes."""
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
 from rlbuffers.agents import Agent
-from rlbuffers.envs.rollout import Episode, Rollout
+from rlbuffers.envs.rollout import Rollout
 from rlbuffers.ops import check
+from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.training.config.schema import EvalConfig
 from rlbuffers.training.loop.actor import Actor
 
 
 class Evaluator:
     def __init__(
-        self, agent: Agent, envs: VectorEnv, device: torch.device, capture: bool, max_steps: int
+        self, agent: Agent, envs: VectorEnv, device: torch.device, capture: bool, config: EvalConfig
     ) -> None:
-        self._agent, self._max_steps = agent, max_steps
+        self._agent, self._config = agent, config
         self._rollout = Rollout(envs)
         spaces = (envs.single_observation_space, envs.single_action_space)
         self._actor = Actor(agent, spaces, envs.num_envs, device, explore=False, capture=capture)
 
-    def mean_return(
+    def returns(
         self, episodes: int, seed: int, on_step: Callable[[Rollout], None] | None = None
-    ) -> float:
+    ) -> list[float]:
         modes = [(module, module.training) for module in self._agent.modules()]
         self._agent.eval()
         try:
@@ -33,44 +36,60 @@ class Evaluator:
             for module, training in modes:
                 module.training = training
         check()
-        return float(np.mean(returns))
+        return returns
 
     def _play(
         self, episodes: int, seed: int, on_step: Callable[[Rollout], None] | None
     ) -> list[float]:
-        rollout, actor = self._rollout, self._actor
+        rollout, actor, count = self._rollout, self._actor, self._rollout.envs.num_envs
         rollout.reset(seed)
+        rollout.envs.action_space.seed(seed)
         actor.reset()
+        random = np.random.default_rng([seed, 1])  # `seed` alone is the action space's
         # Each environment plays a fixed number of episodes. Taking the first episodes to end, from
         # whichever environment, would favour short ones.
-        remaining = np.bincount(np.arange(episodes) % rollout.envs.num_envs).tolist()
-        returns, steps_without_result, steps = list[float](), 0, 0
-        while len(returns) < episodes:
+        remaining = np.bincount(np.arange(episodes) % count, minlength=count)
+        # Not every vector environment can reset one part. So an episode that was cut off runs on,
+        # unscored, until it ends or no other is being scored.
+        is_cut = np.zeros(count, bool)
+        returns, steps = list[float](), 0
+        while remaining.any():
+            if is_cut[remaining > 0].all():
+                rollout.reset(seed + steps)
+                is_cut[:] = False
             if on_step:
                 on_step(rollout)
             actor.request(rollout.obs, rollout.is_first)
-            ended = rollout.step(actor.wait())
-            steps_without_result, steps = steps_without_result + 1, steps + 1
-            if steps_without_result >= self._max_steps:
-                ended = self._truncate(ended, remaining, seed + steps)
-            for episode in ended:
-                if episode.env < len(remaining) and remaining[episode.env]:
+            ended = rollout.step(self._with_random_actions(actor.wait(), random))
+            steps += 1
+            scored = [episode for episode in ended if not is_cut[episode.env]]
+            is_cut[[episode.env for episode in ended]] = False
+            for episode in rollout.reaching(self._config.max_episode_steps):
+                is_cut[episode.env] = True
+                scored.append(episode)
+                if remaining[episode.env]:
+                    self._warn_of_cut()
+            for episode in scored:
+                if remaining[episode.env]:
                     remaining[episode.env] -= 1
                     returns.append(episode.total_reward)
-                    steps_without_result = 0
         return returns
 
-    def _truncate(self, ended: list[Episode], remaining: list[int], seed: int) -> list[Episode]:
-        done = {episode.env for episode in ended}
-        unfinished = [
-            self._rollout.unfinished(env) for env in range(len(remaining)) if env not in done
-        ]
-        if any(remaining[episode.env] for episode in unfinished):
-            warnings.warn(
-                f"An evaluation episode was cut off after {self._max_steps:,} steps. Give the "
-                f"environment a time limit, or raise eval.max_episode_steps.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        self._rollout.reset(seed)
-        return ended + unfinished
+    def _with_random_actions(self, action: Any, random: np.random.Generator) -> Any:
+        envs = self._rollout.envs
+        if (
+            self._config.epsilon
+            and (is_random := random.random(envs.num_envs) < self._config.epsilon).any()
+        ):
+            others = pytree.tree_leaves(envs.action_space.sample())
+            for part, other in zip(pytree.tree_leaves(action), others, strict=True):
+                part[is_random] = other[is_random]
+        return action
+
+    def _warn_of_cut(self) -> None:
+        warnings.warn(
+            f"An evaluation episode was cut off after {self._config.max_episode_steps:,} steps. "
+            f"Give the environment a time limit, or raise eval.max_episode_steps.",
+            RuntimeWarning,
+            stacklevel=1,
+        )

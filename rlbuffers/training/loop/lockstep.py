@@ -1,5 +1,6 @@
 """`Lockstep`: the collector that steps all of a rank's environments together, in this process."""
 
+import functools
 import itertools
 import math
 from time import perf_counter
@@ -7,13 +8,14 @@ from time import perf_counter
 import torch
 from gymnasium.vector import VectorEnv
 
-from rlbuffers.agents import Agent
+from rlbuffers.agents import Agent, Normalizer
 from rlbuffers.envs.rollout import Rollout, episode_charts
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import RunFailed
 from rlbuffers.training.loop.actor import Actor
 from rlbuffers.training.loop.collector import PHASES, Progress, Stretch
+from rlbuffers.training.loop.finite import FiniteCheck
 from rlbuffers.training.loop.learner import Learner
 
 
@@ -27,11 +29,18 @@ class Lockstep:
         learner: Learner,
         world_size: int,
         capture: bool,
+        normalizer: Normalizer | None,
     ) -> None:
         self._config, self._agent, self._buffer, self._learner = config, agent, buffer, learner
         self._world_size = world_size
         self._env_steps_per_step = envs.num_envs * world_size
-        self._rollout = Rollout(envs, clip_rewards=config.env.clip_rewards)
+        self._rollout = Rollout(
+            envs, clip_rewards=config.env.clip_rewards, life_loss=config.env.life_loss
+        )
+        self._finite = FiniteCheck(envs.single_observation_space)
+        observe = None
+        if normalizer is not None:
+            observe = functools.partial(normalizer.observe, over_ranks=world_size > 1)
         self._actor = Actor(
             agent,
             (envs.single_observation_space, envs.single_action_space),
@@ -40,10 +49,16 @@ class Lockstep:
             explore=True,
             capture=capture,
             report_state="state" in buffer.fields,
+            observe=observe,
         )
 
-    def start(self, seed: int) -> None:
+    @property
+    def suspicion(self) -> str | None:
+        return self._finite.first_fault
+
+    def start(self, seed: int, env_steps: int) -> None:
         self._rollout.reset(seed)
+        self._finite.check([(None, self._rollout.obs)], env_steps)
         self._rollout.envs.action_space.seed(seed)
         self._buffer.end_episodes()
 
@@ -76,6 +91,7 @@ class Lockstep:
             raise RunFailed(f"{config.env.id} crashed at step {steps:,}: {error!r}") from error
         times.append(perf_counter())
 
+        self._finite.check(rollout.last_observations(), steps + self._env_steps_per_step)
         extras = {} if actor.input_state is None else {"state": actor.input_state}
         try:
             rollout.add_to(self._buffer, **extras)

@@ -2,6 +2,7 @@
 
 Lightning's loop takes longer than a captured update. So one `training_step` is a stretch of many
 vector steps, up to the next chart, evaluation or checkpoint, and callbacks run between stretches.
+An epoch ends with each evaluation, since Lightning's callbacks then look at what they monitor.
 """
 
 import itertools
@@ -10,7 +11,6 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
 
 from rlbuffers.agents import Agent
@@ -22,6 +22,7 @@ from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import RunFailed
 from rlbuffers.training.loop.collector import Collector, Progress, Stretch
 from rlbuffers.training.loop.learner import Learner
+from rlbuffers.training.loop.lightning_counts import count_step, set_logged_step
 from rlbuffers.training.ranks import Ranks, RanksStrategy, average_gradients, broadcast_weights
 
 
@@ -40,7 +41,7 @@ class OffPolicy(LightningModule):
         self.config, self.agent, self.buffer, self.ranks = config, agent, buffer, ranks
         self.progress = Progress()
         self.learner, self.collector = learner, collector
-        self.stop_signal = 0
+        self.stop_signal, self._epoch_is_over = 0, False
         self._initial_beta = getattr(buffer.sampler, "beta", None)
         self._started = perf_counter()
 
@@ -60,9 +61,14 @@ class OffPolicy(LightningModule):
         self.progress.seconds = perf_counter() - self._started
         return self.progress.seconds
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        # The agent steps its own optimisers. This idle one makes `global_step` count stretches.
-        return torch.optim.SGD([torch.zeros((), requires_grad=True)], lr=0.0)
+    def is_last_epoch(self) -> bool:
+        """At an epoch's end: whether the run ends too, by its own limits or by Lightning's."""
+        trainer = self.trainer
+        out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+        return self.finished or trainer.should_stop or out_of_steps or not self._epoch_is_over
+
+    def configure_optimizers(self) -> Any:
+        return self.agent.optimizers() or None  # for callbacks to read; the agent steps them itself
 
     def train_dataloader(self) -> Iterator[int]:
         return itertools.count()
@@ -75,11 +81,20 @@ class OffPolicy(LightningModule):
     def on_train_start(self) -> None:
         for optimizer in self.agent.optimizers():  # a checkpoint of 0.1.0 may say "capturable"
             make_plain(optimizer)
-        self.collector.start(seed_for(self.config.seed, self.ranks.rank, self.progress.env_steps))
+        steps = self.progress.env_steps
+        self.collector.start(seed_for(self.config.seed, self.ranks.rank, steps), steps)
+        set_logged_step(self.trainer, steps)
         self._started = perf_counter() - self.progress.seconds
 
+    def on_train_epoch_start(self) -> None:
+        self._epoch_is_over = False
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
-        return -1 if self.finished else None
+        return -1 if self.finished or self._epoch_is_over else None
+
+    def on_train_epoch_end(self) -> None:
+        if self.is_last_epoch():
+            self.trainer.fit_loop.max_epochs = self.current_epoch + 1
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         config, progress = self.config, self.progress
@@ -99,7 +114,9 @@ class OffPolicy(LightningModule):
                 self._check_health()
                 raise
         self._check_health()
-        self.optimizers().step()  # type: ignore[union-attr]
+        self._epoch_is_over = config.eval.every is None or self.crossed(config.eval.every)
+        count_step(self.trainer)
+        set_logged_step(self.trainer, progress.env_steps - 1)  # Lightning adds one
         self.update_seconds()
 
     def _check_health(self) -> None:

@@ -1,0 +1,100 @@
+"""Finds the real cause behind Hydra's errors, and mends the overrides that it cannot parse."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+
+from rlbuffers.training.config import typed
+from rlbuffers.training.errors import UsageError
+
+CONFIGS = "rlbuffers.configs"
+_OPEN_GROUPS = ("trainer.", "env.kwargs.", "eval.env.kwargs.", "buffer.store.")
+
+
+def parseable(argument: str) -> str:
+    """An override whose value is a plain path, such as ~/größe=2, gets the quotes that it needs."""
+    key, _, value = argument.partition("=")
+    if not value or not re.fullmatch(r"[+~]*[\w.@/]+", key):
+        return argument
+    if re.match(r"""['"]?~/""", value):
+        value = value.replace("~", os.path.expanduser("~"), 1)  # no shell has done so after a key
+    try:
+        OverridesParser.create().parse_override(f"{key}={value}")
+    except HydraException:
+        if re.search(r"""['"\\,\[\]{}]""", value):
+            raise UsageError(
+                f"Hydra cannot read {argument}. Text with unusual characters needs quotes that get "
+                f"past the shell, as in \"{key}='~/my=text'\"."
+            ) from None
+        value = f"'{value}'"
+    return f"{key}={value}"
+
+
+def require_headers(runtime: Any) -> None:
+    """Hydra overlooks `# @package` below anything else, and then misplaces the file's keys."""
+    folders = [source.path for source in runtime.config_sources if source.schema == "file"]
+    folders.append(Path(sys.modules[CONFIGS].__path__[0]))
+    for group, choice in runtime.choices.items():
+        files = [Path(folder, group.partition("@")[0], f"{choice}.yaml") for folder in folders]
+        for file in filter(Path.is_file, files):
+            lines = file.read_text(encoding="utf-8").splitlines()
+            headers = [i for i, line in enumerate(lines) if re.match(r"\W*#\s*@package\s", line)]
+            above = [*lines[: headers[0] + 1]] if headers else []
+            if any(line.strip() and not re.match(r"\s*#\s*@", line) for line in above):
+                raise UsageError(
+                    f"{file}, line {headers[0] + 1}: `# @package _global_` must be the very first "
+                    f"thing in the file. Remove the comment, --- or byte-order mark before it."
+                )
+
+
+def blame_experiment(error: typed.UnknownKey, hydra_config: Any) -> UsageError:
+    """An experiment's keys were written for its own agent, network and environment."""
+    choices, group = hydra_config.runtime.choices, error.key.partition(".")[0]
+    overrides = [line for line in hydra_config.overrides.task if not line.startswith("experiment=")]
+    try:
+        without = hydra.compose("config", [*overrides, f"{group}={choices[group]}", "~experiment"])
+    except (HydraException, KeyError):
+        return error
+    parent, _, name = error.key.rpartition(".")
+    if name in (OmegaConf.select(without, parent) or ()):
+        return error
+    return UsageError(
+        f"experiment={choices['experiment']} sets {error.key}, which does not fit "
+        f"{group}={choices[group]}. Drop it with '~{error.key}', or leave the experiment out."
+    )
+
+
+def explained(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return f"A config file is not UTF-8, so save it as that: {error}"
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"There is no {error.missing_cfg_file}. Choose from: {', '.join(error.options)}."
+    match = re.match(r"Could not override '([^']+)'\.\s+To append", str(error))
+    if match is None:
+        return str(error).split("\nConfig search path")[0].strip()
+    if (key := match[1]).startswith(_OPEN_GROUPS):
+        return f"{key} is not in the config. If it is spelled right, add it with +{key}=..."
+    return str(typed.unknown_key(key, _known_keys()))
+
+
+def _known_keys() -> list[str]:
+    def walk(node: Any, prefix: str) -> list[str]:
+        parts = node.items() if isinstance(node, dict) else []
+        return [name for k, v in parts for name in walk(v, f"{prefix}{k}.") or [f"{prefix}{k}"]]
+
+    GlobalHydra.instance().clear()
+    with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
+        groups = hydra.compose("config", return_hydra_config=True).hydra.runtime.choices
+        chosen = [line for line in sys.argv[1:] if line.partition("=")[0] in groups]
+        try:
+            return [*groups, *walk(OmegaConf.to_container(hydra.compose("config", chosen)), "")]
+        except HydraException:
+            return list(groups)
