@@ -90,6 +90,7 @@ class Captured(Generic[R]):
         self._name = name or getattr(function, "__qualname__", type(function).__name__)
         self._attribute: str | None = None  # under which instances keep their own, for a method
         self._records: dict[Any, _Records] = {}
+        self._latest: Record | None = None
         self._warned = False
         self._lock = threading.RLock()
 
@@ -112,6 +113,13 @@ class Captured(Generic[R]):
             finally:
                 _this_thread.in_a_record = False
         return arguments.call_plainly(self._function, self._device)
+
+    def repeat_unchecked(self) -> Any:
+        """A call without arguments, by one who knows that since the last call nothing has changed
+        but the values of tensors and learning rates. It saves reading the surroundings."""
+        if self.captured and self._latest is not None and self._latest.repeats_as_it_is:
+            return self._latest.repeat()
+        return self()
 
     def _call(self, arguments: Arguments) -> Any:
         records, key = self._records_for(arguments)
@@ -139,7 +147,7 @@ class Captured(Generic[R]):
         if record.outdated:
             records.by_mode.clear()
             self._count_waste(records)
-        self.captured = record.replays > replays
+        self.captured, self._latest = record.replays > replays, record
         return result
 
     def _records_for(self, arguments: Arguments) -> tuple[_Records, Any]:

@@ -67,6 +67,18 @@ class Record:
         self.replays += 1
         return self._own_result()
 
+    @property
+    def repeats_as_it_is(self) -> bool:
+        """Whether a second replay finds everything where the first has left it."""
+        return self._effects.settles and not self._inputs.tensors
+
+    def repeat(self) -> Any:
+        assert self._graph is not None
+        self._surroundings.optimizers.read_rates()
+        self._graph.replay()
+        self.replays += 1
+        return None if self._result is None else self._own_result()
+
     def _warm_up(self, arguments: Arguments) -> Any:
         with self._prepared(None):
             result = arguments.call_plainly(self._function, self._device)

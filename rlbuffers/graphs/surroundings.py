@@ -135,6 +135,8 @@ class Effects:
         ]
         self._training = _differences(before.training, after.training)
         self._requires_grad = _differences(before.requires_grad, after.requires_grad)
+        in_place = all(before.grads[i] is after.grads[i] for i in read_grads)
+        self.settles = in_place and before.mode == after.mode  # a second replay needs none of this
 
     def prepare(self, now: Reading) -> None:
         """Puts gradients that the graph adds to, or steps with, where it reads them."""

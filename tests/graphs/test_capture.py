@@ -382,6 +382,27 @@ def test_settings_that_change_at_every_step_are_given_up(device):
             schedule.step()
 
 
+@pytest.mark.parametrize("reads_old_gradients", [False, True])
+def test_an_unchecked_repeat_is_a_call(device, reads_old_gradients):
+    def program(wrap):
+        model, x = network(device), torch.ones(4, 3, device=device)
+        optimizer, seen = torch.optim.Adam(model.parameters(), 0.01, fused=True), x.new_zeros(1)
+
+        @wrap
+        def update():
+            if reads_old_gradients and model[-1].bias.grad is not None:
+                seen.add_(model[-1].bias.grad)
+            return stepper(model, optimizer)(x)
+
+        losses = []
+        for step in range(12):
+            optimizer.param_groups[0]["lr"] = 0.01 * step
+            losses.append(getattr(update, "repeat_unchecked", update)())
+        return losses, seen
+
+    both(program, device, rtol=1e-3, atol=1e-5)
+
+
 def test_an_error_inside_leaves_the_optimizer_as_it_was(device):
     model = network(device)
     optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)

@@ -228,7 +228,9 @@ def test_capture_changes_nothing_that_is_learned(tmp_path, overrides, device):
         weights_after(tmp_path / c, f"capture={c}", *common) for c in ("true", "false")
     )
     assert (captured["captured"], eager["captured"]) == (True, False)
-    torch.testing.assert_close(captured["weights"], eager["weights"], rtol=0, atol=1e-6)
+    # On a GPU, an eager convolution may be torch's and a captured one cuDNN's.
+    rounding = 1e-4 if "minigrid" in overrides and device.type == "cuda" else 1e-6
+    torch.testing.assert_close(captured["weights"], eager["weights"], rtol=0, atol=rounding)
 
 
 @pytest.mark.gpu

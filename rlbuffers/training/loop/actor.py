@@ -68,12 +68,15 @@ class Actor:
     def reset(self) -> None:
         _copy_state(self._state, self._initial_state(self._count, self._device))
 
-    def request(self, obs: Any, is_first: np.ndarray) -> None:
-        """Queues the work, and returns without waiting for a GPU."""
+    def request(self, obs: Any, is_first: np.ndarray, unchanged: bool = False) -> None:
+        """Queues the work without waiting for a GPU. `unchanged` is as for `Learner`."""
         for array, value in zip(self._obs_arrays, self._leaves(obs), strict=True):
             array[...] = value
         self._is_first_array[...] = is_first
-        self._act()
+        if unchanged and isinstance(self._act, Captured):
+            self._act.repeat_unchecked()
+        else:
+            self._act()
         if self._done_event is not None:
             self._done_event.record()
 

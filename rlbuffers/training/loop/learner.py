@@ -31,12 +31,14 @@ class Learner:
     def captured(self) -> bool:
         return isinstance(self._step, Captured) and self._step.captured
 
-    def update(self) -> None:
-        """Queues one update."""
+    def update(self, unchanged: bool = False) -> None:
+        """Queues one update. With `unchanged`, no code of a user's has run since the last."""
         self._updates += 1
         if self._samples_eagerly:
             batch = self._sample()
             self._update_priorities(batch.key, self._step(batch))
+        elif unchanged and self.captured:
+            self._step.repeat_unchecked()
         else:
             self._step()
 

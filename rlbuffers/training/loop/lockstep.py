@@ -32,7 +32,8 @@ class Lockstep:
         normalizer: Normalizer | None,
     ) -> None:
         self._config, self._agent, self._buffer, self._learner = config, agent, buffer, learner
-        self._world_size = world_size
+        self._world_size, self._last_learned = world_size, -1
+        self._agent_is_ours = type(agent).__module__.startswith("rlbuffers.agents.")
         self._env_steps_per_step = envs.num_envs * world_size
         self._rollout = Rollout(
             envs, clip_rewards=config.env.clip_rewards, life_loss=config.env.life_loss
@@ -69,12 +70,15 @@ class Lockstep:
         steps = progress.env_steps
         times = [perf_counter()]
         self._agent.on_step(steps)
-        actor.request(rollout.obs, rollout.is_first)
+        # Callbacks run between stretches, and our own agents replace nothing within one.
+        unchanged = self._agent_is_ours and steps > stretch.first_step
+        actor.request(rollout.obs, rollout.is_first, unchanged)
         times.append(perf_counter())
 
         due = self._updates_by(steps) - self._updates_by(steps - self._env_steps_per_step)
-        for _ in range(due):
-            self._learner.update()
+        for i in range(due):
+            self._learner.update(i > 0 or (unchanged and self._last_learned >= stretch.first_step))
+            self._last_learned = steps
             progress.updates += 1
         times.append(perf_counter())
 
