@@ -50,9 +50,9 @@ checkpoint:
 
 hydra:
   run:
-    dir: runs/${rlbuffers.run_name:${hydra.runtime.choices},${env.id},${hydra.overrides.task}}/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: runs/${rlbuffers.run_name:}/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
-    dir: runs/${rlbuffers.run_name:${hydra.runtime.choices},${env.id},${hydra.overrides.task}}/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: runs/${rlbuffers.once:${rlbuffers.run_name:}}/${now:%Y-%m-%d_%H-%M-%S_%f}
     subdir: ${hydra.job.num}
   help:
     app_name: rlbuffers

@@ -1,6 +1,7 @@
 """What the trainer wraps each of its environments in."""
 
 import copy
+import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -47,15 +48,19 @@ class KeepScore(gym.Wrapper):
     """Sums the rewards at its place in a chain of wrappers, for `GiveScore` further out."""
 
     score: Any = 0.0
+    has_ended = False
 
     def step(self, action: Any) -> Step:
         step = self.env.step(action)
-        self.score = self.score + step[1]
+        self.score, self.has_ended = self.score + step[1], step[2] or step[3]
         return step
 
 
 class GiveScore(gym.Wrapper):
-    """Undoes whatever the wrappers between `keeper` and itself do to rewards."""
+    """Undoes whatever the wrappers between `keeper` and itself do to rewards.
+
+    It cannot undo an early end, after which a wrapper need not be able to go on. So it warns.
+    """
 
     def __init__(self, env: gym.Env, keeper: KeepScore) -> None:
         super().__init__(env)
@@ -63,8 +68,16 @@ class GiveScore(gym.Wrapper):
 
     def step(self, action: Any) -> Step:
         self._keeper.score = 0.0
-        obs, _, *rest = self.env.step(action)
-        return obs, self._keeper.score, *rest  # type: ignore[return-value]
+        obs, _, terminated, truncated, info = self.env.step(action)
+        if terminated and not self._keeper.has_ended:
+            warnings.warn(
+                "One of env.wrappers ended an evaluation episode while the environment went on, so "
+                "the score covers a part of it. Set eval.env.wrappers: without that wrapper for "
+                "whole episodes, or with it if the end belongs to the task.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return obs, self._keeper.score, terminated, truncated, info
 
 
 def chain_of(env: Any) -> list[Any]:

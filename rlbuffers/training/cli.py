@@ -83,7 +83,7 @@ def main() -> None:
 
 def _job(config: DictConfig) -> float:
     hydra_config = HydraConfig.get()
-    overrides = list(hydra_config.overrides.task)
+    overrides = mistakes.as_typed(hydra_config)
     mistakes.require_headers(hydra_config.runtime)
     for key in ("evaluate", "resume"):
         if config.get(key) not in (None, "auto"):

@@ -1,6 +1,7 @@
 """`train`: puts a run together, and hands it to Lightning."""
 
 import contextlib
+import difflib
 import errno
 import json
 import random
@@ -95,7 +96,11 @@ def _check_monitors(config: RunConfig, callbacks: list[Any]) -> None:
         tag, name = getattr(callback, "monitor", None), type(callback).__name__
         if tag == "eval/return" and config.eval.every is None:
             raise UsageError(f"{name} on {tag} needs evaluations along the way. Set eval.every.")
-        if tag in ("eval_return", "val_loss"):
+        if tag == "eval/return" and getattr(callback, "mode", None) == "min":
+            raise UsageError(f"{name} would take the lowest {tag} for the best. Give it mode:max.")
+        if tag == "val_loss" or difflib.get_close_matches(
+            str(tag), {"eval/return"} - {tag}, 1, 0.8
+        ):
             raise UsageError(
                 f"{name} monitors {tag}, which is no chart. Use eval/return, mode=max."
             )

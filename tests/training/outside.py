@@ -183,6 +183,12 @@ class Bonus(gym.Wrapper):
         return obs, reward + 100, *rest
 
 
+class EndEarly(gym.Wrapper):
+    def step(self, action):
+        obs, reward, _, *rest = self.env.step(action)
+        return obs, reward, self.unwrapped.t == 2, *rest
+
+
 class Padded(gym.ObservationWrapper):
     def __init__(self, env, shape: tuple[int, ...]):
         assert isinstance(shape, tuple)

@@ -44,9 +44,23 @@ def test_early_stopping_counts_evaluations_and_ends_with_a_checkpoint_and_a_resu
 
 
 def test_a_run_that_ends_before_an_evaluation_monitors_its_final_one(run):
-    assert (
-        run(lightning("EarlyStopping", monitor="eval/return"), "total_steps=40")["env_steps"] == 40
-    )
+    stopping = lightning("EarlyStopping", monitor="eval/return", mode="max")
+    assert run(stopping, "total_steps=40")["env_steps"] == 40
+
+
+@pytest.mark.parametrize(
+    ("tag", "message"), [("eval/return", "Give it mode:max"), ("eval/retrun", "is no chart")]
+)
+def test_a_monitor_that_cannot_be_meant_is_refused_before_training(command, tag, message):
+    code, output = command(lightning("EarlyStopping", monitor=tag))
+    assert (code, message in output) == (2, True), output
+
+
+def test_model_checkpoint_remembers_its_best_over_a_resume(command, tmp_path):
+    command(STEPS, lightning("ModelCheckpoint", monitor="eval/return", mode="max"))
+    (best,) = tmp_path.glob("checkpoints/*.ckpt")
+    assert command(f"resume={tmp_path}", "total_steps=400")[0] == 0
+    assert list(tmp_path.glob("checkpoints/*.ckpt")) == [best]  # every evaluation scores the same
 
 
 def test_model_checkpoint_keeps_the_best_evaluation(run, tmp_path):
@@ -150,12 +164,14 @@ def test_under_slurm_a_warned_job_saves_requeues_and_goes_on(command_in, tmp_pat
     [
         ([], "cartpole_dqn"),
         (["agent=sac", "env.id=Pendulum-v1"], "pendulum_sac"),
+        (["agent.epsilon_steps=${.target_period}"], "cartpole_dqn"),
+        (["agent=sac,td3", "env.id=Pendulum-v1", "--multirun"], "sweep"),
         (["experiment=blind_cartpole_drqn"], "blind_cartpole_drqn"),
         (["experiment=blind_cartpole_drqn", "agent=dqn"], "blindcartpole_dqn"),
     ],
 )
 def test_a_folder_is_named_for_what_it_runs(command_in, tmp_path, overrides, name):
-    command_in(*overrides, "total_steps=4", "eval.final_episodes=1")
+    command_in("total_steps=4", "eval.final_episodes=1", *overrides)
     assert [path.name for path in (tmp_path / "runs").iterdir()] == [name]
 
 
@@ -173,10 +189,18 @@ def write(folder, name, text):
     return f"--config-dir={folder}"
 
 
+def test_an_experiment_without_its_header_is_told_so(command, tmp_path):
+    code, output = command(
+        write(tmp_path / "conf", "experiment/mine.yaml", "seed: 3"), "experiment=mine"
+    )
+    assert (code, "must begin with `# @package _global_`" in output) == (2, True), output
+
+
+@pytest.mark.parametrize("body", ["seed: 3", "defaults: [override /agent: sac]"])
 @pytest.mark.parametrize(("before", "line"), [("# mine\n", 2), ("---\n", 2), ("\ufeff", 1)])
-def test_a_header_that_hydra_would_overlook_is_named(command, tmp_path, before, line):
+def test_a_header_that_hydra_would_overlook_is_named(command, tmp_path, before, line, body):
     folder = write(
-        tmp_path / "conf", "experiment/mine.yaml", f"{before}# @package _global_\nseed: 3"
+        tmp_path / "conf", "experiment/mine.yaml", f"{before}# @package _global_\n{body}"
     )
     code, output = command(folder, "experiment=mine")
     assert (code, f"mine.yaml, line {line}: `# @package _global_` must be" in output) == (2, True)

@@ -56,6 +56,11 @@ def test_an_evaluation_differs_from_the_task_only_on_purpose(
     assert result_of(tmp_path) == result
 
 
+def test_a_wrapper_that_ends_evaluation_episodes_early_is_warned_of(run):
+    with pytest.warns(RuntimeWarning, match="Set eval.env.wrappers"):
+        run(STEPS, "env.wrappers=[{_target_:tests.training.outside.EndEarly}]")
+
+
 @pytest.mark.filterwarnings("ignore:An evaluation episode was cut off")
 def test_each_evaluation_episode_has_its_own_limit(run):
     limits = ["eval.max_episode_steps=10", "eval.num_envs=2", "eval.final_episodes=10"]

@@ -1,8 +1,11 @@
 """Finds the real cause behind Hydra's errors, and mends the overrides that it cannot parse."""
 
+import argparse
+import importlib
 import os
 import re
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from rlbuffers.training.config import typed
 from rlbuffers.training.errors import UsageError
 
 CONFIGS = "rlbuffers.configs"
+_NAME = r"[\w./-]{1,200}"  # of a group and a file in it
 _OPEN_GROUPS = ("trainer.", "env.kwargs.", "eval.env.kwargs.", "buffer.store.")
 
 
@@ -38,14 +42,33 @@ def parseable(argument: str) -> str:
     return f"{key}={value}"
 
 
+def as_typed(hydra_config: Any) -> list[str]:
+    """The command's overrides. A relative reference in one could not be resolved here."""
+    overrides: Any = OmegaConf.to_container(hydra_config.overrides.task)
+    return overrides
+
+
 def require_headers(runtime: Any) -> None:
     """Hydra overlooks `# @package` below anything else, and then misplaces the file's keys."""
     folders = [source.path for source in runtime.config_sources if source.schema == "file"]
-    folders.append(Path(sys.modules[CONFIGS].__path__[0]))
-    for group, choice in runtime.choices.items():
+    _require_headers(folders, runtime.choices)
+
+
+def _require_headers_on_the_command_line() -> None:
+    """For a config that Hydra could not compose, so that it cannot say which files it chose."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--config-dir", "-cd", action="append", default=[])
+    options, overrides = parser.parse_known_args(sys.argv[1:])
+    pairs = (line.lstrip("+").partition("=") for line in overrides)
+    _require_headers(options.config_dir, {k: v for k, _, v in pairs if re.fullmatch(_NAME, k + v)})
+
+
+def _require_headers(own_folders: Iterable[str], choices: Mapping[str, str]) -> None:
+    folders = [*own_folders, *importlib.import_module(CONFIGS).__path__]
+    for group, choice in choices.items():
         files = [Path(folder, group.partition("@")[0], f"{choice}.yaml") for folder in folders]
         for file in filter(Path.is_file, files):
-            lines = file.read_text(encoding="utf-8").splitlines()
+            lines = file.read_text(encoding="utf-8", errors="replace").splitlines()
             headers = [i for i, line in enumerate(lines) if re.match(r"\W*#\s*@package\s", line)]
             above = [*lines[: headers[0] + 1]] if headers else []
             if any(line.strip() and not re.match(r"\s*#\s*@", line) for line in above):
@@ -58,7 +81,11 @@ def require_headers(runtime: Any) -> None:
 def blame_experiment(error: typed.UnknownKey, hydra_config: Any) -> UsageError:
     """An experiment's keys were written for its own agent, network and environment."""
     choices, group = hydra_config.runtime.choices, error.key.partition(".")[0]
-    overrides = [line for line in hydra_config.overrides.task if not line.startswith("experiment=")]
+    if group == "experiment":
+        return UsageError(
+            f"The file of experiment={choices[group]} must begin with `# @package _global_`."
+        )
+    overrides = [line for line in as_typed(hydra_config) if not line.startswith("experiment=")]
     try:
         without = hydra.compose("config", [*overrides, f"{group}={choices[group]}", "~experiment"])
     except (HydraException, KeyError):
@@ -77,6 +104,11 @@ def explained(error: Exception) -> str:
         return f"A config file is not UTF-8, so save it as that: {error}"
     if isinstance(error, MissingConfigException) and error.options:
         return f"There is no {error.missing_cfg_file}. Choose from: {', '.join(error.options)}."
+    try:
+        if isinstance(error, HydraException):
+            _require_headers_on_the_command_line()
+    except UsageError as cause:
+        return str(cause)
     match = re.match(r"Could not override '([^']+)'\.\s+To append", str(error))
     if match is None:
         return str(error).split("\nConfig search path")[0].strip()
