@@ -22,7 +22,7 @@ from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
 from benchmarks.harness.timing import machine
 from benchmarks.plugin import layers, moving, sb3, single_file
-from rlbuffers.files import replacing
+from rlbuffers.files import replace
 
 
 def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -98,8 +98,7 @@ def _save(records: Iterable[dict[str, Any]], where: str, path: Path) -> None:
     done = []
     for record in records:
         done.append(record | {"machine": where})
-        with replacing(path) as file:
-            file.write(json.dumps(done).encode())
+        replace(path, lambda file: file.write(json.dumps(done).encode()))
 
 
 if __name__ == "__main__":

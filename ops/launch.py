@@ -3,7 +3,10 @@
 `Launcher` holds this package's only use of Triton's internals, with a public fallback.
 """
 
+import atexit
 import inspect
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,7 +59,7 @@ class Launcher:
     that it found, and each tensor must keep its dtype from call to call.
     """
 
-    _direct_launch_works = True
+    _direct_launch_works, _has_own_cache = True, False
 
     def __init__(
         self, kernel: Any, device: torch.device, *, num_warps: int = 4, **constants: Any
@@ -99,7 +102,36 @@ class Launcher:
             self._compiled = compiled
 
     def _launch_publicly(self, programs: int, arguments: tuple[Any, ...]) -> Any:
-        return self._kernel[(programs,)](*arguments, *self._constants, num_warps=self._num_warps)
+        def launch() -> Any:
+            run = self._kernel[(programs,)]
+            return run(*arguments, *self._constants, num_warps=self._num_warps)
+
+        try:
+            return launch()
+        except Exception:
+            if self._gpu is None or Launcher._has_own_cache:
+                raise
+        return self._with_an_empty_cache(launch)
+
+    def _with_an_empty_cache(self, launch: Callable[[], Any]) -> Any:
+        """Triton's cache may be damaged or full. If a new one helps, the process keeps it."""
+        usual, folder = triton.knobs.cache.dir, tempfile.mkdtemp(prefix="rlbuffers-triton-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        triton.knobs.cache.dir = folder
+        getattr(self._kernel, "device_caches", {}).clear()
+        try:
+            compiled = launch()
+        except Exception:
+            triton.knobs.cache.dir = usual
+            raise
+        Launcher._has_own_cache = True
+        warnings.warn(
+            f"Triton's cache in {usual} is damaged or cannot be written, so kernels are compiled "
+            f"afresh. Delete that folder, or set TRITON_CACHE_DIR.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return compiled
 
     @classmethod
     def _give_up_direct_launches(cls, error: Exception) -> None:

@@ -4,35 +4,59 @@ import contextlib
 import io
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file to write, which is synced and then takes the place of `path`.
+def replace(path: str | os.PathLike[str], write: Callable[[BinaryIO], object]) -> None:
+    """Has `write` fill a draft, which is synced and then takes the place of `path`.
 
     The draft has one fixed name, so those of killed writers do not pile up.
     """
-    path = Path(path).resolve()
+    import fcntl
+
+    path = Path(path).expanduser().resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.partial")
-    with _locked(draft) as file:
-        try:
-            file.truncate(0)
-            with contextlib.suppress(OSError):  # there may be no file yet
-                shutil.copymode(path, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            draft.replace(path)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
+    while True:
+        with open(draft, "ab") as file:
+            try:
+                with contextlib.suppress(OSError):  # some network file systems have no locks
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if not _names(draft, file):  # the writer that we waited for has renamed it
+                    continue
+                file.truncate(0)
+                with contextlib.suppress(OSError):  # there may be no file yet
+                    shutil.copymode(path, draft)
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+                draft.replace(path)
+                break
+            except BaseException:
+                _discard(draft, file)
+                raise
     sync(path.parent)
+
+
+def _discard(draft: Path, file: BinaryIO) -> None:
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:  # it is another writer's
+        return
+    except OSError:
+        pass
+    if _names(draft, file):
+        draft.unlink()
+
+
+def _names(path: Path, file: BinaryIO) -> bool:
+    return path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))
 
 
 def sync(path: Path) -> None:
@@ -42,20 +66,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[BinaryIO]:
-    import fcntl
-
-    while True:
-        with open(path, "ab") as file:
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-            # The writer that we waited for has renamed the file that we opened.
-            if path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno())):
-                yield file
-                return
 
 
 class MemoryFile(io.RawIOBase):

@@ -7,10 +7,12 @@ rank 0's would be saved.
 import glob
 import os
 import uuid
+import warnings
 from pathlib import Path
 from typing import Any
 
 from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.resuming import resume
 
 STATE_KEY = "rlbuffers_files"
 
@@ -47,21 +49,17 @@ class BufferFiles:
         strategy.save_checkpoint, strategy.remove_checkpoint = save_checkpoint, remove_checkpoint
 
     def restore(self, files: dict[str, Any], trainer: Any) -> None:
-        if files["ranks"] != trainer.world_size:
-            raise ValueError(
-                f"This checkpoint has a buffer for each of {files['ranks']} ranks, so it cannot "
-                f"resume on {trainer.world_size}. Pass save_buffer=False to start with empty ones."
-            )
-        name = f"{files['stem']}.rank{trainer.global_rank}.rlbuffer"
-        path = Path(trainer.ckpt_path).resolve().with_name(name)
-        if not path.is_file():
+        names = (f"{files['stem']}.rank{rank}.rlbuffer" for rank in range(files["ranks"]))
+        paths = [Path(trainer.ckpt_path).resolve().with_name(name) for name in names]
+        try:
+            kept = resume(self._buffer, paths, trainer.global_rank, trainer.world_size)
+        except FileNotFoundError as error:
             raise FileNotFoundError(
-                f"The checkpoint's buffer, {path}, is missing. Copy it along with the checkpoint, "
-                f"or pass save_buffer=False to start with an empty one."
-            )
-        n_step, gamma = self._buffer.n_step, self._buffer.gamma
-        self._buffer.restore(path)
-        self._buffer.n_step, self._buffer.gamma = n_step, gamma  # the program has the say
+                f"The checkpoint's buffer, {error.filename}, is missing. Copy it along with the "
+                f"checkpoint, or pass save_buffer=False to start with an empty one."
+            ) from None
+        if kept:
+            warnings.warn(kept, stacklevel=1)
 
 
 def _remove_files(checkpoint: Path, rank: int, but: Path | None = None) -> None:

@@ -1,6 +1,8 @@
 """How much memory is free, so that too large a request fails now and not hours into a run."""
 
+import warnings
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 
 import torch
@@ -11,8 +13,13 @@ _V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "")
 _V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
-def require_free(nbytes: int, device: torch.device, what: str, remedy: str) -> None:
-    """Raises `MemoryError`, with both sizes, if `device` has less than `nbytes` free."""
+def require_free(
+    nbytes: int, device: torch.device, what: str, remedy: str, promised: int = 0
+) -> None:
+    """Raises `MemoryError`, with both sizes, if `device` has less than `nbytes` free.
+
+    It warns if they fit only because other buffers have not yet used what they were `promised`.
+    """
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free: int | None = torch.cuda.mem_get_info(device)[0] + cached
@@ -22,6 +29,14 @@ def require_free(nbytes: int, device: torch.device, what: str, remedy: str) -> N
         where = f"memory on {device}" if device.type == "cuda" else "host memory"
         raise MemoryError(
             f"{what} needs {readable(nbytes)} of {where}, but {readable(free)} is free. {remedy}"
+        )
+    if free is not None and nbytes + promised > free:
+        warnings.warn(
+            f"{what} needs {readable(nbytes)}, and other buffers have yet to fill "
+            f"{readable(promised)}. That is {readable(nbytes + promised)}, and {readable(free)} is "
+            f"free, so the process may be killed as they fill. {remedy}",
+            RuntimeWarning,
+            stacklevel=5,
         )
 
 
@@ -33,7 +48,7 @@ def free_host_bytes(root: Path = Path("/")) -> int | None:
 
 
 def readable(nbytes: int) -> str:
-    return f"{nbytes / 1e9:,.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
+    return f"{Decimal(nbytes) / 10**9:,.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
 
 
 def _left_in_containers(root: Path) -> Iterator[int]:

@@ -1,60 +1,45 @@
 """`ReplayBuffer`: the public calls. Each checks its arguments, and hands the work on."""
 
 import copy
-import functools
 import multiprocessing.context
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlbuffers.checks import whole_number
-from rlbuffers.files import MemoryFile, replacing
-from rlbuffers.memory.graph_safety import held_for_graphs
+from rlbuffers.files import MemoryFile, replace
+from rlbuffers.memory.free import require_free
 from rlbuffers.memory.nest import Nest
 from rlbuffers.memory.pinning import resolve_device
-from rlbuffers.memory.values import as_array
-from rlbuffers.ops.debug import checked
 from rlbuffers.replay import by_key, hindsight, snapshot
 from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.guard import CHANGES, DRAWS, LOOKS, SAVES, Change, Guard, guarded
 from rlbuffers.replay.hindsight import Hindsight
 from rlbuffers.replay.layout.draw import GIVEN, NO_RELABEL, Draw
 from rlbuffers.replay.layout.schema import Schema
-from rlbuffers.replay.samplers import Prioritized, Sampler, formula_of, watch_beta
+from rlbuffers.replay.samplers import (
+    Prioritized,
+    Sampler,
+    formula_of,
+    note_beta,
+    set_beta,
+    watch_beta,
+)
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.storage import open_storage
+from rlbuffers.replay.storage.base import changes_on_host
+
+if TYPE_CHECKING:
+    from rlbuffers.replay.adding.bulk import Trajectory
+    from rlbuffers.replay.merging import Adaptation
 
 PathLike = str | os.PathLike[str]
-P = ParamSpec("P")
-R = TypeVar("R")
-B = TypeVar("B", bound="ReplayBuffer")
 
-
-def guarded(method: Callable[Concatenate[B, P], R]) -> Callable[Concatenate[B, P], R]:
-    """One thread at a time, in the process that made the buffer, and never traced."""
-    inner = checked(f"ReplayBuffer.{method.__name__}")(method)
-
-    @functools.wraps(method)
-    def call(self: B, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(call)(self, *args, **kwargs)
-        if self._pid != os.getpid():
-            raise RuntimeError(
-                "This buffer was made in another process, and a fork holds only a stale copy of "
-                "it. Use it in the process that adds to it; for a DataLoader, set num_workers=0."
-            )
-        with self._lock:
-            if self._closed:
-                raise ValueError("This buffer is closed.")
-            if self._storage.pending is not None:
-                self._storage.commit()
-            return inner(self, *args, **kwargs)
-
-    return call
+_ALWAYS_FITS = 1 << 28  # bytes of a batch; asking how much is free takes longer than a sample
 
 
 class ReplayBuffer:
@@ -65,6 +50,7 @@ class ReplayBuffer:
     num_envs: None for one environment, whose `add` takes no leading axis.
     n_step, gamma: returns are worked out at sample time, so both can be set later.
     autoreset: None if `add` gets true transitions, else Gymnasium's "next_step" or "same_step".
+    missing_final: "raise", or "drop" for a same-step environment that gives no final observation.
     sampler: None for uniform draws with replacement, `Prioritized` or `LossAdjusted`.
     relabel: a `Hindsight`.
     device: where batches arrive; by default CUDA where there is one.
@@ -81,6 +67,7 @@ class ReplayBuffer:
         n_step: int = 1,
         gamma: float = 0.99,
         autoreset: str | None = None,
+        missing_final: str = "raise",
         sampler: Sampler | None = None,
         relabel: Hindsight | None = None,
         device: Any = None,
@@ -90,7 +77,15 @@ class ReplayBuffer:
         from rlbuffers.replay.adding.writer import Writer  # loads Numba
 
         self._settings = settings = Settings(
-            Schema(fields), capacity, num_envs, n_step, gamma, autoreset, sampler, relabel
+            Schema(fields),
+            capacity,
+            num_envs,
+            n_step,
+            gamma,
+            autoreset,
+            sampler,
+            relabel,
+            missing_final,
         )
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
@@ -98,10 +93,13 @@ class ReplayBuffer:
         self._spec = settings.spec(resolve_device(device))
         with torch.inference_mode(False):
             self._storage = open_storage(storage, self._spec)
-        self._writer = Writer(settings.schema, self._storage, settings.num_envs, autoreset)
+        self._writer = Writer(
+            settings.schema, self._storage, settings.num_envs, autoreset, missing_final
+        )
         self._full_window_row = -1  # where a sequence without padding was last found
         self._storage_name = self._storage.name
-        self._pid, self._lock, self._closed = os.getpid(), threading.RLock(), False
+        self._slots_that_fit = _ALWAYS_FITS // settings.schema.step_bytes
+        self._guard = Guard(self._storage)
 
         self._storage.seed(seed)
         self.n_step, self.gamma = settings.n_step, settings.gamma
@@ -115,7 +113,7 @@ class ReplayBuffer:
 
     # Adding
 
-    @guarded
+    @guarded(CHANGES)
     def add(
         self,
         obs: Any,
@@ -136,7 +134,7 @@ class ReplayBuffer:
         step = (obs, action, reward, next_obs, terminated, truncated, extras)
         self._writer.add(step, info, env_ids)
 
-    @guarded
+    @guarded(CHANGES)
     def end_episodes(self, env_ids: Any = None) -> None:
         """For a caller that has reset its environments: closes their open episodes as truncated."""
         self._writer.end_episodes(env_ids)
@@ -158,22 +156,41 @@ class ReplayBuffer:
         `terminated` and `truncated` may also be single flags, for the last step. An episode that
         has not ended is closed as truncated, and so is the ring's open one. It goes to the ring of
         `env`, by default the one with the most room. A refused call changes nothing.
+        If `next_obs` is None, `obs` has T + 1 entries.
         """
-        from rlbuffers.replay.adding import bulk  # loads Numba
+        from rlbuffers.replay.adding import bulk, columns  # loads Numba
 
-        data = bulk.by_name(obs, action, reward, next_obs, terminated, truncated, extras)
-        self._add_trajectory(bulk.Trajectory(self.fields, data), env)
+        schema = self._settings.schema
+        data = columns.by_name(obs, action, reward, next_obs, terminated, truncated, extras)
+        steps = columns.Columns(
+            schema, columns.as_columns(data, self.fields), final_obs_follows=True
+        )
+        self._add_to_one_ring(bulk.Trajectory(schema, steps), env)
+
+    def add_from(self, source: "ReplayBuffer | PathLike") -> int:
+        """Adds the episodes of another buffer, or of a snapshot. Returns how many steps are held.
+
+        The fields need the same names and shapes; capacity, rings and storage may differ. Episodes
+        go, oldest first, to the ring with the most room, and evict as `add` does. An open one is
+        closed, and one longer than a ring is cut into truncated pieces. Priorities carry over
+        between equal samplers.
+        """
+        from rlbuffers.replay import merging  # loads Numba
+
+        if isinstance(source, str | os.PathLike):
+            source = ReplayBuffer.load(source, "cpu", "host", relabel=False)
+        if not isinstance(source, ReplayBuffer):
+            raise ValueError(f"add_from takes a ReplayBuffer or a path, not {type(source)}.")
+        return add_steps(self, source, merging.Adaptation())
 
     # Drawing
 
-    @guarded
     def sample(self, batch_size: int) -> Batch:
         """Draws n-step transitions, with replacement. It never waits for the GPU."""
-        batch = self._storage.batch(self._spec.draw, (self._drawable(batch_size),))
-        relabel = self._settings.relabel
+        batch, relabel = self._sample(batch_size), self._settings.relabel
         return hindsight.relabel(batch, relabel) if relabel else batch
 
-    @guarded
+    @guarded(DRAWS)
     def sample_sequences(
         self,
         batch_size: int,
@@ -197,7 +214,7 @@ class ReplayBuffer:
             raise ValueError(f"length is {length}, but a ring has only {ring_rows} rows.")
         if self.relabel:
             raise ValueError("Hindsight relabels single transitions, so it cannot draw sequences.")
-        batch_shape = (self._drawable(batch_size), length)
+        batch_shape = (self._drawable(batch_size, length), length)
         options = map(bool, (across_episodes, full, final_step))
         draw = Draw(self._spec.draw.source, NO_RELABEL, True, *options)
         if full:
@@ -210,43 +227,47 @@ class ReplayBuffer:
             )
         return self._storage.batch(draw, batch_shape)
 
-    @guarded
+    @guarded(CHANGES)
     def update_priorities(self, keys: Any, errors: Any) -> None:
         """Sets priorities from errors. A key of -1, or of an overwritten row, is ignored."""
         if self._settings.sampler is None:
             raise ValueError("This buffer draws uniformly. Give it sampler=Prioritized() first.")
-        self._storage.set_priorities(*by_key.keys_and_errors(keys, errors))
+        storage, (keys, errors) = self._storage, by_key.keys_and_errors(keys, errors)
+        if keys.numel() <= storage.sets_priorities_at_once:
+            storage.set_priorities(keys, errors)
+        else:
+            self._guard.carry_out(Change(lambda: storage.set_priorities(keys, errors)))
 
-    @guarded
+    @guarded(LOOKS)
     def keys(self) -> Tensor:
         """The keys of all transitions: ring after ring, each oldest first."""
         return torch.from_numpy(self._storage.index.keys()).to(self.device)
 
-    @guarded
+    @guarded(DRAWS)
     def get(self, keys: Any) -> Batch:
         """The n-step transitions with these keys, as they were added, each with weight 1."""
         held = by_key.held_keys(self._storage.index, keys)
         return self._storage.batch(Draw(GIVEN), (len(held),), held)
 
-    @guarded
+    @guarded(CHANGES)
     def update(self, keys: Any, /, **extras: Any) -> None:
         """Rewrites extras. A key of -1, or of an overwritten row, is ignored."""
         keys = by_key.as_keys(keys)
         if values := by_key.new_extras(self._settings.schema, keys, extras):
-            self._storage.rewrite(keys.view(-1), values)
+            self._guard.carry_out(Change(lambda: self._storage.rewrite(keys.view(-1), values)))
 
-    @guarded
+    @guarded(LOOKS, "len")
     def __len__(self) -> int:
         """The transitions that can be drawn now."""
         return len(self._storage.index)
 
-    @guarded
+    @guarded(LOOKS)
     def stats(self) -> dict[str, int]:
         """`size`, `added`, `evicted`, `episodes`, `breaks`, and whether every ring is `full`."""
         rings = self._storage.index.rings
         counts = {n: int(rings[n].sum()) for n in ("added", "evicted", "episodes", "breaks")}
         full = bool(rings["head"].min() >= self._spec.ring_rows)
-        return {"size": len(self), **counts, "full": full}
+        return {"size": len(self._storage.index), **counts, "full": full}
 
     # Other ways to make one
 
@@ -294,27 +315,29 @@ class ReplayBuffer:
         They are in time order: a transition continues an episode where its obs is the next_obs
         before it. `fields` replaces any of those read from the arrays, in which float64 becomes
         float32. The capacity is by default just enough. Other options go to the constructor.
-        """
-        from rlbuffers.replay.adding import bulk  # loads Numba
 
-        data = bulk.by_name(obs, action, reward, next_obs, terminated, truncated, extras or {})
-        if "reward" not in (fields or {}) and np.shape(reward)[1:] == (1,):
-            data["reward"] = as_array(reward, "reward")[:, 0]  # [B, 1] would broadcast with [B]
-        fields = {**bulk.fields_of(data), **(fields or {})}
-        trajectory = bulk.Trajectory(fields, data)
+        If `next_obs` is None, it is the following obs. A terminated step then has its own obs as
+        a stand-in. A truncated one, like the last, is left out, and truncates the step before it.
+        """
+        from rlbuffers.replay.adding import bulk, columns  # loads Numba
+
+        data = columns.by_name(obs, action, reward, next_obs, terminated, truncated, extras or {})
+        arrays = columns.as_columns(data, known := dict(fields or {}))
+        fields = columns.fields_of(arrays, known)
+        schema = Schema(fields)
+        trajectory = bulk.Trajectory(schema, columns.Columns(schema, arrays))
         if capacity is None:
             capacity = trajectory.rows * (options.get("num_envs") or 1)
         buffer = cls(capacity, fields, **options)
-        buffer._add_trajectory(trajectory, 0)
+        buffer._add_to_one_ring(trajectory, 0)
         return buffer
 
     # Saving and closing
 
-    @guarded
+    @guarded(SAVES)
     def save(self, path: PathLike) -> None:
         """Writes everything to one file, which appears whole or not at all."""
-        with replacing(path) as file:
-            snapshot.write(file, self._settings, self._storage)
+        replace(path, lambda file: snapshot.write(file, self._settings, self._storage))
 
     @classmethod
     def load(
@@ -330,29 +353,27 @@ class ReplayBuffer:
         No code is run from the file, so a buffer that had a `Hindsight` needs it passed again,
         or `relabel=False` to do without.
         """
-        with open(path, "rb") as file:
-            return cls._load(file, str(path), device, storage, relabel)
+        return cls._load(snapshot.Reader.open(path), device, storage, relabel)
 
-    @guarded
+    @guarded(CHANGES)
     def restore(self, path: PathLike) -> None:
         """Takes the contents of a saved buffer that is built like this one, in place.
 
         Captured graphs stay valid. The file is checked whole before anything is changed.
         """
-        with open(path, "rb") as file:
-            self._restore(file, str(path))
+        self._restore(snapshot.Reader.open(path))
 
-    @guarded
+    @guarded(SAVES)
     def state_dict(self) -> dict[str, torch.Tensor]:
         """A copy of everything: the bytes of `save`, as a tensor."""
         file = MemoryFile(np.empty(snapshot.size(self._settings, self._storage), np.uint8))
         snapshot.write(file, self._settings, self._storage)
         return {"snapshot": torch.from_numpy(file.array)}
 
-    @guarded
+    @guarded(CHANGES)
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         """As `restore`, from a `state_dict`."""
-        self._restore(_snapshot_in(state), "The state_dict")
+        self._restore(_snapshot_in(state))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is not None:
@@ -373,16 +394,14 @@ class ReplayBuffer:
         wanted: torch.device | None = torch.device(device)
         if wanted and wanted.type == "cuda" and wanted.index >= torch.cuda.device_count():
             wanted, storage = None, "auto"
-        return cls._load(MemoryFile(data), "The pickle", wanted, storage, relabel)
+        return cls._load(snapshot.Reader(MemoryFile(data), "The pickle"), wanted, storage, relabel)
 
     def close(self) -> None:
         """Gives the memory back once the GPU is done with it. Replay no graph of it afterwards."""
-        with self._lock:
-            if not self._closed and self._pid == os.getpid():
-                self._storage.wait()
-                held_for_graphs.discard(self._storage)
-                self._closed = True
-                del self._storage, self._writer
+        self._guard.close()
+        if self._guard.storage is None:
+            vars(self).pop("_writer", None)
+            vars(self).pop("_storage", None)
 
     # Settings
 
@@ -392,8 +411,7 @@ class ReplayBuffer:
 
     @n_step.setter
     def n_step(self, value: int) -> None:
-        self._set("n_step", value := self._settings.checked_n_step(value))
-        self._settings.n_step = value
+        self._set("n_step", self._settings.checked_n_step(value))
 
     @property
     def gamma(self) -> float:
@@ -401,8 +419,7 @@ class ReplayBuffer:
 
     @gamma.setter
     def gamma(self, value: float) -> None:
-        self._set("gamma", value := self._settings.checked_gamma(value))
-        self._settings.gamma = value
+        self._set("gamma", self._settings.checked_gamma(value))
 
     @property
     def nbytes(self) -> int:
@@ -426,6 +443,10 @@ class ReplayBuffer:
         return self._settings.autoreset
 
     @property
+    def missing_final(self) -> str:
+        return self._settings.missing_final
+
+    @property
     def sampler(self) -> Any:
         return self._settings.sampler
 
@@ -443,33 +464,67 @@ class ReplayBuffer:
         return self._storage_name
 
     def __repr__(self) -> str:
-        held = "closed" if self._closed else f"{len(self._storage.index):,} transitions"
+        storage = self._guard.storage
+        held = f"{len(storage.index):,} transitions" if storage else "closed"
         return f"ReplayBuffer({held}, {self.capacity:,} rows, {self.storage} -> {self.device})"
 
-    @guarded
+    @guarded(CHANGES, "setattr")
     def _set(self, name: str, value: float) -> None:
+        self._guard.carry_out(Change(lambda: self._assign(name, value), whole_meanwhile=True))
+
+    def _assign(self, name: str, value: float) -> None:
         self._storage.set(name, value)
+        if name == "beta":
+            note_beta(self.sampler, value)
+        elif name in ("n_step", "gamma"):
+            setattr(self._settings, name, value)
 
     def _set_beta(self, beta: float) -> None:
-        if not self._closed:
+        if self._guard.storage is not None:
             self._set("beta", beta)
 
-    def _drawable(self, batch_size: Any) -> int:
+    @guarded(DRAWS, "sample")
+    def _sample(self, batch_size: int) -> Batch:
+        return self._storage.batch(self._spec.draw, (self._drawable(batch_size),))
+
+    def _drawable(self, batch_size: Any, length: int = 1) -> int:
         if not self._storage.index.header["transitions"]:
             raise ValueError("The buffer holds no transition yet. Call add() before sampling.")
-        return whole_number(batch_size, "batch_size", 1)
+        batch_size = whole_number(batch_size, "batch_size", 1)
+        if (slots := batch_size * length) > self._slots_that_fit:
+            nbytes = slots * self._settings.schema.step_bytes
+            require_free(nbytes, self.device, f"A batch of {slots:,} steps", "Draw fewer at once.")
+            self._slots_that_fit = slots
+        return batch_size
 
-    @guarded
-    def _add_trajectory(self, trajectory: Any, env: int | None) -> None:
-        self._writer.add_trajectory(trajectory, env)
+    @guarded(CHANGES, "add_episode")
+    def _add_to_one_ring(self, trajectory: "Trajectory", env: int | None) -> None:
+        pieces = self._writer.ring_for(trajectory, env)
+        if self.n_step > 1:
+            self._writer.warn_of_breaks(trajectory.breaks, trajectory.steps)
+        self._guard.carry_out(Change(self._writer.adder(trajectory, pieces)))
+
+    @guarded(CHANGES, "add_from")
+    def _merge(self, source: Any, adaptation: "Adaptation") -> int:
+        from rlbuffers.replay.merging import Merge  # loads Numba
+
+        merge = Merge(self._settings, self._storage, self._writer, source, adaptation)
+        self._guard.carry_out(Change(merge.make))
+        return merge.held()
+
+    @guarded(SAVES, "add_from")
+    def _merge_into(self, target: "ReplayBuffer", adaptation: "Adaptation") -> int:
+        from rlbuffers.replay.merging import Contents  # loads Numba
+
+        return target._merge(Contents(self._settings, self._storage), adaptation)
 
     @classmethod
-    def _load(cls, file: Any, source: str, device: Any, storage: str, relabel: Any) -> Self:
-        reader = snapshot.Reader(file, source)
+    def _load(cls, reader: snapshot.Reader, device: Any, storage: str, relabel: Any) -> Self:
         if reader.header.relabel and relabel is None:
             raise ValueError(
-                f"{source} was saved with a Hindsight ({reader.header.relabel}), whose functions "
-                f"are not stored. Pass it again: load(..., relabel=Hindsight(reward_fn, ...))."
+                f"{reader.source} was saved with a Hindsight ({reader.header.relabel}), whose "
+                f"functions are not stored. Pass it again: "
+                f"load(..., relabel=Hindsight(reward_fn, ...))."
             )
         saved = reader.header.settings
         buffer = cls(
@@ -479,6 +534,7 @@ class ReplayBuffer:
             n_step=saved.n_step,
             gamma=saved.gamma,
             autoreset=saved.autoreset,
+            missing_final=saved.missing_final,
             sampler=saved.sampler,
             relabel=relabel or None,
             device=device,
@@ -488,25 +544,43 @@ class ReplayBuffer:
         reader.read_into(buffer._storage)
         return buffer
 
-    def _restore(self, file: Any, source: str) -> None:
-        reader = snapshot.Reader(file, source)
+    def _restore(self, reader: snapshot.Reader) -> None:
         reader.verify_for(self._settings)
         saved = reader.header.settings
-        self.n_step, self.gamma = saved.n_step, saved.gamma
+        values = {"n_step": self._settings.checked_n_step(saved.n_step), "gamma": saved.gamma}
         if isinstance(saved.sampler, Prioritized):
-            self.sampler.beta = saved.sampler.beta
-        try:
+            values["beta"] = saved.sampler.beta
+        changes_on_host()
+
+        def take_contents() -> None:
+            for name, value in values.items():
+                self._assign(name, value)
             reader.read_into(self._storage)
-        except BaseException:
-            self.close()  # half of two buffers must never be sampled
-            raise
+            if "beta" in values:
+                set_beta(self.sampler, values["beta"], knows=self._set_beta)
+
+        # Half of two buffers must never be sampled.
+        self._guard.carry_out(Change(take_contents, ruins_on_failure=True))
+
+
+def add_steps(buffer: ReplayBuffer, source: Any, adaptation: "Adaptation") -> int:
+    """`add_from` for a buffer, or for a dict with the arguments of `from_transitions`."""
+    if source is buffer:
+        raise ValueError("A buffer cannot add from itself. Pass copy.deepcopy(buffer).")
+    if not isinstance(source, ReplayBuffer):
+        return buffer._merge(source, adaptation)
+    first, second = sorted((buffer, source), key=id)
+    for each in (first, second):
+        len(each)  # raises in a fork, where the lock may never be free
+    with first._guard.lock, second._guard.lock:  # in one order, so that two threads cannot jam
+        return source._merge_into(buffer, adaptation)
 
 
 def episode_batches(buffer: ReplayBuffer) -> Iterator[Batch]:
     """Each episode as single steps: ring after ring, oldest first. Do not add meanwhile."""
     buffer.stats()  # raises if the buffer is closed, or belongs to another process
     for keys in buffer._storage.index.episode_keys():
-        with buffer._lock:  # no other thread may draw while n_step is changed
+        with buffer._guard.lock:  # no other thread may draw while n_step is changed
             n_step, buffer.n_step = buffer.n_step, 1
             try:
                 batch = buffer.get(keys)
@@ -515,16 +589,20 @@ def episode_batches(buffer: ReplayBuffer) -> Iterator[Batch]:
         yield batch
 
 
+def settings_of(buffer: ReplayBuffer) -> Settings:
+    return buffer._settings
+
+
 def saved_settings(state: Mapping[str, Any]) -> Settings:
     """Those of the buffer that gave this `state_dict`."""
-    return snapshot.Reader(_snapshot_in(state), "The state_dict").header.settings
+    return _snapshot_in(state).header.settings
 
 
-def _snapshot_in(state: Mapping[str, Any]) -> MemoryFile:
+def _snapshot_in(state: Mapping[str, Any]) -> snapshot.Reader:
     data = state.get("snapshot") if isinstance(state, Mapping) else None
     if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8 or data.dim() != 1:
         raise ValueError('This is no state_dict of a buffer: it has no uint8 "snapshot".')
-    return MemoryFile(data.contiguous().numpy(force=True))
+    return snapshot.Reader(MemoryFile(data.contiguous().numpy(force=True)), "The state_dict")
 
 
 # Pickles name the class by its public path, which outlasts this module's.

@@ -85,4 +85,5 @@ def relabel(batch: Batch, hindsight: Hindsight) -> Batch:
     if hindsight.terminated_fn is not None:
         replace(batch.terminated, call(hindsight.terminated_fn, "terminated_fn", batch.terminated))
         batch.discount.masked_fill_(batch.terminated, 0)
+        batch.truncated.masked_fill_(batch.terminated, False)
     return batch

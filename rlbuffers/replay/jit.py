@@ -4,6 +4,7 @@ Every undocumented option of Numba that this package uses is here. Each only sav
 Numba has dropped is left out. `moved` lists those, and a test holds that list empty.
 """
 
+import contextlib
 import functools
 import pkgutil
 import zlib
@@ -44,9 +45,31 @@ def _sources_digest() -> str:
 def _cached(compiler: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
     function.__qualname__ += _sources_digest()  # the cache's files are named after this
     try:
-        return compiler(cache=True, error_model="numpy", **options)(function)
-    except RuntimeError:  # no folder to keep the cache in is writable
+        compiled = compiler(cache=True, error_model="numpy", **options)(function)
+    except Exception:  # no folder is writable, or a C function's cache is damaged
+        _empty_the_cache(function)
         return compiler(error_model="numpy", **options)(function)
+    try:
+        for name in ("load_overload", "save_overload"):
+            method = getattr(compiled._cache, name)  # noqa: SLF001
+            setattr(compiled._cache, name, functools.partial(_forgiving, method, function))  # noqa: SLF001
+    except AttributeError:
+        moved.append("_cache")
+    return compiled
+
+
+def _forgiving(method: Callable[..., Any], function: Callable[..., Any], *arguments: Any) -> Any:
+    """A cache that is damaged or cannot be written counts as empty."""
+    try:
+        return method(*arguments)
+    except Exception:
+        _empty_the_cache(function)
+        return None
+
+
+def _empty_the_cache(function: Callable[..., Any]) -> None:
+    with contextlib.suppress(Exception):
+        pkgutil.resolve_name("numba.core.caching:FunctionCache")(function).flush()
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:

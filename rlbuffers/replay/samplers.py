@@ -78,11 +78,7 @@ class Prioritized(Sampler):
 
     @beta.setter
     def beta(self, value: float) -> None:
-        value = real_number(value, "beta", 0)
-        for watcher in self._watchers:
-            if tell := watcher():
-                tell(value)
-        self._beta = value
+        set_beta(self, real_number(value, "beta", 0))
 
     def _arguments(self) -> dict[str, Any]:
         arguments = {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
@@ -125,6 +121,19 @@ def arguments_of(sampler: Sampler) -> dict[str, Any]:
 def watch_beta(sampler: Sampler, method: Callable[[float], None]) -> None:
     """Has `method` called with each new beta, for as long as its object lives."""
     sampler._watchers.append(weakref.WeakMethod(method))
+
+
+def set_beta(sampler: Sampler, beta: float, knows: Callable[[float], None] | None = None) -> None:
+    """Tells every watcher but the one that `knows`."""
+    for watcher in sampler._watchers:
+        if (tell := watcher()) and tell != knows:
+            tell(beta)
+    sampler._beta = beta
+
+
+def note_beta(sampler: Sampler, beta: float) -> None:
+    """For a watcher that has taken it, so that the two agree even if `set_beta` is interrupted."""
+    sampler._beta = beta
 
 
 def not_finite(position: int, error: float, skipped: bool) -> ValueError:

@@ -26,6 +26,7 @@ class Settings:
     autoreset: str | None
     sampler: Sampler | None
     relabel: Hindsight | None
+    missing_final: str = "raise"
 
     def __post_init__(self) -> None:
         self.capacity = whole_number(self.capacity, "capacity", 1)
@@ -39,6 +40,13 @@ class Settings:
         autoreset, sampler, relabel = self.autoreset, self.sampler, self.relabel
         if autoreset not in (None, "next_step", "same_step"):
             raise ValueError(f'autoreset must be None, "next_step" or "same_step": {autoreset!r}.')
+        if self.missing_final not in ("raise", "drop"):
+            raise ValueError(f'missing_final must be "raise" or "drop": {self.missing_final!r}.')
+        if self.missing_final == "drop" and autoreset != "same_step":
+            raise ValueError(
+                f'missing_final="drop" is for autoreset="same_step". With {autoreset!r}, next_obs '
+                f"is the final observation."
+            )
         if not isinstance(sampler, Sampler | None):
             raise ValueError(f"sampler must be None, Prioritized() or LossAdjusted(): {sampler!r}.")
         if not isinstance(relabel, Hindsight | None):

@@ -1,5 +1,6 @@
 import importlib
 import sys
+from pathlib import Path
 from unittest import mock
 
 import gymnasium as gym
@@ -53,6 +54,25 @@ def test_a_dataset_comes_back_equal_from_a_round_trip():
         from_minari(original, capacity=14)
 
 
+def test_a_dataset_with_text_loads_without_it_also_from_its_folder():
+    obs = spaces.Dict(mission=spaces.Text(5), place=spaces.Discrete(5))
+    episode = EpisodeBuffer(
+        observations={"mission": ["go"] * 5, "place": np.arange(5)},
+        actions=np.zeros(4, int),
+        rewards=np.ones(4),
+        terminations=np.array([False, True, False, True]),  # one end is inside the episode
+        truncations=np.zeros(4, bool),
+    )
+    options = {"observation_space": obs, "action_space": spaces.Discrete(2)}
+    made = minari.create_dataset_from_buffers("test/text-v0", [episode], **options)
+    for given in ("test/text-v0", Path("test/text-v0"), made.storage.data_path.parent):
+        with pytest.warns(UserWarning, match="left out: .*obs.mission"):
+            buffer = from_minari(given)
+        batch = buffer.get(buffer.keys())
+        assert {name: part.tolist() for name, part in batch.obs.items()} == {"place": [0, 1, 2, 3]}
+        assert batch.terminated.tolist() == [False, True, False, True]
+
+
 def test_a_dataset_prefills_a_run(tmp_path):
     env = gym.make("CartPole-v1")
     dataset("test/cartpole-v0", env.observation_space, env.action_space)
@@ -66,6 +86,9 @@ def test_a_dataset_prefills_a_run(tmp_path):
 )
 def test_a_missing_library_names_its_extra(extra, library):
     with mock.patch.dict(sys.modules, {library: None}):
-        sys.modules.pop(f"rlbuffers.adapters.{extra}", None)
+        for name in [
+            name for name in sys.modules if name.startswith(f"rlbuffers.adapters.{extra}")
+        ]:
+            del sys.modules[name]
         with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
             importlib.import_module(f"rlbuffers.adapters.{extra}")

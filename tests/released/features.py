@@ -18,7 +18,16 @@ def normalize_batch():
     return buffer
 
 
-BUILDERS = {"normalize_batch": normalize_batch}
+def missing_final():
+    fields = {"obs": Field((), "float32"), "action": Field((), "int64")}
+    options = {"autoreset": "same_step", "missing_final": "drop"}
+    buffer = ReplayBuffer(12, fields, device="cpu", seed=0, **options)
+    for t in range(6):
+        buffer.add(t % 3, t, t / 2, (t + 1) % 3, t == 2, t == 5)
+    return buffer
+
+
+BUILDERS = {"missing_final": missing_final, "normalize_batch": normalize_batch}
 
 
 def observe(buffer):

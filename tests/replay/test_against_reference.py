@@ -141,6 +141,7 @@ def test_hindsight_goals_come_from_the_same_episode(storage, strategy, sampler):
                 expected |= {n: {**expected[n], "desired_goal": goal} for n in ("obs", "next_obs")}
                 expected |= {"reward": -distance, "terminated": distance == 0}
                 expected["discount"] = 0.75 * (distance > 0)
+                expected["truncated"] = expected["truncated"] and distance > 0
             assert_matches(got, expected)
     assert changed > 20
 

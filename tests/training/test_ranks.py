@@ -48,8 +48,8 @@ def test_two_nodes_learn_cartpole_and_resume(command, tmp_path):
     assert result_of(tmp_path)["updates"] == 531  # (18,000 - 8 - 1,000) / 2 ranks / 16
     assert steps_of(tmp_path, "charts/SPS") == list(range(2000, 18001, 2000))
 
-    code, output = command(f"resume={tmp_path}", "trainer.num_nodes=1")
-    assert (code, "has 2 ranks" in output) == (2, True)
+    code, output = command(f"resume={tmp_path}", "trainer.num_nodes=1", "total_steps=18004")
+    assert (code, "kept 18,000 of 18,000 transitions" in output) == (0, True), output
 
 
 @pytest.mark.parametrize("how", ["devices", "torchrun"])

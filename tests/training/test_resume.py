@@ -5,6 +5,7 @@ import time
 from unittest import mock
 
 import gymnasium as gym
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -152,8 +153,7 @@ def test_overrides_apply_to_the_saved_config(command, tmp_path):
     ("override", "message"),
     [
         ("network.hidden=[64,128]", "online.0.hidden.0.weight was (128, 4) and is now (64, 4)"),
-        ("buffer.capacity=2000", "capacity is 1000 there and 2000 here"),
-        ("env.num_envs=2", "num_envs is 4 there and 2 here"),
+        ("+buffer.store.obs=float16", "The overrides change the buffer"),
         ("agent=sac", "This run has agent=dqn"),
         ("totl_steps=5", "Did you mean total_steps"),
     ],
@@ -245,6 +245,67 @@ def test_evaluate_records_a_clip(command, tmp_path, monkeypatch):
     assert command(f"evaluate={tmp_path}", f"eval.video={tmp_path}/clip.gif")[0] == 0
     with Image.open(tmp_path / "clip.gif") as clip:
         assert (clip.size, clip.n_frames > 4) == ((600, 400), True)
+
+
+@pytest.mark.parametrize(
+    ("override", "kept"),
+    [("buffer.capacity=2000", 200), ("env.num_envs=3", 200), ("buffer.capacity=48", 40)],
+)
+def test_a_resume_with_another_buffer_goes_on_with_its_transitions(
+    command, tmp_path, override, kept
+):
+    command(STEPS)
+    code, output = command(f"resume={tmp_path}", override, "total_steps=260")
+    assert (code, f"kept {kept} of 200 transitions" in output) == (0, True), output
+    buffer = buffer_of(tmp_path)
+    buffer.n_step = 1
+    batch = buffer.get(buffer.keys())
+    assert buffer.stats()["added"] == result_of(tmp_path)["env_steps"] == 260
+    assert torch.equal(batch.next_obs, batch.obs + 1)
+
+
+def write_arrays(path, **changes):
+    """Two episodes: 100 to 103, which terminates, and 110 to 112, which is cut off."""
+    arrays = {
+        "observations": np.array([[100], [101], [102], [110], [111], [112]], np.float64),
+        "actions": np.ones((6, 1), np.int64),
+        "rewards": np.full(6, 5.0),
+        "terminals": np.array([0, 0, 1, 0, 0, 0], np.float32),
+        "timeouts": np.array([0, 0, 0, 0, 0, 1], bool),
+    } | changes
+    arrays = {name: array for name, array in arrays.items() if array is not None}
+    if path.suffix == ".npz":
+        np.savez_compressed(path, **arrays)
+    else:
+        with h5py.File(path, "w") as file:
+            file.update(arrays)
+    return f"prefill={path}"
+
+
+@pytest.mark.parametrize("name", ["d.npz", "d.hdf5"])
+@pytest.mark.parametrize("has_next", [False, True])
+def test_a_file_with_d4rls_names_prefills_a_run(command, tmp_path, name, has_next):
+    following = np.array([[101], [102], [103], [111], [112], [113]]) if has_next else None
+    prefill = write_arrays(tmp_path / name, next_observations=following)
+    assert command(STEPS, prefill, "total_steps=4", "buffer.n_step=1")[0] == 0
+    batch = (buffer := buffer_of(tmp_path)).get(buffer.keys())
+    pairs = torch.cat([batch.obs, batch.next_obs], 1)[batch.reward == 5].tolist()
+    ends = [[102, 103], [112, 113]] if has_next else [[102, 102]]
+    assert sorted(pairs) == sorted([[100, 101], [101, 102], [110, 111], [111, 112], *ends])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"timeouts": None}, "It lacks timeouts"),
+        ({"actions": np.ones(5)}, "action has shape (5,), and reward has shape (6,)"),
+        ({"observations": np.ones((6, 2))}, "obs has shape (6, 2), but (6, 1) was expected"),
+        ({"rewards": np.array([print] * 6)}, "rewards must be a plain array of numbers"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_refused_by_name(command, tmp_path, changes, message):
+    code, output = command(STEPS, write_arrays(tmp_path / "d.npz", **changes))
+    assert (code, message in output) == (2, True), output
 
 
 def test_a_snapshot_prefills_a_run(command, tmp_path):

@@ -1,96 +1,103 @@
-"""Many steps of one environment at once: checked whole, then written a chunk at a time."""
+"""Many steps at once: checked whole, given to rings, and then written a chunk at a time."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import heapq
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 
-from rlbuffers.memory.field import Field, kept_as
-from rlbuffers.memory.nest import Nest, filled, leaf_values, named_fields, require_keys
-from rlbuffers.memory.values import as_array
 from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.replay.adding.columns import ARGUMENTS, NO_FINAL
 from rlbuffers.replay.adding.journal import bulk_steps
 from rlbuffers.replay.adding.staging import Staging
 from rlbuffers.replay.adding.steps_cpu import FINE
-from rlbuffers.replay.adding.write_cpu import check_and_count
+from rlbuffers.replay.adding.write_cpu import check_and_find_episodes
 from rlbuffers.replay.layout.schema import Schema
 
-_ARGUMENTS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
-_SCALAR = Field((), "bool")
+_CHUNKS_IN_A_READ = 8
 
 
-def by_name(*arguments: Any) -> dict[str, Any]:
-    """The six arguments of `add` and the dict of extras, as one dict."""
-    *step, extras = arguments
-    if taken := sorted(extras.keys() & set(_ARGUMENTS)):
-        raise ValueError(f"extras may not have {taken}, which are arguments of their own.")
-    return {**dict(zip(_ARGUMENTS, step, strict=True)), **extras}
+class Source(Protocol):
+    """Successive steps, episode after episode."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, start: int, stop: int) -> dict[str, Any]:
+        """The arguments of `add` by name, and `NO_FINAL`, as arrays in memory."""
 
 
-def fields_of(data: Mapping[str, Any]) -> dict[str, Nest]:
-    def read(value: Any, name: str) -> Nest:
-        if isinstance(value, Mapping):
-            return {key: read(part, f"{name}.{key}") for key, part in value.items()}
-        if isinstance(value, tuple):
-            return tuple(read(part, f"{name}.{i}") for i, part in enumerate(value))
-        array = value if isinstance(value, torch.Tensor) else as_array(value, name)
-        return Field(
-            tuple(array.shape[1:]), "float32" if name == "reward" else kept_as(array.dtype)
-        )
+class Pieces(NamedTuple):
+    """Runs of a source's steps, in order, and the ring that each goes to."""
 
-    skipped = ("next_obs", "terminated", "truncated")
-    return {name: read(value, name) for name, value in data.items() if name not in skipped}
+    starts: np.ndarray
+    stops: np.ndarray
+    envs: np.ndarray
 
 
 class Trajectory:
-    """Steps that `add` would accept, and the `rows` that they take in a ring."""
+    """Steps that `add` would accept. They are checked, unless their `episode_ends` are given."""
 
-    def __init__(self, fields: Mapping[str, Nest], data: Mapping[str, Any]) -> None:
-        schema = Schema(fields)
-        scalars = dict.fromkeys(("reward", "terminated", "truncated"), _SCALAR)
-        nests = {**schema.nests, "next_obs": schema.nests["obs"], **scalars}
-        require_keys(data, nests, "The data")
-        self._data, lengths = {}, dict[str, int]()
-        for name, nest in nests.items():
-            values = zip(named_fields(nest, name), leaf_values(nest, data[name], name), strict=True)
-            arrays = {
-                label: as_array(value, label, exact=not field.store.is_floating_point)
-                for (label, field), value in values
-            }
-            lengths |= {label: len(array) for label, array in arrays.items() if array.ndim}
-            self._data[name] = filled(nest, iter(arrays.values()))
-        self._length = lengths.get("reward", 0)
-        if not self._length or set(lengths.values()) != {self._length}:
-            raise ValueError(
-                f"Every argument needs one entry for each step, but they have {lengths}."
-            )
-        for name in ("terminated", "truncated"):
-            if name not in lengths:  # a single flag is that of the last step
-                self._data[name] = np.append(np.zeros(self._length - 1, bool), self._data[name])
-
-        self._staging = Staging(schema, min(bulk_steps(schema), self._length), batched=True)
+    def __init__(
+        self, schema: Schema, source: Source, episode_ends: np.ndarray | None = None
+    ) -> None:
+        self._schema, self._source = schema, source
+        self.chunk_steps = max(min(bulk_steps(schema), len(source)), 1)
+        self._staging = Staging(schema, self.chunk_steps, batched=True)
         self._staged = range(0)
-        self.rows = open_steps = 0
+        self.breaks = 0
+        self.episode_ends = self._check() if episode_ends is None else episode_ends
+        self.steps = len(source)
+        self.rows = self.steps + schema.stack * len(self.episode_ends)
+
+    def _check(self) -> np.ndarray:
+        schema, steps = self._schema, len(self._source)
         newest_rows = np.zeros((schema.stack, schema.row_bytes), np.uint8)
-        for staging, positions in self.chunks():
-            fault, step, part, rows, open_steps = check_and_count(
-                staging.steps, len(positions), newest_rows, open_steps
+        opens, open_steps = np.ones(steps + 1, bool), 0
+        for staging, positions in self.chunks(0, steps, self.chunk_steps):
+            fault, step, part, breaks, open_steps = check_and_find_episodes(
+                staging.steps, newest_rows, open_steps, opens[positions.start : positions.stop]
             )
             if fault != FINE:
                 staging.refuse(fault, step, part, positions, None)
-            self.rows += rows
+            self.breaks += breaks
+        return np.flatnonzero(opens[1:]) + 1
 
-    def chunks(self) -> Iterator[tuple[Staging, range]]:
-        """The staging area, filled with each chunk of steps in turn, and their positions."""
-        size = len(self._staging.steps.reward)
-        leaves, structure = pytree.tree_flatten(self._data)
-        for start in range(0, self._length, size):
-            positions = range(start, min(start + size, self._length))
-            if positions != self._staged:  # a short episode is still there from the first pass
-                parts = [leaf[start : positions.stop] if leaf.ndim else leaf for leaf in leaves]
-                chunk = pytree.tree_unflatten(parts, structure)
-                step: list[Any] = [*(chunk.pop(name) for name in _ARGUMENTS), chunk]
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[tuple[Staging, range]]:
+        """The staging area, filled with each chunk of these steps in turn, and their positions."""
+        if range(start, stop) == self._staged and stop - start <= size:
+            yield self._staging, self._staged  # a short episode is still there from its check
+            return
+        self._staged = range(0)
+        read_steps = _CHUNKS_IN_A_READ * self.chunk_steps
+        for first in range(start, stop, read_steps):
+            read = range(first, min(first + read_steps, stop))
+            leaves, structure = pytree.tree_flatten(self._source.read(read.start, read.stop))
+            for at in range(0, len(read), size):
+                chunk = pytree.tree_unflatten([leaf[at : at + size] for leaf in leaves], structure)
+                no_final, positions = chunk.pop(NO_FINAL), read[at : at + size]
+                step: list[Any] = [*(chunk.pop(name) for name in ARGUMENTS), chunk]
                 self._staging.fill(positions, *step)
-                self._staged = positions
-            yield self._staging, positions
+                self._staging.steps.flags["no_final"][: len(positions)] = no_final
+                yield self._staging, positions
+        self._staged = range(start, stop) if stop - start <= size else range(0)
+
+
+def spread(
+    episode_ends: np.ndarray, share: slice, heads: np.ndarray, ring_rows: int, stack: int
+) -> Pieces:
+    """Gives each episode of `share` in turn to the ring that has had the fewest rows.
+
+    One that is longer than a ring is cut into pieces that fit.
+    """
+    firsts, ends = np.append(0, episode_ends)[:-1][share], episode_ends[share]
+    longest = ring_rows - stack
+    counts = -((firsts - ends) // longest)
+    numbers = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    starts = firsts.repeat(counts) + numbers * longest
+    stops = np.minimum(starts + longest, ends.repeat(counts))
+    if (rings := len(heads)) == 1:
+        return Pieces(starts, stops, np.zeros(len(starts), np.int64))
+    heap = sorted(head * rings + env for env, head in enumerate(heads.tolist()))
+    rows = (stops - starts + stack).tolist()
+    envs = [heapq.heapreplace(heap, heap[0] + count * rings) % rings for count in rows]
+    return Pieces(starts, stops, np.array(envs, np.int64))

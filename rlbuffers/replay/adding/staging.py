@@ -10,7 +10,7 @@ from rlbuffers.memory.field import NUMPY_TYPES, Field
 from rlbuffers.memory.nest import leaf_values, require_keys
 from rlbuffers.memory.values import from_stored, to_stored, where
 from rlbuffers.replay.adding.steps_cpu import BAD_REWARD, OBS_LEAF, STEP_FLAGS, Steps
-from rlbuffers.replay.layout.schema import Leaf, Schema
+from rlbuffers.replay.layout.schema import Schema
 
 _FLAG = Field((), "bool")
 _WORTH_BORROWING = 1 << 15  # bytes; copying less is quicker than asking for an address
@@ -51,16 +51,16 @@ class Staging:
                 can_borrow = in_order and frames.nbytes >= _WORTH_BORROWING
                 label = name + leaf.name.removeprefix("obs")
                 yield _target(
-                    label, leaf.field, _typed(frames, leaf), address if can_borrow else None
+                    label, leaf.field, leaf.typed(frames), address if can_borrow else None
                 )
 
         self._final_obs = list(observations("final_obs", 'info["final_obs"]'))
         self._targets = [*observations("obs", "obs"), *observations("next_obs", "next_obs")]
         for leaf in (leaf for name in ("action", *schema.extras) for leaf in schema.leaves[name]):
             part = steps.rest[:, None, leaf.offset : leaf.offset + leaf.frame_bytes]
-            self._targets.append(_target(leaf.name, leaf.field, _typed(part, leaf)))
+            self._targets.append(_target(leaf.name, leaf.field, leaf.typed(part)))
         self._terminated, self._truncated = steps.flags["terminated"], steps.flags["truncated"]
-        self._use_final_obs = steps.flags["use_final_obs"]
+        self._use_final_obs, self._no_final = steps.flags["use_final_obs"], steps.flags["no_final"]
         self._targets += [
             _target("terminated", _FLAG, self._terminated),
             _target("truncated", _FLAG, self._truncated),
@@ -113,7 +113,7 @@ class Staging:
                 self._borrowed.append(value)
                 address[0] = value.ctypes.data
             else:
-                frames = value if field.stack == 1 else value.reshape(-1, *view.shape[1:])
+                frames = value if field.stack == 1 else value.reshape(count, *view.shape[1:])
                 view[... if whole else slice(count)] = frames
 
     def release(self) -> None:
@@ -137,16 +137,24 @@ class Staging:
             f"must be the final observation: set autoreset (now {autoreset!r}) to its mode."
         )
 
-    def take_final_observations(self, envs: np.ndarray, info: Any) -> None:
+    def take_final_observations(self, envs: np.ndarray, info: Any, required: bool) -> None:
         """Same-step autoreset: where an episode ended, `next_obs` already belongs to the next."""
-        self._use_final_obs[:] = self._terminated | self._truncated
+        self._use_final_obs[:] = self._no_final[:] = self._terminated | self._truncated
         for i in self._use_final_obs[: len(envs)].nonzero()[0].tolist():
-            values = self._final_values(info, i, envs)
+            if (values := self._final_values(info, i, envs)) is None:
+                if not required:
+                    continue
+                raise ValueError(
+                    f'The episode of environment {envs[i]} ended, but info["final_obs"] does not '
+                    f'have its final observation. With autoreset="same_step", pass the step\'s '
+                    f'info to add(). If the environment gives none, set missing_final="drop".'
+                )
+            self._no_final[i] = False
             for value, (name, field, view, *_) in zip(values, self._final_obs, strict=True):
                 label = name + where(envs if self._batched else None, i)
                 view[i] = to_stored(value, field, label, field.shape).reshape(view.shape[1:])
 
-    def _final_values(self, info: Any, i: int, envs: np.ndarray) -> list[Any]:
+    def _final_values(self, info: Any, i: int, envs: np.ndarray) -> list[Any] | None:
         nest, name = self._schema.nests["obs"], 'info["final_obs"]'
 
         def entry(each: Any, name: str) -> Any:
@@ -170,12 +178,7 @@ class Staging:
                 final = entry(final, name)
             else:
                 return [entry(part, name) for part in leaf_values(nest, final, name)]
-        if final is None:
-            raise ValueError(
-                f"The episode of environment {envs[i]} ended, but {name} does not have its final "
-                f'observation. With autoreset="same_step", pass the step\'s info to add().'
-            )
-        return leaf_values(nest, final, name)
+        return None if final is None else leaf_values(nest, final, name)
 
 
 def _target(
@@ -183,11 +186,3 @@ def _target(
 ) -> _Target:
     dtype = None if field.store == torch.bfloat16 else np.dtype(NUMPY_TYPES[field.store])
     return _Target(name, field, view, dtype, address)
-
-
-def _typed(frames: np.ndarray, leaf: Leaf) -> np.ndarray:
-    """`frames`, [n, stack, bytes] uint8, with their elements in the order of the leaf's values."""
-    field, typed = leaf.field, frames.view(NUMPY_TYPES[leaf.field.store])
-    if field.stack == 1:
-        return typed[:, 0].reshape(len(frames), *field.shape)
-    return typed.reshape(len(frames), field.stack, leaf.outer, leaf.inner).swapaxes(1, 2)

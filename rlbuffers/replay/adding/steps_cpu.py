@@ -23,6 +23,7 @@ STEP_FLAGS = np.dtype(
         ("terminated", np.bool_),
         ("truncated", np.bool_),
         ("use_final_obs", np.bool_),  # in the place of next_obs
+        ("no_final", np.bool_),  # the step ends its episode, and its next_obs is not known
         ("is_filler", np.bool_),  # the step after an end, under next-step autoreset
         ("stand_in", np.bool_),  # found by `check`
     ]
@@ -46,12 +47,12 @@ def check(steps: Steps, count: int) -> tuple[int, int, int]:
     """The first fault, the position of its step, and the number of its reward or leaf."""
     for i in range(count):
         flags = steps.flags[i]
-        if flags.is_filler:
+        if flags.is_filler or is_dropped(steps, i):
             continue
         for j in range(steps.reward.shape[1]):
             if not np.isfinite(steps.reward[i, j]):
                 return BAD_REWARD, i, j
-        flags.stand_in = False
+        flags.stand_in = flags.no_final
         for j in range(len(steps.leaves)):
             shared = (steps.leaves[j].stack - 1) * steps.leaves[j].frame_bytes
             if shared and not same_bytes(_obs(steps, j, i, 1), _next_obs(steps, j, i, 0), shared):
@@ -59,6 +60,12 @@ def check(steps: Steps, count: int) -> tuple[int, int, int]:
                     return NOT_SLIDING, i, j
                 flags.stand_in = True
     return FINE, 0, 0
+
+
+@inlined
+def is_dropped(steps: Steps, i: int) -> bool:
+    """Without its next_obs, only a terminated step has a known target."""
+    return steps.flags[i].no_final and not steps.flags[i].terminated
 
 
 @inlined
@@ -118,4 +125,5 @@ def _obs(steps: Steps, j: int, i: int, frame: int) -> int:
 def _next_obs(steps: Steps, j: int, i: int, frame: int) -> int:
     leaf = steps.leaves[j]
     first = leaf.final_obs if steps.flags[i].use_final_obs else leaf.next_obs
+    first = leaf.obs if steps.flags[i].no_final else first
     return first + (i * leaf.stack + frame) * leaf.frame_bytes

@@ -14,6 +14,7 @@ from rlbuffers.replay.adding.steps_cpu import (
     FINE,
     Steps,
     check,
+    is_dropped,
     make_row,
     obs_is_newest,
     obs_is_previous_next_obs,
@@ -60,6 +61,9 @@ def write_steps(
     first_env, last_env, all_breaks = len(rings), 0, 0
     for i, env in enumerate(envs):
         ring, flags = rings[env], steps.flags[i]
+        if is_dropped(steps, i):
+            _close_episode(index, journal, ring, env)
+            continue
         newest = address(newest_rows) + env * stack * row_bytes
         continues = ring.open_steps > 0 and obs_is_newest(steps, i, newest, ring.head, stack)
         ends = flags.terminated or flags.truncated
@@ -89,38 +93,43 @@ def write_steps(
 def end_episodes(index: np.ndarray, rings: np.ndarray, journal: Journal, envs: np.ndarray) -> None:
     """Closes the open episodes of `envs` as truncated. No filler step is then expected."""
     for env in envs:
-        ring = rings[env]
-        if ring.open_steps:
-            _truncate_newest(index, journal, ring, env)
-        ring.open_steps = ring.filler = 0
+        _close_episode(index, journal, rings[env], env)
     _fill_in_patches(index, journal)
 
 
 @lean_kernel
-def check_and_count(
-    steps: Steps, count: int, newest_rows: np.ndarray, open_steps: int
+def check_and_find_episodes(
+    steps: Steps, newest_rows: np.ndarray, open_steps: int, opens: np.ndarray
 ) -> tuple[int, int, int, int, int]:
     """A dry run of successive steps of one environment, a chunk at a time.
 
-    Returns what `check` found, the rows that the steps take, and `open_steps` for the next chunk.
-    `newest_rows`, [stack, row_bytes], also carries over.
+    Sets `opens` for each step that begins an episode. Returns what `check` found, the number of
+    breaks, and `open_steps` for the next chunk. `newest_rows`, [stack, row_bytes], carries over.
     """
     stack, row_bytes = newest_rows.shape
-    rows = 0
+    count, all_breaks = len(opens), 0
     for i in range(count):
         if i == 0:
             continues = obs_is_newest(steps, 0, address(newest_rows), 0, stack)
         else:
             continues = obs_is_previous_next_obs(steps, i)
         ends = steps.flags[i].terminated or steps.flags[i].truncated
-        _, _, new_rows, open_steps, _ = _episode_rule(
+        breaks, age, _, open_steps, _ = _episode_rule(
             open_steps, False, continues, ends, False, stack
         )
-        rows += new_rows
+        opens[i] = age == 0
+        all_breaks += breaks
     for j in range(stack):
         make_row(address(newest_rows) + j * row_bytes, steps, count - 1, stack - 1 - j)
     fault, step, part = check(steps, count)
-    return fault, step, part, rows, open_steps
+    return fault, step, part, all_breaks, open_steps
+
+
+@inlined
+def _close_episode(index: np.ndarray, journal: Journal, ring: Any, env: int) -> None:
+    if ring.open_steps:
+        _truncate_newest(index, journal, ring, env)
+    ring.open_steps = ring.filler = 0
 
 
 @inlined

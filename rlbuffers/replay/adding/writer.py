@@ -1,6 +1,7 @@
 """`Writer`: turns calls of `add` into episodes in the rings."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from rlbuffers.checks import whole_number
 from rlbuffers.memory.values import as_array
 from rlbuffers.replay.adding import write_cpu
-from rlbuffers.replay.adding.bulk import Trajectory
+from rlbuffers.replay.adding.bulk import Pieces, Trajectory
 from rlbuffers.replay.adding.journal import Destination
 from rlbuffers.replay.adding.staging import Staging
 from rlbuffers.replay.adding.steps_cpu import FINE
@@ -19,8 +20,14 @@ _BREAKS_BEFORE_WARNING = 16
 
 class Writer:
     def __init__(
-        self, schema: Schema, storage: Destination, num_envs: int | None, autoreset: str | None
+        self,
+        schema: Schema,
+        storage: Destination,
+        num_envs: int | None,
+        autoreset: str | None,
+        missing_final: str,
     ) -> None:
+        self._final_required = missing_final == "raise"
         self._storage, self._index, self._autoreset = storage, storage.index, autoreset
         self._staging = Staging(schema, storage.index.envs, batched=num_envs is not None)
         self._all_envs = np.arange(storage.index.envs, dtype=np.int64)
@@ -31,19 +38,19 @@ class Writer:
         envs, staging = self._envs(env_ids), self._staging
         staging.fill(envs, *step)
         if self._autoreset == "same_step":
-            staging.take_final_observations(envs, info)
+            staging.take_final_observations(envs, info, self._final_required)
         breaks = self._write(staging, envs, self._autoreset == "next_step")
         staging.release()
         if breaks and not self._warned:
-            self._warn_if_most_steps_break()
+            self.warn_of_breaks(*(self._index.rings[name].sum() for name in ("breaks", "added")))
 
     def end_episodes(self, env_ids: Any) -> None:
         envs, index = self._envs(env_ids), self._index
         write_cpu.end_episodes(index.words, index.rings, self._storage.journal(), envs)
         self._storage.commit()
 
-    def add_trajectory(self, trajectory: Trajectory, env: int | None) -> None:
-        """Writes its steps to one ring as episodes of their own, whatever the autoreset mode."""
+    def ring_for(self, trajectory: Trajectory, env: int | None) -> Pieces:
+        """All of its steps, for one ring. By default that is the one with the most room."""
         rings, ring_rows = self._index.rings, self._index.ring_rows
         env = int(rings["head"].argmin()) if env is None else whole_number(env, "env", 0)
         if env >= len(rings):
@@ -53,12 +60,44 @@ class Writer:
                 f"These steps take {trajectory.rows:,} rows, and a ring has {ring_rows:,}, so they "
                 f"would overwrite their own start. Raise the capacity, or use fewer environments."
             )
-        filler_is_next = rings["filler"][env]
-        self.end_episodes([env])
-        for staging, positions in trajectory.chunks():
-            self._write(staging, np.full(len(positions), env, np.int64), next_step_reset=False)
-        self.end_episodes([env])
-        rings["filler"][env] = filler_is_next
+        return Pieces(np.array([0]), np.array([trajectory.steps]), np.array([env]))
+
+    def adder(self, trajectory: Trajectory, pieces: Pieces) -> Callable[[], None]:
+        """A function that writes the pieces as episodes of their own, whatever the autoreset mode.
+
+        If it is called again, it goes on from the step that the rings' counters have reached.
+        """
+        rings, (starts, stops, envs) = self._index.rings, pieces
+        used = np.unique(envs)
+        added_before, fillers = rings["added"].sum(), rings["filler"][used]
+        totals = (stops - starts).cumsum()
+        run_ends = np.append(np.flatnonzero(stops[:-1] != starts[1:]), len(starts) - 1)
+        size = self._chunk_steps(trajectory)
+
+        def add() -> None:
+            if (done := rings["added"].sum() - added_before) == 0:
+                self.end_episodes(used)
+            for last in run_ends[totals[run_ends] > done]:
+                piece = totals.searchsorted(done, "right")
+                start = stops[piece] - (totals[piece] - done)
+                for staging, chunk in trajectory.chunks(int(start), int(stops[last]), size):
+                    first, end = stops.searchsorted((chunk.start, chunk.stop - 1), "right")
+                    bounds = np.clip(stops[first : end + 1], None, chunk.stop) - chunk.start
+                    lasts = bounds[stops[first : end + 1] <= chunk.stop] - 1
+                    staging.steps.flags["truncated"][lasts] = True
+                    ring_of_step = envs[first : end + 1].repeat(np.diff(bounds, prepend=0))
+                    self._write(staging, ring_of_step, next_step_reset=False)
+                done = totals[last]
+            rings["filler"][used] = fillers
+
+        return add
+
+    def _chunk_steps(self, trajectory: Trajectory) -> int:
+        """A GPU applies a journal's rows in any order, so no row may be in one twice."""
+        ring_rows, stack = self._index.ring_rows, int(self._index.header["stack"])
+        if self._storage.writes_in_place or trajectory.rows <= ring_rows:
+            return trajectory.chunk_steps
+        return min(trajectory.chunk_steps, ring_rows // (stack + 1))
 
     def _write(self, staging: Staging, envs: np.ndarray, next_step_reset: bool) -> int:
         """Returns how many episodes the steps broke."""
@@ -94,14 +133,15 @@ class Writer:
             raise ValueError(f"env_ids is {numbers}, but an environment can step only once a call.")
         return ids.astype(np.int64) if numbers else self._all_envs[:0]
 
-    def _warn_if_most_steps_break(self) -> None:
-        added, breaks = self._index.rings["added"].sum(), self._index.rings["breaks"].sum()
-        if breaks >= _BREAKS_BEFORE_WARNING and 2 * breaks > added:
+    def warn_of_breaks(self, breaks: int, added: int) -> None:
+        """Once, and only if most steps break their episode."""
+        if not self._warned and breaks >= _BREAKS_BEFORE_WARNING and 2 * breaks > added:
             self._warned = True
             warnings.warn(
                 f"In {breaks} of {added} steps, obs was not the previous next_obs. Each such break "
                 f"ends an episode as truncated, which cuts n-step returns short and takes extra "
-                f"rows. Is obs = next_obs missing, or do environments share a ring?",
+                f"rows. Is obs = next_obs missing, do environments share a ring, or is the data "
+                f"shuffled?",
                 RuntimeWarning,
                 stacklevel=6,
             )

@@ -9,9 +9,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from rlbuffers.memory.field import Field
+from rlbuffers.memory.field import NUMPY_TYPES, Field
 from rlbuffers.memory.layout import pack, round_up
 from rlbuffers.memory.nest import Nest, checked_nest, named_fields
 from rlbuffers.replay.batch import Batch
@@ -38,6 +39,13 @@ class Leaf(NamedTuple):
     @property
     def frame_bytes(self) -> int:
         return self.outer * self.inner * self.field.store.itemsize
+
+    def typed(self, frames: np.ndarray) -> np.ndarray:
+        """`frames`, [n, stack, bytes] uint8, with their elements in the order of the values."""
+        field, typed = self.field, frames.view(NUMPY_TYPES[self.field.store])
+        if field.stack == 1:
+            return typed[:, 0].reshape(len(frames), *field.shape)
+        return typed.reshape(len(frames), field.stack, self.outer, self.inner).swapaxes(1, 2)
 
 
 class Schema:
@@ -70,6 +78,8 @@ class Schema:
             self.leaves[group].append(leaf._replace(offset=offsets[order.index(i)]))
         self.stack = max(leaf.field.stack for leaf in self.leaves["obs"])
         self.rewards = math.prod(self.reward.shape)
+        # The least that a step takes in a batch: its values and its key.
+        self.step_bytes = 8 + sum(leaf.frame_bytes * leaf.field.stack for _, leaf in flat)
 
     @property
     def fields(self) -> dict[str, Nest]:

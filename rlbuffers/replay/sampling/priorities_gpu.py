@@ -21,7 +21,7 @@ from rlbuffers.replay.sampling.pick_gpu import FAN, priority_of
 
 _MAX_PRIORITY_BITS = tl.constexpr(struct.unpack("q", struct.pack("d", tree.MAX_PRIORITY))[0])
 _TILE = 256
-_ONE_PROGRAM = 2 * _TILE  # up to this many entries, barriers in one launch beat a launch a phase
+ONE_PROGRAM = 2 * _TILE  # up to this many entries, barriers in one launch beat a launch a phase
 
 
 def _describe(position: int, bits: int, _: int) -> ValueError:
@@ -202,7 +202,7 @@ class Priorities:
 
     def _run(self, launch: Launcher, keys: Tensor, errors: Tensor, count: int) -> None:
         arguments = (*self._tables, keys, errors, self._fault, _NOT_FINITE.number, count)
-        if count <= _ONE_PROGRAM:
+        if count <= ONE_PROGRAM:
             launch(1, *arguments, 0, self._phases)
         else:
             for phase in range(self._phases):

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import struct
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -54,15 +55,27 @@ class Reader:
     """
 
     def __init__(self, file: Any, source: str) -> None:
-        self._file, self._source, self._digest = file, source, xxhash.xxh3_64()
+        self._file, self.source, self._digest = file, source, xxhash.xxh3_64()
         with self._blaming_the_source():
             self.header = self._read_header()
         self._after_header = file.seek(0, os.SEEK_CUR), self._digest.copy()
 
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """The file stays open for as long as the reader lives."""
+        with contextlib.ExitStack() as stack:
+            reader = cls(stack.enter_context(open(os.path.expanduser(path), "rb")), str(path))
+            weakref.finalize(reader, stack.pop_all().close)
+        return reader
+
     def verify_for(self, settings: Settings) -> None:
         """Raises unless the file is whole, and can go into a buffer with these settings."""
         if found := header.differences(self.header.settings, settings):
-            raise Mismatch(f"{self._source} does not fit this buffer: {'; '.join(found)}.")
+            raise Mismatch(f"{self.source} does not fit this buffer: {'; '.join(found)}.")
+        self.verify()
+
+    def verify(self) -> None:
+        """Raises unless the file is whole."""
         sections = zip(("its index", "its rows"), contents.section_bytes(self.header), strict=True)
         with self._reading_the_sections():
             for name, nbytes in sections:
@@ -136,9 +149,7 @@ class Reader:
         try:
             yield
         except ValueError as error:
-            raise ValueError(
-                f"{self._source} cannot be loaded: {str(error).rstrip('.')}."
-            ) from None
+            raise ValueError(f"{self.source} cannot be loaded: {str(error).rstrip('.')}.") from None
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:

@@ -44,6 +44,8 @@ def encode(settings: Settings, used_rows: int, transitions: int) -> bytes:
     }
     if used := features.used_by(settings):
         header["features"] = used
+    if "missing_final" in used:
+        header["missing_final"] = settings.missing_final
     data = json.dumps(header).encode()
     if len(data) > MAX_BYTES or _depth(data) > MAX_DEPTH:
         raise ValueError("This buffer's fields are too many, or nested too deeply, to be saved.")
@@ -69,6 +71,7 @@ def decode(data: bytes) -> Header:
             autoreset=header["autoreset"],
             sampler=None if sampler is None else _SAMPLERS[sampler.pop("kind")](**sampler),
             relabel=None,
+            missing_final=header.get("missing_final", "raise"),
         )
         if listed != (used := features.used_by(settings)):
             raise ValueError(f"its header lists the features {listed}, but uses {used}")

@@ -52,11 +52,14 @@ def _gpu_storage(spec: Spec, name: str) -> Storage:
 
 
 def _require_room(spec: Spec, on_gpu: bool, arena_on_gpu: bool) -> None:
+    from rlbuffers.replay.storage.host import unfilled_bytes  # loads Numba
+
     staged_steps = 3 * spec.envs * spec.schema.stack * spec.schema.row_bytes
     host = spec.index_bytes + staged_steps + (0 if arena_on_gpu else spec.arena_bytes)
     what = f"A buffer of {spec.rows:,} rows of {spec.schema.row_bytes:,} bytes"
     remedy = 'Lower the capacity, or store less, as with store="float16" or a frame stack.'
-    require_free(host + (0 if on_gpu else spec.tree_bytes), torch.device("cpu"), what, remedy)
+    host += 0 if on_gpu else spec.tree_bytes
+    require_free(host, torch.device("cpu"), what, remedy, promised=unfilled_bytes())
     if on_gpu:
         device = spec.index_bytes + spec.tree_bytes + (spec.arena_bytes if arena_on_gpu else 0)
         require_free(device, spec.device, what, remedy)

@@ -1,5 +1,6 @@
 """`Storage`: everything that a buffer holds, and what each kind of storage must do with it."""
 
+import sys
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -30,6 +31,7 @@ class Storage(ABC):
     """A change goes through `journal` and `commit`. Every call takes effect in stream order."""
 
     name: str
+    sets_priorities_at_once = sys.maxsize  # more keys than this take several launches
     writes_in_place: bool  # the writer puts rows in the arena itself, and not in a journal
     arena: Tensor  # [rows, row_bytes] uint8
     state: Tensor  # the int64 words of a SAMPLER_STATE
@@ -55,6 +57,11 @@ class Storage(ABC):
         """The sampler's state, on the host. This waits for the GPU."""
         return self.state.numpy(force=True).view(ix.SAMPLER_STATE)[0]
 
+    def raise_max_priority(self, priority: float) -> None:
+        self.state.view(torch.float64)[ix.word_of(ix.SAMPLER_STATE, "max_priority")].clamp_(
+            priority
+        )
+
     def set(self, name: str, value: float) -> None:
         """Changes a setting in the index's header."""
         journal, word = self.journal(), ix.word_of(ix.HEADER, name)
@@ -72,10 +79,15 @@ class Storage(ABC):
         return journal
 
     def commit(self) -> None:
-        """Ctrl-C can come between the writer and this call. The buffer's next call makes it."""
+        """If Ctrl-C comes between the writer and this call, the buffer's guard makes it."""
         if self.pending is not None:
             self._apply(self.pending)
             self.pending = None
+
+    def catch_up(self) -> None:
+        """Applies the pending journal as far as it goes, for a call that interrupts its writer."""
+        if self.pending is not None:
+            self._apply(self.pending)
 
     @abstractmethod
     def _next_journal(self) -> Journal:

@@ -26,7 +26,7 @@ from rlbuffers.replay.layout.spec import Spec
 from rlbuffers.replay.samplers import not_finite
 from rlbuffers.replay.sampling.gather_gpu import ONE_LAUNCH_PROGRAMS, Gather
 from rlbuffers.replay.sampling.plan_gpu import Plan
-from rlbuffers.replay.sampling.priorities_gpu import Priorities
+from rlbuffers.replay.sampling.priorities_gpu import ONE_PROGRAM, Priorities
 from rlbuffers.replay.storage.base import KernelError, Storage, changes_on_host
 
 _JOURNAL_BYTES = 8 << 20
@@ -55,6 +55,7 @@ class GpuStorage(Storage):
     """With the CPU as its device, it runs under Triton's interpreter, which is how CI tests it."""
 
     writes_in_place = False
+    sets_priorities_at_once = ONE_PROGRAM
 
     def __init__(self, spec: Spec, name: str) -> None:
         super().__init__(spec)

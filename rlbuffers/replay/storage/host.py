@@ -1,5 +1,7 @@
 """Storage in ordinary memory. Numba makes a batch; for a GPU, one staged copy then moves it."""
 
+import weakref
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,6 +23,17 @@ from rlbuffers.replay.storage.base import Storage
 
 _CPU = torch.device("cpu")
 _NO_KEYS = np.zeros(0, np.int64)
+_live: weakref.WeakValueDictionary[int, "HostStorage"] = weakref.WeakValueDictionary()
+
+
+def unfilled_bytes() -> int:
+    """What the live storages will yet take. The system counts a page once it has been written."""
+    total = 0
+    for storage in filter(None, [reference() for reference in _live.valuerefs()]):
+        spec = storage.spec
+        nbytes = spec.arena_bytes + spec.index_bytes + spec.tree_bytes
+        total += nbytes * (spec.rows - storage.index.used_rows()) // spec.rows
+    return total
 
 
 class HostStorage(Storage):
@@ -46,6 +59,7 @@ class HostStorage(Storage):
         self._staged = spec.device != _CPU
         self._pin = spec.device.type == "cuda"
         self._blocks = Recycler()
+        _live[id(self)] = self
 
     def _next_journal(self) -> Journal:
         return self._journal

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from rlbuffers.files import replacing
+from rlbuffers.files import replace
 from rlbuffers.training.config.schema import checked_config, resolved
 from rlbuffers.training.errors import UsageError
 
@@ -53,8 +53,8 @@ def write_config(folder: Path, config: DictConfig) -> None:
 
     plain = kept(*(OmegaConf.to_container(config, resolve=resolve) for resolve in (False, True)))
     plain.pop("agent_defaults", None)
-    with replacing(folder / CONFIG) as file:
-        file.write(OmegaConf.to_yaml({**plain, "resume": None, "evaluate": None}).encode())
+    text = OmegaConf.to_yaml({**plain, "resume": None, "evaluate": None})
+    replace(folder / CONFIG, lambda file: file.write(text.encode()))
 
 
 def read_config(folder: Path) -> DictConfig:
@@ -68,8 +68,7 @@ def read_config(folder: Path) -> DictConfig:
 
 
 def write_result(folder: Path, result: dict[str, Any]) -> None:
-    with replacing(folder / RESULT) as file:
-        file.write(json.dumps(result, indent=2).encode() + b"\n")
+    replace(folder / RESULT, lambda file: file.write(json.dumps(result, indent=2).encode() + b"\n"))
 
 
 def run_of(path: str | Path) -> Path:

@@ -15,6 +15,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
 
+from rlbuffers.replay.resuming import resume
 from rlbuffers.replay.snapshot import Mismatch
 from rlbuffers.training.checkpoints import slurm
 from rlbuffers.training.checkpoints.folder import (
@@ -24,7 +25,6 @@ from rlbuffers.training.checkpoints.folder import (
     load_agent,
     read_model,
 )
-from rlbuffers.training.checkpoints.prefill import prefill
 from rlbuffers.training.checkpoints.run_folder import RESULT
 from rlbuffers.training.config.loggers import flush
 from rlbuffers.training.errors import RunFailed, UsageError
@@ -43,6 +43,7 @@ class Saving(Checkpoint):
         self._saved_step, self._saved_seconds, self._best = 0, 0.0, -math.inf
         self._first_settings = _settings(run)
         self._random_states: list[Any] = []
+        self._callback_states: dict[str, Any] = {}
         self._previous_handlers: dict[int, Any] = {}
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -51,11 +52,20 @@ class Saving(Checkpoint):
         self._folder = folder
         if ranks.rank == 0:
             folder.clear_leftovers()
-        if not (resuming and self._restore(trainer)) and run.config.prefill:
+        if not (resuming and self._restore()) and run.config.prefill:
+            from rlbuffers.training.checkpoints.prefill import prefill  # loads Numba
+
             prefill(run.buffer, run.config.prefill, ranks, run.config.env.clip_rewards)
         self._saved_step, self._saved_seconds = run.progress.env_steps, run.progress.seconds
         best = folder.best() if ranks.rank == 0 else None
         self._best = ranks.all_gather(best[0] if best else -math.inf)[0]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        # Only now has each callback had its setup, in which a ModelCheckpoint finds its folder.
+        # trainer.max_time is what this process may take, so its timer starts afresh.
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if callback.state_key in self._callback_states and not isinstance(callback, Timer):
+                callback.load_state_dict(self._callback_states[callback.state_key])
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -144,13 +154,13 @@ class Saving(Checkpoint):
                 f"Those before it are whole."
             ) from None
 
-    def _restore(self, trainer: Trainer) -> bool:
+    def _restore(self) -> bool:
         """Takes the newest checkpoint that is whole for every rank. False if there is none yet."""
         ranks = self._run.ranks
         candidates = ranks.all_gather(self._folder.newest_first("step"))[0]
         for position, folder in enumerate(candidates):
             try:
-                self._load(trainer, folder)
+                self._load(folder)
                 fault = None
             except UsageError:
                 raise
@@ -180,19 +190,15 @@ class Saving(Checkpoint):
             print("There is no checkpoint yet, so the run starts at step 0.", file=sys.stderr)
         return False
 
-    def _load(self, trainer: Trainer, folder: Path) -> None:
+    def _load(self, folder: Path) -> None:
         run, model = self._run, read_model(folder)
         saved = model["rlbuffers"]
-        if len(saved["random_states"]) != run.ranks.size:
-            raise UsageError(
-                f"This run has {len(saved['random_states'])} ranks, each with a buffer of its own, "
-                f"so it cannot resume on {run.ranks.size}. Set trainer.devices and num_nodes."
-            )
         load_agent(run.agent, model)
-        n_step, gamma = run.buffer.n_step, run.buffer.gamma
-        beta = getattr(run.buffer.sampler, "beta", None)
-        run.buffer.restore(buffer_file(folder, run.ranks.rank))
-        run.buffer.n_step, run.buffer.gamma = n_step, gamma  # the config overrides the snapshot
+        beta = getattr(run.buffer.sampler, "beta", None)  # the config overrides the snapshot
+        rank, random_states = run.ranks.rank, saved["random_states"]
+        files = [buffer_file(folder, number) for number in range(len(random_states))]
+        if kept := resume(run.buffer, files, rank, run.ranks.size):
+            print(kept, file=sys.stderr)
         if beta is not None:
             run.buffer.sampler.beta = beta
 
@@ -206,12 +212,10 @@ class Saving(Checkpoint):
             strict=True,
         ):
             _load_optimizer(optimizer, state, saved_settings, settings)
-        # trainer.max_time is what this process may take, so its timer starts afresh.
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if callback.state_key in model.get("callbacks", {}) and not isinstance(callback, Timer):
-                callback.load_state_dict(model["callbacks"][callback.state_key])
+        self._callback_states = model.get("callbacks", {})
         run.progress = Progress(**saved["progress"])
-        _set_random_state(saved["random_states"][run.ranks.rank], run.buffer.device)
+        if rank < len(random_states):  # a new rank goes on from its own seed
+            _set_random_state(random_states[rank], run.buffer.device)
 
 
 def _load_optimizer(optimizer: Any, state: Any, saved_settings: Any, settings: Any) -> None:

@@ -1,0 +1,163 @@
+"""`Merge`: gives the episodes of another buffer, or of a dataset, to the rings of a buffer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rlbuffers.memory.nest import Nest, named_fields
+from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.replay.adding.bulk import Source, Trajectory, spread
+from rlbuffers.replay.adding.columns import ARGUMENTS, NO_FINAL, Columns, as_columns
+from rlbuffers.replay.adding.held import Held
+from rlbuffers.replay.adding.writer import Writer
+from rlbuffers.replay.layout import tree
+from rlbuffers.replay.layout.schema import Schema
+from rlbuffers.replay.samplers import Sampler, formula_of
+from rlbuffers.replay.settings import Settings
+from rlbuffers.replay.storage.base import Storage, changes_on_host
+
+
+class Contents(NamedTuple):
+    """Of the buffer that is taken from."""
+
+    settings: Settings
+    storage: Storage
+
+
+class Adaptation(NamedTuple):
+    """How a source is made to suit a trainer. By default it is taken as it is."""
+
+    share: slice = slice(None)  # of the episodes, such as one rank's
+    rewards: Callable[[np.ndarray], np.ndarray] | None = None
+    any_extras: bool = False  # those that the source lacks are zeros, and its others are left out
+    must_fit: bool = False  # raise, and do not evict
+
+
+class Merge:
+    """Checks all of `source`, which is `Contents` or the arguments of `from_transitions`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        storage: Storage,
+        writer: Writer,
+        source: Contents | Mapping[str, Any],
+        adaptation: Adaptation,
+    ) -> None:
+        changes_on_host()
+        schema, index = settings.schema, storage.index
+        self._storage, self._priorities = storage, None
+        if isinstance(source, Contents):
+            trajectory = self._from_buffer(settings, source, adaptation)
+        else:
+            own = Schema({k: v for k, v in schema.fields.items() if k in source})
+            steps = Columns(own, as_columns(source, own.fields))
+            trajectory = Trajectory(schema, _Adapted(steps, schema, adaptation))
+            if settings.n_step > 1:
+                writer.warn_of_breaks(trajectory.breaks, trajectory.steps)
+        heads, ends = index.rings["head"], trajectory.episode_ends
+        self._pieces = pieces = spread(ends, adaptation.share, heads, index.ring_rows, schema.stack)
+        rows = np.bincount(pieces.envs, pieces.stops - pieces.starts + schema.stack, index.envs)
+        if adaptation.must_fit and (heads + rows).max() > index.ring_rows:
+            raise ValueError(
+                f"It does not fit in {settings.capacity:,} rows: one of the {index.envs} rings "
+                f"would need {int((heads + rows).max()):,} of its {index.ring_rows:,}. Raise the "
+                f"capacity."
+            )
+        self._added_before = index.rings["added"].copy()
+        self._add = writer.adder(trajectory, pieces) if len(pieces.envs) else None
+
+    def _from_buffer(self, settings: Settings, source: Contents, how: Adaptation) -> Trajectory:
+        ours, theirs, storage = settings.schema, source.settings.schema, source.storage
+        _require_same_shapes(theirs, ours, how.any_extras)
+        storage.wait()
+        held = Held(theirs, storage.index, storage.arena)
+        if _same_priorities(settings.sampler, source.settings.sampler):
+            leaves = storage.tree[tree.leaves_of(storage.spec.rows)]
+            self._priorities = leaves.numpy(force=True)[held.rows]
+            self._max_priority = storage.read_state()["max_priority"]
+        steps = _Adapted(held, ours, how)
+        if ours.fields != theirs.fields:  # values may be out of range, and frames may not slide
+            Trajectory(ours, steps)
+        return Trajectory(ours, steps, held.episode_ends)
+
+    def make(self) -> None:
+        if self._add is not None:
+            self._add()
+            if self._priorities is not None:
+                self._carry_priorities(self._priorities)
+
+    def held(self) -> int:
+        """How many of the source's transitions the buffer holds."""
+        rings = self._storage.index.rings
+        return int((rings["added"] - np.maximum(self._added_before, rings["evicted"])).sum())
+
+    def _carry_priorities(self, priorities: np.ndarray) -> None:
+        storage, index = self._storage, self._storage.index
+        by_ring = np.argsort(self._pieces.envs, kind="stable")
+        starts, stops, envs = (part[by_ring] for part in self._pieces)
+        lengths, added = stops - starts, index.rings["added"] - self._added_before
+        count = np.arange(lengths.sum())
+        positions = count + (stops - lengths.cumsum()).repeat(lengths)
+        env = envs.repeat(lengths)
+        numbers = count + (index.rings["added"] - added.cumsum())[env]  # in the ring's queue
+        kept = numbers >= index.rings["evicted"][env]
+        rows = index.order[env[kept], numbers[kept] % index.ring_rows].astype(np.int64)
+        values = torch.from_numpy(priorities[positions[kept]]).to(storage.tree.device)
+        storage.tree[tree.leaves_of(index.rows)][torch.from_numpy(rows)] = values
+        tree.rebuild(storage.tree, index.rows)
+        storage.raise_max_priority(self._max_priority)
+
+
+class _Adapted:
+    """A `Source` with the extras of `schema`."""
+
+    def __init__(self, source: Source, schema: Schema, adaptation: Adaptation) -> None:
+        self._source, self._rewards = source, adaptation.rewards
+        self._extras = {name: schema.nests[name] for name in schema.extras}
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def read(self, start: int, stop: int) -> dict[str, Any]:
+        data = self._source.read(start, stop)
+        step = {name: data[name] for name in (*ARGUMENTS, NO_FINAL)}
+        if self._rewards:  # one that is not finite stays so, to be refused
+            reward = step["reward"]
+            step["reward"] = np.where(np.isfinite(reward), self._rewards(reward), reward)
+        for name, nest in self._extras.items():
+            step[name] = data[name] if name in data else _zeros(nest, stop - start)
+        return step
+
+
+def _zeros(nest: Nest, steps: int) -> Any:
+    return pytree.tree_map(lambda field: np.zeros((steps, *field.shape), np.float32), nest)
+
+
+def _require_same_shapes(theirs: Schema, ours: Schema, any_extras: bool) -> None:
+    shared = theirs.fields.keys() & ours.fields.keys()
+    there, here = (
+        {
+            label: f"has shape {field.shape}"
+            for name, nest in schema.fields.items()
+            if name in shared or not any_extras
+            for label, field in named_fields(nest, name)
+        }
+        for schema in (theirs, ours)
+    )
+    found = [
+        f"{name} {there.get(name, 'is missing')} there, and {here.get(name, 'is missing')} here"
+        for name in there | here
+        if there.get(name) != here.get(name)
+    ]
+    if found:
+        more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
+        raise ValueError(f"The source's fields do not match: {'; '.join(found[:3])}{more}.")
+
+
+def _same_priorities(first: Sampler | None, second: Sampler | None) -> bool:
+    if first is None or second is None:
+        return False
+    return formula_of(first)._replace(beta=0) == formula_of(second)._replace(beta=0)
