@@ -201,7 +201,7 @@ def test_priorities_carry_over_between_equal_samplers(make_buffer, tmp_path, sam
     batch = buffer.sample(100)
     found = dict(zip(batch.obs.tolist(), batch.weight.tolist(), strict=True))
     assert [found[obs] for obs in (2, 3, 4, 5)] == pytest.approx(weights)
-    assert len(copy.deepcopy(buffer)) == 4  # a snapshot checks priorities against their maximum
+    buffer.load_state_dict(buffer.state_dict())  # this checks them against their maximum
 
 
 def test_add_from_converts_values_or_changes_nothing():

@@ -9,6 +9,7 @@ from torch import Tensor
 from rlbuffers.memory.nest import filled
 from rlbuffers.memory.values import from_stored
 from rlbuffers.replay.adding.columns import NO_FINAL
+from rlbuffers.replay.jit import address, copy_bytes, lean_kernel
 from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout.schema import Leaf, Schema
 
@@ -39,16 +40,19 @@ class Held:
         if not np.array_equal(self._heads, index.rings["head"]):
             raise RuntimeError("The source was added to while its episodes were being taken.")
         # A step's own row, and those with the frames of its obs.
-        back = np.arange(schema.stack, -1, -1)
-        window = rows[:, None] - back
-        window[(rows % index.ring_rows)[:, None] < back] += index.ring_rows
-        if self._arena.is_cpu:
-            frames = self._arena.numpy().take(window, axis=0)
-        else:
-            frames = self._arena[torch.from_numpy(window)].numpy(force=True)
+        places, table = rows % index.ring_rows, self._arena
+        window = np.stack(
+            [
+                rows - back + index.ring_rows * (places < back)
+                for back in range(schema.stack, -1, -1)
+            ]
+        )
+        if not table.is_cpu:
+            table = table[torch.from_numpy(window.reshape(-1))].cpu()
+            window = np.arange(window.size).reshape(window.shape)
 
         def nest(name: str, end: int) -> Any:
-            values = (_values(frames[:, :end], leaf) for leaf in schema.leaves[name])
+            values = (_values(table.numpy(), window[:end], leaf) for leaf in schema.leaves[name])
             return filled(schema.nests[name], values)
 
         marks = index.marks[rows]
@@ -63,9 +67,19 @@ class Held:
         }
 
 
-def _values(rows: np.ndarray, leaf: Leaf) -> np.ndarray:
-    """Those of a leaf whose newest frame is in the last of `rows`, [n, some, row_bytes]."""
-    field = leaf.field
-    frames = rows[:, -field.stack :, leaf.offset : leaf.offset + leaf.frame_bytes]
-    values = leaf.typed(frames).reshape(len(rows), *field.shape)
+@lean_kernel
+def _copy_frames(table: np.ndarray, window: np.ndarray, offset: int, frames: np.ndarray) -> None:
+    steps, stack, nbytes = frames.shape
+    for step in range(steps):
+        for frame in range(stack):
+            source = address(table) + window[frame, step] * table.shape[1] + offset
+            copy_bytes(address(frames) + (step * stack + frame) * nbytes, source, nbytes)
+
+
+def _values(table: np.ndarray, window: np.ndarray, leaf: Leaf) -> np.ndarray:
+    """Those of a leaf whose newest frames are in the rows `window[-1]` of `table`."""
+    field, steps = leaf.field, window.shape[1]
+    frames = np.empty((steps, field.stack, leaf.frame_bytes), np.uint8)
+    _copy_frames(table, window[-field.stack :], leaf.offset, frames)
+    values = leaf.typed(frames).reshape(steps, *field.shape)
     return from_stored(values, field).float().numpy() if field.store == torch.bfloat16 else values

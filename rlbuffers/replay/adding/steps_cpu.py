@@ -75,7 +75,8 @@ def obs_is_newest(steps: Steps, i: int, newest_rows: int, head: int, stack: int)
     for j in range(len(steps.leaves)):
         leaf = steps.leaves[j]
         for frame in range(leaf.stack):
-            row = newest_rows + (head + stack - leaf.stack + frame) % stack * row_bytes
+            place = (head + stack - leaf.stack + frame) % stack if stack > 1 else 0
+            row = newest_rows + place * row_bytes
             if not same_bytes(_obs(steps, j, i, frame), row + leaf.offset, leaf.frame_bytes):
                 return False
     return True

@@ -75,7 +75,7 @@ def write_steps(
             ring.breaks += 1
             all_breaks += 1
         for rows_back in range(new_rows - 1, -1, -1):
-            made = newest + ring.head % stack * row_bytes
+            made = newest + _divided(ring.head, stack)[1] * row_bytes
             make_row(made, steps, i, rows_back)
             row = _append_row(index, journal, in_place, ring, env, made)
             if rows_back == 0:
@@ -85,7 +85,8 @@ def write_steps(
         first_env, last_env = min(first_env, env), max(last_env, env)
     _update_starts(index, journal, rings, first_env, last_env)
     _patch(journal, _LONGEST_EPISODE_WORD)
-    _fill_in_patches(index, journal)
+    if not in_place:  # there is a mirror to apply them to
+        _fill_in_patches(index, journal)
     return fault, step, part, all_breaks
 
 
@@ -145,7 +146,7 @@ def _append_row(
     index: np.ndarray, journal: Journal, in_place: bool, ring: Any, env: int, source: int
 ) -> int:
     """Copies the address `source` to the ring's next row, which holds no transition yet."""
-    lap, place = divmod(ring.head, header(index).ring_rows)
+    lap, place = _divided(ring.head, header(index).ring_rows)
     row = env * header(index).ring_rows + place
     ring.head += 1
 
@@ -179,7 +180,7 @@ def _fill_record(
 
 @inlined
 def _enqueue(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int) -> None:
-    place = env * header(index).ring_rows + ring.added % header(index).ring_rows
+    place = env * header(index).ring_rows + _divided(ring.added, header(index).ring_rows)[1]
     order(index)[place] = row
     ring.added += 1
     _patch(journal, header(index).order_word + place // 2)
@@ -212,6 +213,12 @@ def _evict(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int) -
     _patch(journal, record_word(index, row))
     _patch(journal, header(index).starts_word + env)
     _touch(journal, row)
+
+
+@inlined
+def _divided(count: int, size: int) -> tuple[int, int]:
+    """`divmod`, which is slow, only where it is needed."""
+    return (0, count) if count < size else (count, 0) if size == 1 else divmod(count, size)
 
 
 @inlined
