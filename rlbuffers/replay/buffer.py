@@ -162,9 +162,8 @@ class ReplayBuffer:
 
         schema = self._settings.schema
         data = columns.by_name(obs, action, reward, next_obs, terminated, truncated, extras)
-        steps = columns.Columns(
-            schema, columns.as_columns(data, self.fields), final_obs_follows=True
-        )
+        arrays = columns.as_columns(data, self.fields, final_obs_follows=next_obs is None)
+        steps = columns.Columns(schema, arrays, final_obs_follows=next_obs is None)
         self._add_to_one_ring(bulk.Trajectory(schema, steps), env)
 
     def add_from(self, source: "ReplayBuffer | PathLike") -> int:
@@ -559,8 +558,7 @@ class ReplayBuffer:
             if "beta" in values:
                 set_beta(self.sampler, values["beta"], knows=self._set_beta)
 
-        # Half of two buffers must never be sampled.
-        self._guard.carry_out(Change(take_contents, ruins_on_failure=True))
+        self._guard.carry_out(Change(take_contents, replaces_all=True))
 
 
 def add_steps(buffer: ReplayBuffer, source: Any, adaptation: "Adaptation") -> int:

@@ -44,7 +44,7 @@ class Change(NamedTuple):
 
     make: Callable[[], object]  # making it again, after all or part of it, is the same as once
     whole_meanwhile: bool = False  # between its steps, a reader sees the buffer before or after
-    ruins_on_failure: bool = False  # if it cannot be finished, the buffer must be closed
+    replaces_all: bool = False  # from a source of its own, so it can be finished at any time
 
 
 class Guard:
@@ -61,17 +61,24 @@ class Guard:
         self.unfinished = None
 
     def finish(self) -> None:
-        """Completes what an exception cut short. If this is cut short too, the next call does."""
-        if self.storage is not None:
-            self.storage.commit()
-        if (change := self.unfinished) is not None:
+        """Completes what an exception cut short.
+
+        Another Ctrl-C leaves the rest to the next call, unless the caller's data is still needed.
+        """
+        while self.storage and (self.storage.pending is not None or self.unfinished is not None):
+            change = self.unfinished
             try:
-                self.carry_out(change)
+                self.storage.commit()
+                if change is not None:
+                    self.carry_out(change)
             except Exception:
-                if change.ruins_on_failure:
-                    self._release()
+                if change is not None and change.replaces_all:
+                    self._release()  # half of two buffers must never be sampled
                 self.unfinished = None
                 raise
+            except BaseException:
+                if change is None or change.replaces_all:
+                    raise
 
     def is_reentered(self, frame: FrameType | None) -> bool:
         """Whether `frame` was called from the call under way.

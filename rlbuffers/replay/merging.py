@@ -1,5 +1,6 @@
 """`Merge`: gives the episodes of another buffer, or of a dataset, to the rings of a buffer."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ class Adaptation(NamedTuple):
     """How a source is made to suit a trainer. By default it is taken as it is."""
 
     share: slice = slice(None)  # of the episodes, such as one rank's
+    newest_rows: float = math.inf  # older episodes are left out once this many rows are taken
+    priorities: bool = True
     rewards: Callable[[np.ndarray], np.ndarray] | None = None
     any_extras: bool = False  # those that the source lacks are zeros, and its others are left out
     must_fit: bool = False  # raise, and do not evict
@@ -57,8 +60,8 @@ class Merge:
             trajectory = Trajectory(schema, _Adapted(steps, schema, adaptation))
             if settings.n_step > 1:
                 writer.warn_of_breaks(trajectory.breaks, trajectory.steps)
-        heads, ends = index.rings["head"], trajectory.episode_ends
-        self._pieces = pieces = spread(ends, adaptation.share, heads, index.ring_rows, schema.stack)
+        heads, episodes = index.rings["head"], _chosen(trajectory, adaptation, schema.stack)
+        self._pieces = pieces = spread(*episodes, heads, index.ring_rows, schema.stack)
         rows = np.bincount(pieces.envs, pieces.stops - pieces.starts + schema.stack, index.envs)
         if adaptation.must_fit and (heads + rows).max() > index.ring_rows:
             raise ValueError(
@@ -74,7 +77,7 @@ class Merge:
         _require_same_shapes(theirs, ours, how.any_extras)
         storage.wait()
         held = Held(theirs, storage.index, storage.arena)
-        if _same_priorities(settings.sampler, source.settings.sampler):
+        if how.priorities and _same_priorities(settings.sampler, source.settings.sampler):
             leaves = storage.tree[tree.leaves_of(storage.spec.rows)]
             self._priorities = leaves.numpy(force=True)[held.rows]
             self._max_priority = storage.read_state()["max_priority"]
@@ -130,6 +133,15 @@ class _Adapted:
         for name, nest in self._extras.items():
             step[name] = data[name] if name in data else _zeros(nest, stop - start)
         return step
+
+
+def _chosen(trajectory: Trajectory, how: Adaptation, stack: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where the episodes to be taken begin and end."""
+    bounds = np.append(0, trajectory.episode_ends)
+    firsts, ends = bounds[:-1][how.share], bounds[1:][how.share]
+    rows = ends - firsts + stack
+    newest = rows.sum() - rows.cumsum() < how.newest_rows
+    return firsts[newest], ends[newest]
 
 
 def _zeros(nest: Nest, steps: int) -> Any:

@@ -30,11 +30,12 @@ def resume(buffer: ReplayBuffer, files: Sequence[Path], rank: int, ranks: int) -
         reader.verify_for(dataclasses.replace(here, capacity=capacity, num_envs=num_envs))
     if len(buffer):
         _empty(buffer)
-    share = Adaptation(slice(None) if same_ranks else slice(rank, None, ranks))
+    # Each saved rank gets an equal part of the room, or the last would evict all the others.
+    part = Adaptation(slice(rank, None, ranks), newest_rows=here.capacity / len(files))
     saved = 0
     for file in [files[rank]] if same_ranks else files:
         source = ReplayBuffer.load(file, "cpu", "host", relabel=False)
-        add_steps(buffer, source, share)
+        add_steps(buffer, source, Adaptation() if same_ranks else part)
         saved += len(source)
         source.close()
     whose = f"The buffer of rank {rank}" if ranks > 1 else "The buffer"

@@ -12,6 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized, ReplayBuffer
+from rlbuffers.replay.resuming import resume
 from tests.replay.conftest import SCALARS, build, storage_options
 from tests.replay.support.helpers import assert_same_batch, play, transitions
 from tests.replay.support.world import LAYOUTS, World, stacked
@@ -132,11 +133,40 @@ def test_observations_may_be_dicts_tuples_or_mixed_frames():
 
     assert first_obs([{"a": t, "b": [t, 0.5]} for t in (1, 2)]) == {"a": 1, "b": [1, 0.5]}
     assert first_obs([(np.full(2, t), t) for t in (1, 2)]) == ([1, 1], 1)
+    assert first_obs([(np.ones(1), np.array([2**40 + 1]))] * 2) == ([1], [2**40 + 1])
     assert first_obs(pd.DataFrame({"x": [0.5, 1.5], "on": [True, False]})) == [0.5, 1]
     with pytest.raises(ValueError, match=r"obs\[1\] lacks the field 'b'"):
         first_obs([{"a": 1, "b": 2}, {"a": 1}])
     with pytest.raises(ValueError, match=r"^obs must hold real numbers"):
         first_obs(pd.DataFrame({"x": [0.5, 1.5], "name": ["a", "b"]}))
+
+
+def test_tuples_of_fields_are_never_taken_for_steps():
+    def held(nest, steps, obs, reward=list):
+        buffer = build("host", fields=SCALARS | {"obs": nest})
+        buffer.add_episode(obs, [0] * steps, reward([0] * steps), None, True, False)
+        return transitions(buffer).obs
+
+    pair, lstm = (SCALARS["obs"],) * 2, ((SCALARS["obs"],) * 2,) * 2
+    assert held(lstm, 1, (([1, 0], [2, 0]), ([3, 0], [4, 0]))) == (([1], [2]), ([3], [4]))
+    assert held(pair, 1, ((0, 1), (10, 11))) == ([0], [10])
+    assert held(pair, 2, ((0, 10), (1, 11), (2, 12)), tuple) == ([0, 1], [10, 11])
+    with pytest.raises(ValueError, match="could be its steps or its parts"):
+        held(pair, 1, [(0, 10), (1, 11)])
+    x, z = np.arange(3), np.zeros(3)
+    buffer = ReplayBuffer.from_transitions((x, -x), z, z, [x + 1, -x - 1], z, z)
+    assert transitions(buffer).next_obs == ([1, 2, 3], [-1, -2, -3])
+
+
+def test_a_resume_on_fewer_ranks_keeps_the_newest_of_each(tmp_path):
+    for rank in range(2):
+        saved = build("host", 12)
+        for episode in range(4):
+            play(saved, [0, 0], "terminated", 100 * rank + 10 * episode)
+        saved.save(tmp_path / str(rank))
+    play(buffer := build("host", 12), [7])
+    assert "kept 8 of 16" in resume(buffer, [tmp_path / "0", tmp_path / "1"], 0, 1)
+    assert transitions(buffer).obs == [20, 21, 30, 31, 120, 121, 130, 131]
 
 
 def test_a_file_is_read_in_pieces(tmp_path, small_chunks, monkeypatch):

@@ -16,6 +16,7 @@ import torch
 
 import rlbuffers
 from rlbuffers import Field, Prioritized, ReplayBuffer
+from rlbuffers.replay.adding import bulk
 from tests.replay.conftest import build
 from tests.replay.support.helpers import assert_same_batch, play
 
@@ -99,7 +100,6 @@ def assert_draws_as_its_snapshot(buffer):
         assert_same_batch(buffer.sample(9), loaded.sample(9), ("weight", "reward", "discount"))
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("held", [0, 7], ids=["cold", "warm"])
 @pytest.mark.parametrize(
     "name",
@@ -171,6 +171,22 @@ def test_a_change_that_is_interrupted_twice_is_finished_by_the_next_call(tmp_pat
         restore(buffer)
     gc.collect()
     assert contents(buffer) == (tmp_path / "other").read_bytes()
+
+
+def test_a_change_that_reads_the_callers_arrays_is_finished_before_it_returns(monkeypatch):
+    buffer, obs, read = build("host"), np.arange(4.0), bulk.Trajectory.chunks
+    turns = iter([False, True, True, False])  # the check, and then three tries to write
+
+    def chunks(*arguments):
+        if next(turns):
+            raise KeyboardInterrupt
+        return read(*arguments)
+
+    monkeypatch.setattr(bulk.Trajectory, "chunks", chunks)
+    with pytest.raises(KeyboardInterrupt):
+        buffer.add_episode(obs, obs[1:], obs[1:], None, True, False)
+    assert next(turns, None) is None
+    assert buffer.get(buffer.keys()).next_obs.tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize("inner", ["save", "add", "close"])

@@ -83,13 +83,12 @@ class Trajectory:
 
 
 def spread(
-    episode_ends: np.ndarray, share: slice, heads: np.ndarray, ring_rows: int, stack: int
+    firsts: np.ndarray, ends: np.ndarray, heads: np.ndarray, ring_rows: int, stack: int
 ) -> Pieces:
-    """Gives each episode of `share` in turn to the ring that has had the fewest rows.
+    """Gives each episode in turn to the ring that has had the fewest rows.
 
     One that is longer than a ring is cut into pieces that fit.
     """
-    firsts, ends = np.append(0, episode_ends)[:-1][share], episode_ends[share]
     longest = ring_rows - stack
     counts = -((firsts - ends) // longest)
     numbers = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)

@@ -1,6 +1,7 @@
 """`Columns`: a dataset as people have it, turned into one array for each leaf of the fields."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,18 @@ def by_name(*arguments: Any) -> dict[str, Any]:
     return {**dict(zip(ARGUMENTS, step, strict=True)), **extras}
 
 
-def as_columns(data: Mapping[str, Any], known: Mapping[str, Nest]) -> dict[str, Any]:
+def as_columns(
+    data: Mapping[str, Any], known: Mapping[str, Nest], final_obs_follows: bool = False
+) -> dict[str, Any]:
     """Each value as a nest of arrays, [N, ...]. `known` has the fields that have been chosen."""
-    # A tuple is a nest, unless all arguments come from zip(*transitions), as the rewards show.
-    zipped = len(data["reward"]) if isinstance(data["reward"], tuple) else None
+    reward = data["reward"]
+    zipped = isinstance(reward, tuple)  # rewards are never nested, so this is zip(*transitions)
+    steps = len(reward) if isinstance(reward, Sized) and getattr(reward, "shape", None) != () else 0
 
     def convert(value: Any, nest: Any, name: str) -> Any:
-        if _lists_steps(value, nest, zipped):
+        value = list(value) if isinstance(value, deque) else value
+        entries = steps + (final_obs_follows and name.partition(".")[0] == "obs")
+        if _lists_steps(value, nest, name, entries, zipped):
             value = _transposed(value, nest, name)
         if isinstance(value, Mapping) or (isinstance(nest, Mapping) and hasattr(value, "keys")):
             parts = nest if isinstance(nest, Mapping) else {}
@@ -43,18 +49,25 @@ def as_columns(data: Mapping[str, Any], known: Mapping[str, Nest]) -> dict[str, 
             return tuple(convert(part, None, f"{name}.{i}") for i, part in enumerate(value))
         return _column(value, nest, name)
 
-    nests = {**known, "next_obs": known.get("obs"), **dict.fromkeys(_ENDS, _FLAG)}
-    nests.setdefault("reward", Field((), "float32"))
-    given = {name: value for name, value in data.items() if name != "next_obs" or value is not None}
-    columns = {name: convert(value, nests.get(name), name) for name, value in given.items()}
-    return {"next_obs": None, **columns}
+    nests = {"reward": Field((), "float32"), **known, **dict.fromkeys(_ENDS, _FLAG)}
+    columns = {k: convert(v, nests.get(k), k) for k, v in data.items() if k != "next_obs"}
+    if data["next_obs"] is None:
+        return {**columns, "next_obs": None}
+    like_obs = known.get("obs") or pytree.tree_map(lambda column: None, columns["obs"])
+    return {**columns, "next_obs": convert(data["next_obs"], like_obs, "next_obs")}
 
 
-def _lists_steps(value: Any, nest: Any, zipped: int | None) -> bool:
+def _lists_steps(value: Any, nest: Any, name: str, entries: int, zipped: bool) -> bool:
     """Whether it has an item for each step, and not one for each part of a tuple of fields."""
-    if isinstance(value, list | tuple) and isinstance(nest, tuple) and len(value) == len(nest):
-        return all(isinstance(item, tuple) and len(item) == len(nest) for item in value)
-    return isinstance(value, list) or (isinstance(value, tuple) and len(value) == zipped)
+    may = isinstance(value, list) or (isinstance(value, tuple) and zipped and len(value) == entries)
+    if not (may and isinstance(nest, tuple) and len(value) == len(nest)):
+        return may
+    if len(value) == entries and all(isinstance(v, tuple) and len(v) == entries for v in value):
+        raise ValueError(
+            f"{name} is {entries} tuples of {entries}, which could be its steps or its parts. Pass "
+            f"a tuple with an array for each part."
+        )
+    return False
 
 
 def _transposed(steps: Any, nest: Any, name: str) -> Any:
@@ -73,7 +86,15 @@ def _transposed(steps: Any, nest: Any, name: str) -> Any:
 
 
 def _is_ragged(parts: tuple[Any, ...]) -> bool:
-    return len({getattr(part, "shape", ()) for part in parts}) > 1
+    """Whether one array could not hold them as they are."""
+
+    def kind(part: Any) -> tuple[Any, ...]:
+        if isinstance(part, list | tuple | Mapping):
+            return (len(part),), None
+        shape = tuple(getattr(part, "shape", ()))
+        return shape, part.dtype if shape else None
+
+    return len(set(map(kind, parts))) > 1
 
 
 def _column(value: Any, field: Any, name: str) -> Any:
@@ -128,7 +149,7 @@ class Columns:
             del nests["next_obs"]
         self._nests, self._leaves = nests, {}
         for name, nest in nests.items():
-            count = steps + (name == "obs" and final_obs_follows and not given)
+            count = steps + (name == "obs" and final_obs_follows)
             values = leaf_values(nest, columns[name], name)
             self._leaves[name] = [
                 (self._checked(value, field, label, count), field.shape)

@@ -1,9 +1,9 @@
 """The frame of a snapshot file: its start, its header, two sections, and a checksum after each."""
 
 import contextlib
+import io
 import os
 import struct
-import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -23,6 +23,11 @@ _DIGEST_BYTES = 8
 
 class Mismatch(ValueError):
     """A snapshot is whole, but of another kind of buffer."""
+
+
+class _SelfClosing(io.BufferedReader):
+    # A finaliser written in Python would swallow a Ctrl-C that came while it ran.
+    __del__ = io.BufferedReader.close
 
 
 def write(file: Any, settings: Settings, storage: Storage) -> None:
@@ -63,10 +68,7 @@ class Reader:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """The file stays open for as long as the reader lives."""
-        with contextlib.ExitStack() as stack:
-            reader = cls(stack.enter_context(open(os.path.expanduser(path), "rb")), str(path))
-            weakref.finalize(reader, stack.pop_all().close)
-        return reader
+        return cls(_SelfClosing(io.FileIO(os.path.expanduser(path))), str(path))
 
     def verify_for(self, settings: Settings) -> None:
         """Raises unless the file is whole, and can go into a buffer with these settings."""

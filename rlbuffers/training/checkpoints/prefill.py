@@ -29,7 +29,7 @@ def prefill(buffer: ReplayBuffer, source: str, ranks: Ranks, clip_rewards: bool)
     """Ranks take the episodes in turn. A recurrent state that the data lacks is zeros."""
     clipped = (lambda reward: np.clip(reward, -1, 1)) if clip_rewards else None
     share = slice(ranks.rank, None, ranks.size)
-    adaptation = Adaptation(rewards=clipped, any_extras=True, must_fit=True)
+    adaptation = Adaptation(priorities=False, rewards=clipped, any_extras=True, must_fit=True)
     try:
         if (path := Path(source).expanduser()).is_file():
             with _opened(path) as steps:
