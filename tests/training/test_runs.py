@@ -218,7 +218,8 @@ def test_an_id_outside_the_space_stops_the_run_with_the_layers_name(command, dev
         "experiment=pendulum_td3",
         "experiment=blind_cartpole_drqn",
         "experiment=bitflip_dqn",
-        "experiment=minigrid_dqn",
+        # Our convolution may take another kernel eagerly than in a graph, which rounds otherwise.
+        "experiment=minigrid_dqn network/conv=torch",
     ],
 )
 def test_capture_changes_nothing_that_is_learned(tmp_path, overrides, device):
@@ -228,9 +229,7 @@ def test_capture_changes_nothing_that_is_learned(tmp_path, overrides, device):
         weights_after(tmp_path / c, f"capture={c}", *common) for c in ("true", "false")
     )
     assert (captured["captured"], eager["captured"]) == (True, False)
-    # On a GPU, an eager convolution may be torch's and a captured one cuDNN's.
-    rounding = 1e-4 if "minigrid" in overrides and device.type == "cuda" else 1e-6
-    torch.testing.assert_close(captured["weights"], eager["weights"], rtol=0, atol=rounding)
+    torch.testing.assert_close(captured["weights"], eager["weights"], rtol=0, atol=1e-6)
 
 
 @pytest.mark.gpu
