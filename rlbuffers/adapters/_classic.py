@@ -19,7 +19,7 @@ from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.storage import check_storage_name
+from rlbuffers.replay.storage import check_storage
 
 
 class Classic:
@@ -37,6 +37,7 @@ class Classic:
         frame_stack: Any,
         stack_axis: Any,
         store: Mapping[str, Any] | None,
+        compress: Any,
         **options: Any,
     ) -> None:
         self.n_envs = whole_number(n_envs, "n_envs", 1)
@@ -49,7 +50,7 @@ class Classic:
             "obs": _obs_fields(observation_space, "obs"),
             "action": Field((int(np.prod(action.shape)),), action.dtype),
         }
-        self._fields = with_options(fields, store, frame_stack, stack_axis)
+        self._fields = with_options(fields, store, frame_stack, stack_axis, compress=compress)
         stack = max(field.stack for _, field in named_fields(self._fields["obs"], "obs"))
         self.buffer_size = max(whole_number(buffer_size, "buffer_size", 1) // n_envs, stack + 1)
         if options["seed"] is None:
@@ -76,7 +77,7 @@ class Classic:
         rest = {name: given[name] for name in ("n_step", "gamma", "sampler")}
         capacity = self.buffer_size * self.n_envs
         Settings(Schema(self._fields), capacity, self.n_envs, autoreset=None, relabel=None, **rest)
-        check_storage_name(given["storage"], self.device)
+        check_storage(given["storage"], self.device, given.get("directory"))
 
     def size(self) -> int:
         """The transitions that can be drawn, for each environment."""

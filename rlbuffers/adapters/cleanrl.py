@@ -43,7 +43,9 @@ class ReplayBuffer(Classic):
         frame_stack: int | Mapping[str, int] | None = None,
         stack_axis: int | Mapping[str, int] = 0,
         store: Mapping[str, Any] | None = None,
+        compress: bool | Mapping[str, bool] = False,
         storage: str = "auto",
+        directory: buffer.PathLike | None = None,
         seed: int | None = None,
     ) -> None:
         if frame_stack is None:
@@ -59,7 +61,9 @@ class ReplayBuffer(Classic):
             frame_stack=frame_stack,
             stack_axis=stack_axis,
             store=store,
+            compress=compress,
             storage=storage,
+            directory=directory,
             seed=seed,
         )
         len(self.arena)  # takes the memory now, so that a lack of it shows at once
@@ -114,19 +118,23 @@ class PrioritizedReplayBuffer:
         eps: float = 1e-6,
         *,
         frame_stack: int | None = None,
+        compress: bool = False,
         storage: str = "auto",
+        directory: buffer.PathLike | None = None,
         seed: int | None = None,
     ) -> None:
         stack = _frames_in(obs_shape) if frame_stack is None else frame_stack
+        obs = Field(obs_shape, "uint8", stack=stack, compress=compress)
         self.arena = buffer.ReplayBuffer(
             capacity,
-            {"obs": Field(obs_shape, "uint8", stack=stack), "action": Field((), "int64")},
+            {"obs": obs, "action": Field((), "int64")},
             num_envs=1,
             n_step=n_step,
             gamma=gamma,
             sampler=Prioritized(alpha, beta, eps, normalize="batch"),
             device=device,
             storage=storage,
+            directory=directory,
             seed=seed,
         )
 

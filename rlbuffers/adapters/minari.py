@@ -34,6 +34,7 @@ def from_minari(
     store: Any = None,
     frame_stack: Any = 1,
     stack_axis: Any = 0,
+    compress: Any = False,
     **options: Any,
 ) -> ReplayBuffer:
     """A buffer of one environment with every episode of a dataset, which may be an id or a folder.
@@ -45,7 +46,7 @@ def from_minari(
     dataset = _opened(dataset)
     spaces = {"obs": _without_text(dataset.observation_space)[0], "action": dataset.action_space}
     fields = {name: fields_of(space, name, keep_float64=exact) for name, space in spaces.items()}
-    fields = with_options(fields, store, frame_stack, stack_axis)
+    fields = with_options(fields, store, frame_stack, stack_axis, compress=compress)
     stack = max(field.stack for _, field in named_fields(fields["obs"], "obs"))
     extras = {_EXACT_REWARD: Field((), "float64")} if exact else {}
 

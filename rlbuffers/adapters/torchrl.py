@@ -20,16 +20,16 @@ with needs_extra("torchrl"):
 Key = tuple[str, ...]
 
 _FLAGS = (("done",), ("terminated",), ("truncated",))
-_OPTIONS = ("n_step", "gamma", "sampler", "device", "storage", "seed")
+_OPTIONS = ("n_step", "gamma", "sampler", "device", "storage", "directory", "seed")
 
 
 class ArenaReplayBuffer:
     """Takes steps with the batch size [T] or [environments, T], and lays itself out on the first.
 
     Keys that are both at the root and under "next" are the observation, and are stored once.
-    `frame_stack`, `stack_axis` and `store` name them as in `ReplayBuffer.for_env`, with dots for
-    nested keys. Other options are `n_step`, `gamma`, `sampler`, `device`, `storage` and `seed`.
-    `arena` is the `ReplayBuffer` inside, or None before the first step.
+    `frame_stack`, `stack_axis`, `store` and `compress` name them as in `ReplayBuffer.for_env`, with
+    dots for nested keys. Other options are `n_step`, `gamma`, `sampler`, `device`, `storage`,
+    `directory` and `seed`. `arena` is the `ReplayBuffer` inside; None before the first step.
     """
 
     def __init__(
@@ -40,6 +40,7 @@ class ArenaReplayBuffer:
         frame_stack: int | Mapping[str, int] = 1,
         stack_axis: int | Mapping[str, int] = 0,
         store: Mapping[str, Any] | None = None,
+        compress: bool | Mapping[str, bool] = False,
         priority_key: str = "td_error",
         **options: Any,
     ) -> None:
@@ -48,7 +49,7 @@ class ArenaReplayBuffer:
         self.arena: ReplayBuffer | None = None
         self.batch_size, self.priority_key = batch_size, priority_key
         self._capacity, self._options = whole_number(capacity, "capacity", 2), options
-        self._layout = (store, frame_stack, stack_axis)
+        self._layout = (store, frame_stack, stack_axis, "raise", compress)
         self._keys: dict[str, dict[str, Key]] = {}
 
     def __len__(self) -> int:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+import torch
 from gymnasium import spaces
 
 from rlbuffers.memory.field import Field, as_dtype, holds_exactly, kept_as
@@ -33,6 +35,7 @@ def with_options(
     frame_stack: Any,
     stack_axis: Any,
     overflow: str = "raise",
+    compress: Any = False,
 ) -> dict[str, Any]:
     """The fields with the options of `for_env` applied to the leaves that they name."""
     if store is not None and not isinstance(store, Mapping):
@@ -41,11 +44,12 @@ def with_options(
     stacks = _by_leaf({"obs": 1 if frame_stack is None else frame_stack}, leaves, "frame_stack")
     axes = _by_leaf({"obs": stack_axis}, leaves, "stack_axis")
     stores = _stored_dtypes(store or {}, leaves)
+    compressed = _compressed(compress, leaves)
     changed = []
     for name, field in leaves.items():
-        stack, axis = stacks.get(name, 1), axes.get(name, 0)
+        layout = (stacks.get(name, 1), axes.get(name, 0), compressed.get(name, False))
         try:
-            changed.append(Field(field.shape, field.dtype, stores.get(name), overflow, stack, axis))
+            changed.append(Field(field.shape, field.dtype, stores.get(name), overflow, *layout))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
     return filled(fields, iter(changed))
@@ -103,6 +107,24 @@ def _stored_dtypes(store: Mapping[str, Any], leaves: Mapping[str, Field]) -> dic
         ]
         stores.update(dict.fromkeys(fitting or named, dtype))
     return stores
+
+
+def _compressed(compress: Any, leaves: Mapping[str, Field]) -> dict[str, Any]:
+    """True is for the uint8 parts of `obs`. A mapping names parts of any type.
+
+    An observation that has no parts is named "obs".
+    """
+    by_field = isinstance(compress, Mapping) and "obs" in leaves
+    named = _by_leaf(compress if by_field else {"obs": compress or False}, leaves, "compress")
+    if compress is not True and compress is not np.True_:
+        return named
+    if not (images := [name for name in named if leaves[name].dtype == torch.uint8]):
+        first = next(iter(named), "obs").removeprefix("obs.")
+        raise ValueError(
+            f"compress=True is for uint8 frames, and the observation has none. Leave it out, or "
+            f'name what to compress, as in compress={{"{first}": True}}.'
+        )
+    return dict.fromkeys(images, True)
 
 
 def _by_leaf(

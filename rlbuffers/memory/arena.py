@@ -38,9 +38,9 @@ class _Layout:
         self.leaves = {name: named_fields(nest, name) for name, nest in self.nests.items()}
         flat = [leaf for group in self.leaves.values() for leaf in group]
         for name, field in flat:
-            if field.store != field.dtype or field.stack > 1:
+            if field.store != field.dtype or field.stack > 1 or field.compress:
                 raise ValueError(
-                    f"{name} is {field}, but store and stack are for ReplayBuffer. "
+                    f"{name} is {field}, but store, stack and compress are for ReplayBuffer. "
                     f"An arena keeps a value as its dtype."
                 )
         offsets, self.nbytes = pack(

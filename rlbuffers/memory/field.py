@@ -62,6 +62,7 @@ class Field:
     store: a narrower type to keep and move the value in.
     overflow: "raise" or "clamp", for a value outside the range of the stored type.
     stack: axis `stack_axis` is this many equal frames, oldest first; each is stored once.
+    compress: keep the frames of an observation packed, without loss.
     """
 
     shape: tuple[int, ...]
@@ -70,6 +71,7 @@ class Field:
     overflow: str
     stack: int
     stack_axis: int
+    compress: bool = False  # which is also what a pickle without it gets
 
     def __init__(
         self,
@@ -79,6 +81,7 @@ class Field:
         overflow: str = "raise",
         stack: int = 1,
         stack_axis: int = 0,
+        compress: bool = False,
     ) -> None:
         sizes = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
         shape = tuple(whole_number(size, f"each size of shape {shape}", 0) for size in sizes)
@@ -101,9 +104,10 @@ class Field:
                 f"axis {axis} of shape {shape} is not {stack} equal frames. The shape is that of "
                 f"the whole stack, as the environment gives it."
             )
-        self.__dict__.update(
-            shape=shape, dtype=dtype, store=store, overflow=overflow, stack=stack, stack_axis=axis
-        )
+        if not isinstance(compress, bool | np.bool_):
+            raise ValueError(f"compress must be True or False, but is {compress!r}.")
+        self.__dict__.update(shape=shape, dtype=dtype, store=store, overflow=overflow)
+        self.__dict__.update(stack=stack, stack_axis=axis, compress=bool(compress))
 
     def __repr__(self) -> str:
         parts = [str(self.shape), repr(type_name(self.dtype))]
@@ -113,6 +117,8 @@ class Field:
             parts.append(f"overflow={self.overflow!r}")
         if self.stack > 1:
             parts.append(f"stack={self.stack}, stack_axis={self.stack_axis}")
+        if self.compress:
+            parts.append("compress=True")
         return f"Field({', '.join(parts)})"
 
 

@@ -20,11 +20,7 @@ def require_free(
 
     It warns if they fit only because other buffers have not yet used what they were `promised`.
     """
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free: int | None = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = free_host_bytes()
+    free = free_bytes(device)
     if free is not None and nbytes > free:
         where = f"memory on {device}" if device.type == "cuda" else "host memory"
         raise MemoryError(
@@ -38,6 +34,13 @@ def require_free(
             RuntimeWarning,
             stacklevel=5,
         )
+
+
+def free_bytes(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return free_host_bytes()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def free_host_bytes(root: Path = Path("/")) -> int | None:

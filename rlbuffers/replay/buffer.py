@@ -54,7 +54,8 @@ class ReplayBuffer:
     sampler: None for uniform draws with replacement, `Prioritized` or `LossAdjusted`.
     relabel: a `Hindsight`.
     device: where batches arrive; by default CUDA where there is one.
-    storage: "pinned", "device" or "host"; "auto" is pinned for CUDA, else host.
+    storage: "pinned", "device", "host" or "disk"; "auto" is pinned for CUDA, else host.
+    directory: where "disk" keeps its scratch file.
     seed: by default drawn from torch's generator.
     """
 
@@ -72,6 +73,7 @@ class ReplayBuffer:
         relabel: Hindsight | None = None,
         device: Any = None,
         storage: str = "auto",
+        directory: PathLike | None = None,
         seed: int | None = None,
     ) -> None:
         from rlbuffers.replay.adding.writer import Writer  # loads Numba
@@ -92,12 +94,12 @@ class ReplayBuffer:
         seed = whole_number(seed, "seed")
         self._spec = settings.spec(resolve_device(device))
         with torch.inference_mode(False):
-            self._storage = open_storage(storage, self._spec)
+            self._storage = open_storage(storage, self._spec, directory)
         self._writer = Writer(
             settings.schema, self._storage, settings.num_envs, autoreset, missing_final
         )
         self._full_window_row = -1  # where a sequence without padding was last found
-        self._storage_name = self._storage.name
+        self._storage_name, self._directory = self._storage.name, self._storage.directory
         self._slots_that_fit = _ALWAYS_FITS // settings.schema.step_bytes
         self._guard = Guard(self._storage)
 
@@ -177,7 +179,7 @@ class ReplayBuffer:
         from rlbuffers.replay import merging  # loads Numba
 
         if isinstance(source, str | os.PathLike):
-            source = ReplayBuffer.load(source, "cpu", "host", relabel=False)
+            source = ReplayBuffer.load(source, **beside(self), relabel=False)
         if not isinstance(source, ReplayBuffer):
             raise ValueError(f"add_from takes a ReplayBuffer or a path, not {type(source)}.")
         return add_steps(self, source, merging.Adaptation())
@@ -281,17 +283,19 @@ class ReplayBuffer:
         stack_axis: int | Mapping[Any, Any] = 0,
         extras: Mapping[str, Nest] | None = None,
         overflow: str = "raise",
+        compress: bool | Mapping[Any, Any] = False,
         **options: Any,
     ) -> Self:
         """A buffer with the spaces, `num_envs` and `autoreset` of a Gymnasium Env or VectorEnv.
 
         float64 spaces become float32. `store` maps "obs", "action" or a part of them to a narrower
         type. `frame_stack` says how many frames the environment's observations already hold: a
-        number for every leaf, or a mapping for some. Other options go to the constructor.
+        number for every leaf, or a mapping for some. `compress` is True for the uint8 leaves of the
+        observation, or such a mapping. Other options go to the constructor.
         """
         from rlbuffers.envs.spaces import read_env  # loads Gymnasium
 
-        read = read_env(env, extras, store, frame_stack, stack_axis, overflow)
+        read = read_env(env, extras, store, frame_stack, stack_axis, overflow, compress)
         return cls(capacity, **read | options)
 
     @classmethod
@@ -346,13 +350,14 @@ class ReplayBuffer:
         storage: str = "auto",
         *,
         relabel: Hindsight | Literal[False] | None = None,
+        directory: PathLike | None = None,
     ) -> Self:
         """Opens a saved buffer on any device and storage. A damaged file raises `ValueError`.
 
         No code is run from the file, so a buffer that had a `Hindsight` needs it passed again,
         or `relabel=False` to do without.
         """
-        return cls._load(snapshot.Reader.open(path), device, storage, relabel)
+        return cls._load(snapshot.Reader.open(path), device, storage, relabel, directory)
 
     @guarded(CHANGES)
     def restore(self, path: PathLike) -> None:
@@ -365,9 +370,7 @@ class ReplayBuffer:
     @guarded(SAVES)
     def state_dict(self) -> dict[str, torch.Tensor]:
         """A copy of everything: the bytes of `save`, as a tensor."""
-        file = MemoryFile(np.empty(snapshot.size(self._settings, self._storage), np.uint8))
-        snapshot.write(file, self._settings, self._storage)
-        return {"snapshot": torch.from_numpy(file.array)}
+        return {"snapshot": torch.from_numpy(snapshot.as_array(self._settings, self._storage))}
 
     @guarded(CHANGES)
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
@@ -381,19 +384,23 @@ class ReplayBuffer:
                 "it in the process that adds to it; for a DataLoader, set num_workers=0."
             )
         data = self.state_dict()["snapshot"].numpy()
-        return type(self)._unpickle, (data, str(self.device), self.storage, self.relabel)
+        arguments = (data, str(self.device), self.storage, self.relabel)
+        return type(self)._unpickle, (*arguments, self.directory) if self.directory else arguments
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         unpickle, (data, *rest) = self.__reduce__()
         return unpickle(data, *copy.deepcopy(rest, memo))
 
     @classmethod
-    def _unpickle(cls, data: np.ndarray, device: str, storage: str, relabel: Any) -> Self:
+    def _unpickle(
+        cls, data: np.ndarray, device: str, storage: str, relabel: Any, directory: Any = None
+    ) -> Self:
         # Pickles name this method and these arguments, so both must stay.
         wanted: torch.device | None = torch.device(device)
         if wanted and wanted.type == "cuda" and wanted.index >= torch.cuda.device_count():
-            wanted, storage = None, "auto"
-        return cls._load(snapshot.Reader(MemoryFile(data), "The pickle"), wanted, storage, relabel)
+            wanted, storage = None, storage if directory else "auto"
+        reader = snapshot.Reader(MemoryFile(data), "The pickle")
+        return cls._load(reader, wanted, storage, relabel, directory)
 
     def close(self) -> None:
         """Gives the memory back once the GPU is done with it. Replay no graph of it afterwards."""
@@ -422,8 +429,10 @@ class ReplayBuffer:
 
     @property
     def nbytes(self) -> int:
-        """The size of the arena, the index and the priorities, each counted once."""
-        return self._spec.arena_bytes + self._spec.index_bytes + self._spec.tree_bytes
+        """The size of the arena, the index, the priorities and the pages of compressed frames."""
+        spec, storage = self._spec, self._guard.storage
+        pages = storage.packer.nbytes if storage and storage.packer else 0
+        return spec.arena_bytes + spec.index_bytes + spec.tree_bytes + pages
 
     @property
     def capacity(self) -> int:
@@ -459,8 +468,12 @@ class ReplayBuffer:
 
     @property
     def storage(self) -> str:
-        """The storage in use: "pinned", "device" or "host"."""
+        """The storage in use: "pinned", "device", "host" or "disk"."""
         return self._storage_name
+
+    @property
+    def directory(self) -> str | None:
+        return self._directory
 
     def __repr__(self) -> str:
         storage = self._guard.storage
@@ -518,7 +531,9 @@ class ReplayBuffer:
         return target._merge(Contents(self._settings, self._storage), adaptation)
 
     @classmethod
-    def _load(cls, reader: snapshot.Reader, device: Any, storage: str, relabel: Any) -> Self:
+    def _load(
+        cls, reader: snapshot.Reader, device: Any, storage: str, relabel: Any, directory: Any
+    ) -> Self:
         if reader.header.relabel and relabel is None:
             raise ValueError(
                 f"{reader.source} was saved with a Hindsight ({reader.header.relabel}), whose "
@@ -538,6 +553,7 @@ class ReplayBuffer:
             relabel=relabel or None,
             device=device,
             storage=storage,
+            directory=directory,
             seed=0,
         )
         reader.read_into(buffer._storage)
@@ -585,6 +601,12 @@ def episode_batches(buffer: ReplayBuffer) -> Iterator[Batch]:
             finally:
                 buffer.n_step = n_step
         yield batch
+
+
+def beside(buffer: ReplayBuffer) -> dict[str, Any]:
+    """Where to make a passing buffer that may be as large as this one."""
+    storage = "disk" if buffer.directory else "host"
+    return {"device": "cpu", "storage": storage, "directory": buffer.directory}
 
 
 def settings_of(buffer: ReplayBuffer) -> Settings:

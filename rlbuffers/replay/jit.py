@@ -37,7 +37,7 @@ _NO_ENTRY_POINTS = _if_known(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def _sources_digest() -> str:
     """Numba renews a cached kernel when its own file changes, not when one that it uses does."""
     here = Path(__file__)
-    folders = (here.parent / name for name in ("layout", "adding", "sampling"))
+    folders = (here.parent / name for name in ("layout", "packing", "adding", "sampling"))
     paths = [here, *(path for folder in folders for path in sorted(folder.glob("*.py")))]
     return f"_{zlib.crc32(b''.join(path.read_bytes() for path in paths if path.is_file())):08x}"
 
@@ -138,6 +138,31 @@ def _prefetch(context: Any, address: Any) -> Any:
     return numba.void(numba.int64), build
 
 
+def _differing_words(context: Any, first: Any, second: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        eight = ir.VectorType(_INT32, 8).as_pointer()
+        words = [builder.load(builder.inttoptr(address, eight), align=1) for address in args]
+        bits = builder.bitcast(builder.icmp_unsigned("!=", *words), ir.IntType(8))
+        return builder.zext(bits, ir.IntType(64))
+
+    return numba.int64(numba.int64, numba.int64), build
+
+
+def _count_bits(context: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return numba.int64(numba.int64), build
+
+
+def _lowest_bit(context: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        is_not_zero = ir.IntType(1)(1)
+        return builder.cttz(args[0], is_not_zero)
+
+    return numba.int64(numba.int64), build
+
+
 def _fetch_add(context: Any, address: Any, amount: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         word = builder.inttoptr(args[0], ir.IntType(64).as_pointer())
@@ -172,11 +197,15 @@ def _void_pointer(context: Any, address: Any) -> Any:
 copy_bytes = intrinsic(_copy_bytes)
 zero_bytes = intrinsic(_zero_bytes)
 same_bytes = intrinsic(_same_bytes)
+differing_words = intrinsic(_differing_words)  # a bit for each of 8 words of 4 bytes
 prefetch = intrinsic(_prefetch)
 fetch_add = intrinsic(_fetch_add)
 struct_at = intrinsic(_struct_at)  # (address, structured dtype): its members are attributes
 pointer_to = intrinsic(_pointer_to)  # (address, number type): it can be indexed
 void_pointer = intrinsic(_void_pointer)
+
+count_bits = intrinsic(_count_bits)
+lowest_bit = intrinsic(_lowest_bit)  # its number, in a value that is not 0
 
 
 @inlined

@@ -14,7 +14,7 @@ from rlbuffers.replay.adding.columns import ARGUMENTS, NO_FINAL, Columns, as_col
 from rlbuffers.replay.adding.held import Held
 from rlbuffers.replay.adding.writer import Writer
 from rlbuffers.replay.layout import tree
-from rlbuffers.replay.layout.schema import Schema
+from rlbuffers.replay.layout.schema import Schema, uncompressed
 from rlbuffers.replay.samplers import Sampler, formula_of
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.storage.base import Storage, changes_on_host
@@ -76,13 +76,14 @@ class Merge:
         ours, theirs, storage = settings.schema, source.settings.schema, source.storage
         _require_same_shapes(theirs, ours, how.any_extras)
         storage.wait()
-        held = Held(theirs, storage.index, storage.arena)
+        held = Held(theirs, storage.index, storage.find_rows)
         if how.priorities and _same_priorities(settings.sampler, source.settings.sampler):
             leaves = storage.tree[tree.leaves_of(storage.spec.rows)]
             self._priorities = leaves.numpy(force=True)[held.rows]
             self._max_priority = storage.read_state()["max_priority"]
         steps = _Adapted(held, ours, how)
-        if ours.fields != theirs.fields:  # values may be out of range, and frames may not slide
+        # With other types, values may be out of range; with other stacks, frames may not slide.
+        if uncompressed(ours.fields) != uncompressed(theirs.fields):
             Trajectory(ours, steps)
         return Trajectory(ours, steps, held.episode_ends)
 

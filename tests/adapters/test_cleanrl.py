@@ -43,6 +43,22 @@ def test_the_atari_script_gets_a_frame_stack_without_asking(device):
     assert torch.equal(data.observations[going, 1:], data.next_observations[going, :-1])
 
 
+@pytest.mark.parametrize("storage", ["host", "disk"])
+def test_both_buffers_can_compress_and_use_a_disk(storage, tmp_path):
+    place = {"storage": storage, "directory": tmp_path if storage == "disk" else None, "seed": 0}
+    envs, samples = AtariVectorEnv("breakout", 1, autoreset_mode="SameStep"), []
+    for compress in (False, True):
+        spaces = envs.single_observation_space, envs.single_action_space
+        rb = ReplayBuffer(10_000, *spaces, "cpu", compress=compress, **place)
+        envs.action_space.seed(0)
+        run_script(envs, rb, 100)
+        samples.append(rb.sample(50))
+    torch.testing.assert_close(*samples, rtol=0, atol=0)
+    rainbow = PrioritizedReplayBuffer(10_000, (4, 84, 84), "cpu", 3, 0.9, compress=True, **place)
+    for arena in (rb.arena, rainbow.arena):
+        assert (arena.storage, arena.nbytes < 7056 * 1000) == (storage, True)
+
+
 def test_a_time_limit_that_is_never_passed_is_seen_all_the_same():
     envs = gym.make_vec(
         "Pendulum-v1", 2, "sync", {"autoreset_mode": "SameStep"}, max_episode_steps=10

@@ -92,6 +92,23 @@ def test_it_holds_what_sb3s_own_buffer_holds(device, space, stack, normalize, n_
     torch.testing.assert_close(mine, right, **exact)
 
 
+def test_compression_and_a_disk_change_no_sample_and_outlast_a_reset(tmp_path):
+    samples = []
+    for options in ({}, {"compress": True, "storage": "disk", "directory": tmp_path}):
+        envs = VecFrameStack(noise_envs(IMAGE, spaces.Discrete(3)), 4)
+        IMAGE.seed(0)
+        model = DQN(
+            "MlpPolicy", envs, buffer_size=600, seed=0, learning_starts=999, device="cpu",
+            replay_buffer_class=ArenaReplayBuffer,
+            replay_buffer_kwargs={"frame_stack": 4, "seed": 0, **options},
+        )  # fmt: skip
+        samples.append(model.learn(48).replay_buffer.sample(40)[:5])
+    torch.testing.assert_close(*samples, rtol=0, atol=0)
+    model.replay_buffer.reset()
+    arena = model.replay_buffer.arena
+    assert (arena.fields["obs"].compress, arena.directory) == (True, str(tmp_path))
+
+
 @pytest.mark.filterwarnings("ignore:The last trajectory in the replay buffer will be truncated")
 @pytest.mark.parametrize("kind", [DQN, SAC, TD3, DDPG])
 def test_every_algorithm_trains_saves_and_loads(kind, tmp_path):

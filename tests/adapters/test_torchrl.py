@@ -45,6 +45,20 @@ def test_samples_are_the_collectors_steps_as_views_of_one_block(device, flatten)
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_a_state_goes_into_a_buffer_that_compresses_on_a_disk(tmp_path):
+    plain = ArenaReplayBuffer(200, frame_stack=2, device="cpu")
+    plain.extend(collected()[0])
+    options = {"compress": {"observation": True}, "storage": "disk", "directory": tmp_path}
+    packed = ArenaReplayBuffer(200, frame_stack=2, device="cpu", **options)
+    packed.load_state_dict(plain.state_dict())
+    assert (packed.arena.fields["obs"]["observation"].compress, packed.arena.storage) == (
+        True,
+        "disk",
+    )
+    assert (packed.sample(50) == plain.sample(50)).all()
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_torchrl_discounts_n_step_returns_as_we_do():
     buffer = ArenaReplayBuffer(200, n_step=3, gamma=0.5, device="cpu")
     buffer.extend(collected()[0])

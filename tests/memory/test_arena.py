@@ -58,7 +58,7 @@ def test_a_refused_value_changes_nothing():
 
 
 def test_store_is_not_for_an_arena():
-    with pytest.raises(ValueError, match="store and stack are for ReplayBuffer"):
+    with pytest.raises(ValueError, match="store, stack and compress are for ReplayBuffer"):
         Arena({"a": Field((4,), "float32", store="float16")})
 
 

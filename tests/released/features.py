@@ -1,6 +1,9 @@
 """A buffer for each feature of format 2. `python -m tests.released.features` saves the new ones."""
 
 import json
+import zlib
+
+import numpy as np
 
 from rlbuffers import Field, Prioritized, ReplayBuffer
 from tests.released.conftest import HERE
@@ -27,14 +30,38 @@ def missing_final():
     return buffer
 
 
-BUILDERS = {"missing_final": missing_final, "normalize_batch": normalize_batch}
+def compress():
+    """Frames of two segments. Chunks of 1 MiB have 246 such rows, so there are two."""
+    obs = {
+        "image": Field((2, 4200), "uint8", stack=2, compress=True),
+        "speed": Field((), "float32"),
+    }
+    buffer = ReplayBuffer(250, {"obs": obs, "action": Field((), "int64")}, device="cpu", seed=0)
+    frames = np.full((262, 4200), 9, np.uint8)
+    frames[np.arange(262), np.arange(262) * 16] = np.arange(262) % 256
+    frames[100, 4000:4100] = np.arange(100)
+    for t in range(260):
+        obs, next_obs = ({"image": frames[i : i + 2], "speed": i} for i in (t, t + 1))
+        buffer.add(obs, t, t / 2, next_obs, t == 259, False)
+    return buffer
+
+
+BUILDERS = {each.__name__: each for each in (compress, missing_final, normalize_batch)}
+
+
+def summary(value):
+    """A list. Of an observation with an image, it has a checksum for each step."""
+    if isinstance(value, dict):
+        parts = zip(value["image"].numpy(), value["speed"].tolist(), strict=True)
+        return [zlib.crc32(image, int(speed)) for image, speed in parts]
+    return value.tolist()
 
 
 def observe(buffer):
     """What a buffer holds, and the weights of its next draw."""
     held, batch = buffer.get(buffer.keys()), buffer.sample(200)
     weights = dict(zip(batch.key.tolist(), batch.weight.tolist(), strict=True))
-    found = {name: value.tolist() for name, value in held.items()}
+    found = {name: summary(value) for name, value in held.items()}
     return found | {"weight": [weights[key] for key in sorted(weights)]}
 
 

@@ -23,12 +23,12 @@ SCALARS = {"obs": Field((), "float32"), "action": Field((), "int64")}
 def storage_options(storage):
     """The arguments that give a buffer this storage."""
     if storage != "interpreted":
-        device = "cpu" if storage == "host" else "cuda"
+        device = "cpu" if storage in ("host", "disk") else "cuda"
         yield {"storage": "host" if storage == "staged" else storage, "device": device}
         return
     from rlbuffers.replay.storage.gpu import GpuStorage
 
-    def interpreted(name, spec):
+    def interpreted(name, spec, directory):
         return GpuStorage(spec, "pinned")
 
     with mock.patch("rlbuffers.replay.buffer.open_storage", interpreted):

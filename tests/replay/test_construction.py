@@ -34,10 +34,13 @@ def test_every_kernel_compiles_for_sm90():
     built = set(python("-m", "tests.replay.support.compile_for_sm90").split())
     plans = {"_plan_transitions", "_plan_sequences"}
     writes = {"_write_journal", "_rewrite", "_set_priorities", "_normalize_weights"}
-    assert built == {*plans, *writes, "_gather", "rule_kernel"}
+    packing = {"_make_copies", "_address_of", "_unpack_frames"}
+    assert built == {*plans, *writes, *packing, "_gather", "rule_kernel"}
 
 
-@pytest.mark.parametrize("kernel", ["_write_journal", "_plan_transitions", "_gather"])
+@pytest.mark.parametrize(
+    "kernel", ["_write_journal", "_plan_transitions", "_gather", "_make_copies", "_unpack_frames"]
+)
 def test_the_trial_finds_a_kernel_that_does_nothing_from_its_second_launch_on(kernel, monkeypatch):
     from rlbuffers.ops.launch import Launcher
 
@@ -50,7 +53,8 @@ def test_the_trial_finds_a_kernel_that_does_nothing_from_its_second_launch_on(ke
 
     monkeypatch.setattr(Launcher, "__call__", only_once)
     with pytest.raises(RuntimeError, match="Triton could not run a kernel"):
-        build("pinned" if torch.cuda.is_available() else "interpreted")
+        fields = {**SCALARS, "obs": Field((500,), "uint8", compress=True)}
+        build("pinned" if torch.cuda.is_available() else "interpreted", fields=fields)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +67,9 @@ def test_the_trial_finds_a_kernel_that_does_nothing_from_its_second_launch_on(ke
         ({"gamma": 1.5}, "gamma must be a number from 0 to 1"),
         ({"gamma": float("nan")}, "gamma must be"),
         ({"autoreset": "same"}, "autoreset must be"),
-        ({"storage": "disk"}, "storage must be"),
+        ({"storage": "tape"}, "storage must be"),
+        ({"storage": "disk"}, "needs a directory"),
+        ({"directory": "."}, 'directory is for storage="disk"'),
         ({"storage": "pinned"}, "makes batches on a CUDA GPU"),
         ({"device": "cuda:99"}, "was asked for"),
         ({"sampler": "prioritized"}, "sampler must be"),

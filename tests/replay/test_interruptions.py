@@ -17,7 +17,8 @@ import torch
 import rlbuffers
 from rlbuffers import Field, Prioritized, ReplayBuffer
 from rlbuffers.replay.adding import bulk
-from tests.replay.conftest import build
+from tests.replay import conftest
+from tests.replay.conftest import GPU, build
 from tests.replay.support.helpers import assert_same_batch, play
 
 PACKAGE = str(Path(rlbuffers.__file__).parent)
@@ -40,6 +41,10 @@ def filled(storage, count, **options):
     for t in range(count):
         buffer.add(**steps(np.array([t, t + 101])))
     return buffer
+
+
+def build_on_disk(folder, storage, *arguments, **options):
+    return conftest.build("disk", *arguments, directory=folder, **options)
 
 
 def calls(folder):
@@ -159,6 +164,18 @@ def test_a_handler_finds_and_leaves_the_buffer_before_or_after(
         if (saved := tmp_path / "saved").exists():
             assert len(ReplayBuffer.load(saved, "cpu")) in sizes
         assert_draws_as_its_snapshot(buffer)
+
+
+@pytest.mark.parametrize("name", ["add", "restore", "add_episode"])
+@pytest.mark.parametrize("storage", ["host", "disk", pytest.param("pinned", marks=GPU)])
+def test_so_it_does_with_compressed_frames_or_a_disk(storage, name, tmp_path, monkeypatch):
+    if storage == "disk":
+        monkeypatch.setitem(globals(), "build", functools.partial(build_on_disk, tmp_path))
+    else:
+        monkeypatch.setitem(FIELDS, "obs", Field((2,), "float32", stack=2, compress=True))
+    test_a_handler_finds_and_leaves_the_buffer_before_or_after(
+        "host" if storage == "disk" else storage, name, 7, tmp_path, monkeypatch
+    )
 
 
 def test_a_change_that_is_interrupted_twice_is_finished_by_the_next_call(tmp_path, monkeypatch):

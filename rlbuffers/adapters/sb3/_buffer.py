@@ -19,7 +19,7 @@ from rlbuffers.adapters.sb3 import _positions, _stacks
 from rlbuffers.adapters.sb3._normalization import Normalization
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
-from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.buffer import PathLike, ReplayBuffer
 from rlbuffers.replay.samplers import Sampler
 
 
@@ -66,7 +66,9 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         n_steps: int = 1,
         gamma: float | None = None,
         store: Mapping[str, Any] | None = None,
+        compress: bool | Mapping[str, bool] = False,
         storage: str = "auto",
+        directory: PathLike | None = None,
         seed: int | None = None,
         **unknown: Any,
     ) -> None:
@@ -91,7 +93,9 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             frame_stack=frame_stack,
             stack_axis=stack_axis,
             store=store,
+            compress=compress,
             storage=storage,
+            directory=directory,
             seed=seed,
             n_step=n_steps,
             gamma=1.0 if gamma is None else gamma,
@@ -116,6 +120,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             old = self.arena
             options: dict[str, Any] = {"n_step": old.n_step, "gamma": old.gamma, "seed": self._seed}
             options |= {"device": old.device, "storage": old.storage, "sampler": old.sampler}
+            options["directory"] = old.directory
             old.close()
             self.arena = ReplayBuffer(old.capacity, self._fields, num_envs=self.n_envs, **options)
         self.pos, self.full = 0, False

@@ -1,5 +1,6 @@
 """Finds the frame stack of an observation: from SB3's wrappers, or from its shape and values."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,7 +60,7 @@ def with_sliding_axis(field: Field, obs: np.ndarray, next_obs: np.ndarray) -> Fi
     """The field, or the same with its stack on another axis, if frames slide only there."""
     for axis in (field.stack_axis, *range(len(field.shape))) if field.stack > 1 else ():
         if field.shape[axis] % field.stack == 0:
-            moved = Field(field.shape, field.dtype, field.store, field.overflow, field.stack, axis)
+            moved = dataclasses.replace(field, stack_axis=axis)
             if slides(moved, obs, next_obs).any():
                 return moved
     return field

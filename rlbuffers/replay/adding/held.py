@@ -1,10 +1,10 @@
 """`Held`: the transitions of another buffer, as steps that can be added."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rlbuffers.memory.nest import filled
 from rlbuffers.memory.values import from_stored
@@ -15,10 +15,18 @@ from rlbuffers.replay.layout.schema import Leaf, Schema
 
 
 class Held:
-    """A `Source` of the episodes in an arena, the one that ended longest ago first."""
+    """A `Source` of the episodes in an arena, the one that ended longest ago first.
 
-    def __init__(self, schema: Schema, index: ix.Index, arena: Tensor) -> None:
-        self._schema, self._index, self._arena = schema, index, arena
+    `find_rows` is the storage's.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        index: ix.Index,
+        find_rows: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+    ) -> None:
+        self._schema, self._index, self._find_rows = schema, index, find_rows
         self._heads = index.rings["head"].copy()
         by_rank = np.concatenate([np.zeros(0, np.int64), *index.live_rows()])
         ring_ends = index.starts["rank"][1:].astype(np.int64)
@@ -40,19 +48,17 @@ class Held:
         if not np.array_equal(self._heads, index.rings["head"]):
             raise RuntimeError("The source was added to while its episodes were being taken.")
         # A step's own row, and those with the frames of its obs.
-        places, table = rows % index.ring_rows, self._arena
+        places = rows % index.ring_rows
         window = np.stack(
             [
                 rows - back + index.ring_rows * (places < back)
                 for back in range(schema.stack, -1, -1)
             ]
         )
-        if not table.is_cpu:
-            table = table[torch.from_numpy(window.reshape(-1))].cpu()
-            window = np.arange(window.size).reshape(window.shape)
+        table, window = self._find_rows(window)
 
         def nest(name: str, end: int) -> Any:
-            values = (_values(table.numpy(), window[:end], leaf) for leaf in schema.leaves[name])
+            values = (_values(table, window[:end], leaf) for leaf in schema.leaves[name])
             return filled(schema.nests[name], values)
 
         marks = index.marks[rows]

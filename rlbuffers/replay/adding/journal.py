@@ -16,7 +16,7 @@ USED = np.dtype([("targets", np.int64), ("patches", np.int64), ("touched", np.in
 
 
 class Journal(NamedTuple):
-    rows: np.ndarray  # [n, row_bytes] uint8: the new rows, or the arena itself
+    rows: np.ndarray  # [n, row_bytes] uint8: the new plain rows, or the arena itself
     targets: np.ndarray  # [n] int64: the row that each belongs in
     patches: np.ndarray  # [n] PATCH
     touched: np.ndarray  # [n] int64: rows that gained or lost a transition
@@ -30,7 +30,7 @@ class Destination(Protocol):
     newest_rows: np.ndarray
     writes_in_place: bool  # a journal's `rows` is the arena
 
-    def journal(self) -> Journal: ...
+    def journal(self, steps: int = 0) -> Journal: ...
 
     def commit(self) -> None: ...
 
@@ -40,9 +40,14 @@ def bulk_steps(schema: Schema) -> int:
     return max(1, min((1 << 19) // ((schema.stack + 1) * schema.row_bytes), 2048))
 
 
+def journal_steps(spec: Spec) -> int:
+    """The most steps that one call writes."""
+    return max(spec.envs, bulk_steps(spec.schema))
+
+
 def journal_sizes(spec: Spec) -> tuple[int, int, int]:
     """The most targets, patches and touched rows that one call can need."""
-    steps, rows = max(spec.envs, bulk_steps(spec.schema)), spec.schema.stack + 1
+    steps, rows = journal_steps(spec), spec.schema.stack + 1
     # A row patches its mark, and if it evicts, another mark and an entry of `starts`. A step also
     # patches the rest of its record, its entry of `order`, and the mark of a broken episode.
     step_patches = 3 * rows + record_words(spec.schema.rewards) + 1

@@ -74,7 +74,7 @@ class Writer:
         run_ends = np.append(np.flatnonzero(stops[:-1] != starts[1:]), len(starts) - 1)
         size = self._chunk_steps(trajectory)
 
-        def add() -> None:
+        def write_the_rest() -> None:
             if (done := rings["added"].sum() - added_before) == 0:
                 self.end_episodes(used)
             for last in run_ends[totals[run_ends] > done]:
@@ -88,7 +88,15 @@ class Writer:
                     ring_of_step = envs[first : end + 1].repeat(np.diff(bounds, prepend=0))
                     self._write(staging, ring_of_step, next_step_reset=False)
                 done = totals[last]
-            rings["filler"][used] = fillers
+
+        def add() -> None:
+            try:
+                write_the_rest()
+            except (MemoryError, OSError):  # the steps that fitted stay, as a truncated episode
+                self.end_episodes(used)
+                raise
+            finally:
+                rings["filler"][used] = fillers
 
         return add
 
@@ -106,7 +114,7 @@ class Writer:
             index.words,
             index.rings,
             storage.newest_rows,
-            storage.journal(),
+            storage.journal(len(envs)),
             storage.writes_in_place,
             staging.steps,
             envs,

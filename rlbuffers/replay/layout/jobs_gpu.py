@@ -2,6 +2,7 @@
 
 A job that is compiled into the kernel runs fastest, but compiling takes ever longer with each. So
 only a few are. The others are rows of a table, and the kernel has code for each kind among them.
+A compressed leaf is always compiled in, since its tile is a segment of one frame.
 """
 
 import math
@@ -13,6 +14,7 @@ import torch
 from rlbuffers.memory.field import type_name
 from rlbuffers.ops.launch import programs_for, tile_shape
 from rlbuffers.replay.layout.block import BlockLayout, Copy
+from rlbuffers.replay.layout.segments import SEGMENT_BYTES, WORD_BYTES
 
 TILE_ROWS = 32  # slots of a program that several jobs share, or that does a row of the table
 MOST_COMPILED = 4
@@ -30,6 +32,7 @@ class Kind:
     stored: str  # the type in the arena
     wanted: str  # the type in the block
     row_words: int
+    packed: bool  # then `row_words` and `offset` count the 8-byte words of references
     paired: bool  # it fills next_obs too
     in_runs: bool  # a frame is several runs, as for a stack on the last axis
     reach: int  # how many later slots of a sequence can share a frame
@@ -83,7 +86,8 @@ class Jobs(NamedTuple):
         listed = []
         if len(compiled) > MOST_COMPILED:
             wide = [job for job in compiled if job.tile_columns > _NARROW]
-            wide = sorted(wide, key=lambda job: -job.frames * job.frame_words)[:MOST_COMPILED]
+            wide.sort(key=lambda job: (not job.packed, -job.frames * job.frame_words))
+            wide = wide[: max(MOST_COMPILED, sum(job.packed for job in wide))]
             compiled, listed = wide, [job for job in compiled if job not in wide]
         kinds: dict[Kind, int] = {}
         table = []
@@ -118,15 +122,17 @@ def _job(copy: Copy, layout: BlockLayout, row_bytes: int, sequences: bool) -> Jo
     run = leaf.inner * field.store.itemsize
     stored, wanted = field.store, field.dtype
     if stored == wanted:
-        stored = wanted = _WORDS[math.gcd(run, 8)]
+        stored = wanted = _WORDS[math.gcd(run, WORD_BYTES if leaf.packed else 8)]
     word = stored.itemsize
     words, paired = leaf.frame_bytes // word, copy.next_column >= 0
-    rows, columns = tile_shape(words, word)
+    rows, columns = (1, SEGMENT_BYTES // word) if leaf.packed else tile_shape(words, word)
+    arena_word = 8 if leaf.packed else word
     return Job(
         stored=type_name(stored),
         wanted=type_name(wanted),
-        offset=leaf.offset // word,
-        row_words=row_bytes // word,
+        offset=leaf.arena_offset // arena_word,
+        row_words=row_bytes // arena_word,
+        packed=leaf.packed,
         frame_words=words,
         run_words=run // word,
         stack=copy.stack,

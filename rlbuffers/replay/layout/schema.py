@@ -3,8 +3,12 @@
 A row holds one step's action and extras, and the newest frame of the observation that the step led
 to. So the `obs` of the transition in row q is the frames of rows q - stack to q - 1, and its
 `next_obs` is those of rows q - stack + 1 to q. An episode begins with `stack` rows of frames alone.
+
+That is a plain row, as writers make it and snapshots describe it. In the arena, a compressed frame
+gives way to a reference, so a leaf has a second offset. Without compression the two are the same.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,8 +18,9 @@ import torch
 
 from rlbuffers.memory.field import NUMPY_TYPES, Field
 from rlbuffers.memory.layout import pack, round_up
-from rlbuffers.memory.nest import Nest, checked_nest, named_fields
+from rlbuffers.memory.nest import Nest, checked_nest, filled, named_fields
 from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.layout.segments import reference_bytes
 
 _RESERVED = {
     *("self", "terminated", "truncated", "info", "env_ids", "final_obs", "env", "priority"),
@@ -35,10 +40,26 @@ class Leaf(NamedTuple):
     offset: int
     outer: int
     inner: int
+    arena_offset: int
 
     @property
     def frame_bytes(self) -> int:
         return self.outer * self.inner * self.field.store.itemsize
+
+    @property
+    def packed(self) -> bool:
+        return self.field.compress and self.frame_bytes > 0
+
+    @property
+    def arena_bytes(self) -> int:
+        return reference_bytes(self.frame_bytes) if self.packed else self.frame_bytes
+
+    def in_row(self, rows: np.ndarray) -> np.ndarray:
+        """Its columns of plain rows."""
+        return rows[:, self.offset : self.offset + self.frame_bytes]
+
+    def in_arena(self, rows: np.ndarray) -> np.ndarray:
+        return rows[:, self.arena_offset : self.arena_offset + self.arena_bytes]
 
     def typed(self, frames: np.ndarray) -> np.ndarray:
         """`frames`, [n, stack, bytes] uint8, with their elements in the order of the values."""
@@ -69,13 +90,13 @@ class Schema:
             for group, nest in self.nests.items()
             for name, field in named_fields(nest, group)
         ]
-        # The widest alignment first leaves no gaps, and lets the GPU move 16 bytes at a time.
-        order = sorted(range(len(flat)), key=lambda i: -_alignment(flat[i][1]))
-        offsets, end = pack((flat[i][1].frame_bytes, _alignment(flat[i][1])) for i in order)
-        self.row_bytes = round_up(max(end, 1), max(8, _alignment(flat[order[0]][1])))
+        offsets, self.row_bytes = _laid_out([leaf.frame_bytes for _, leaf in flat])
+        arena_offsets, self.arena_row_bytes = _laid_out([leaf.arena_bytes for _, leaf in flat])
         self.leaves: dict[str, list[Leaf]] = {group: [] for group in self.nests}
-        for i, (group, leaf) in enumerate(flat):
-            self.leaves[group].append(leaf._replace(offset=offsets[order.index(i)]))
+        for (group, leaf), offset, in_arena in zip(flat, offsets, arena_offsets, strict=True):
+            self.leaves[group].append(leaf._replace(offset=offset, arena_offset=in_arena))
+        self.all_leaves = [leaf for group in self.leaves.values() for leaf in group]
+        self.packed = [leaf for leaf in self.all_leaves if leaf.packed]
         self.stack = max(leaf.field.stack for leaf in self.leaves["obs"])
         self.rewards = math.prod(self.reward.shape)
         # The least that a step takes in a batch: its values and its key.
@@ -87,21 +108,37 @@ class Schema:
         return {**nests, "reward": self.reward}
 
 
+def uncompressed(fields: Mapping[str, Nest]) -> dict[str, Nest]:
+    """For comparing fields: compression changes nothing that goes in or comes out."""
+    leaves = (field for name, nest in fields.items() for _, field in named_fields(nest, name))
+    return filled(fields, (dataclasses.replace(field, compress=False) for field in leaves))
+
+
 def _leaf(name: str, field: Field, group: str) -> Leaf:
     if field.stack > 1 and group != "obs":
         raise ValueError(f"{name} has stack={field.stack}, but only observations can be stacked.")
+    if field.compress and group != "obs":
+        raise ValueError(f"{name} has compress=True, but only observations can be compressed.")
     outer = math.prod(field.shape[: field.stack_axis])
     inner = math.prod(field.shape[field.stack_axis :]) // field.stack
-    return Leaf(name, field, 0, outer, inner)
+    return Leaf(name, field, 0, outer, inner, 0)
 
 
-def _alignment(leaf: Leaf) -> int:
-    return math.gcd(leaf.frame_bytes, 16)
+def _laid_out(sizes: list[int]) -> tuple[list[int], int]:
+    """The offsets of parts of these sizes in a row, and its size."""
+    # The widest alignment first leaves no gaps, and lets the GPU move 16 bytes at a time.
+    alignments = [math.gcd(size, 16) for size in sizes]
+    order = sorted(range(len(sizes)), key=lambda i: -alignments[i])
+    offsets, end = pack((sizes[i], alignments[i]) for i in order)
+    offset_of = dict(zip(order, offsets, strict=True))
+    return [offset_of[i] for i in range(len(sizes))], round_up(max(end, 1), max(8, *alignments))
 
 
 def _checked_reward(reward: Any) -> Field:
     if not isinstance(reward, Field) or reward.stack > 1 or 0 in reward.shape:
         raise ValueError(f"reward must be one Field, not nested, stacked or empty: {reward!r}.")
+    if reward.compress:
+        raise ValueError("reward has compress=True, but only observations can be compressed.")
     if reward.dtype != torch.float32:
         raise ValueError(
             f'reward is {reward}, but a batch has float32 rewards. Give it the dtype "float32"; '

@@ -28,7 +28,7 @@ class Spec(NamedTuple):
 
     @property
     def arena_bytes(self) -> int:
-        return self.rows * self.schema.row_bytes
+        return self.rows * self.schema.arena_row_bytes
 
     @property
     def index_bytes(self) -> int:

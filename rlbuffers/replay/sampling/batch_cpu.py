@@ -11,17 +11,21 @@ import numpy as np
 
 from rlbuffers.replay.jit import address, array_at, c_function, fetch_add, kernel, struct_at
 from rlbuffers.replay.layout import index as ix
-from rlbuffers.replay.layout.block import COLUMN, PLAN
+from rlbuffers.replay.layout.block import COLUMN, PLAN, BlockLayout
 from rlbuffers.replay.layout.draw import Draw
-from rlbuffers.replay.sampling.gather_cpu import COPY, gather
+from rlbuffers.replay.layout.segments import padded_bytes
+from rlbuffers.replay.sampling.gather_cpu import COPY, copy_table, gather, gather_packed
 from rlbuffers.replay.sampling.plan_cpu import plan_transitions
 from rlbuffers.replay.sampling.team import Team
 
 _COUNTERS = ("slots_taken", "slots_done")
 _OF_ONE_CALL = ("slots", "share", "block", "keys", "offsets", "columns")
-_ARRAYS = ("index", "index_words", "state", "tree", "tree_words", "arena", "copies", "copy_count")
+_ARRAYS = ("index", "index_words", "state", "tree", "tree_words", "arena")
+_COPIES = ("copies", "copy_count", "packed", "packed_count", "frame_bytes")
 _OPTIONS = ("row_bytes", "planned", "source", "relabel", "random_numbers")
-_JOB = np.dtype([(name, np.int64) for name in (*_COUNTERS, *_OF_ONE_CALL, *_ARRAYS, *_OPTIONS)])
+_JOB = np.dtype(
+    [(name, np.int64) for name in (*_COUNTERS, *_OF_ONE_CALL, *_ARRAYS, *_COPIES, *_OPTIONS)]
+)
 _SLOTS_TAKEN, _SLOTS_DONE = (8 * ix.word_of(_JOB, name) for name in _COUNTERS)
 
 _BYTES_FOR_A_MISS = 400  # what could be copied while a slot waits for its random reads
@@ -29,13 +33,22 @@ _MOST_SLOTS = 4096  # of a share, so that what its plan prefetched is still in t
 
 
 class Batcher:
-    """For one kind of draw. `tables` is the index, state and tree. Sequences come planned."""
+    """For one kind of draw. `tables` is the index, state and tree.
+
+    If `planned`, blocks come with their plan.
+    """
 
     def __init__(
-        self, tables: tuple[np.ndarray, ...], arena: np.ndarray, copies: np.ndarray, draw: Draw
+        self,
+        tables: tuple[np.ndarray, ...],
+        arena: np.ndarray,
+        layout: BlockLayout,
+        draw: Draw,
+        planned: bool,
     ) -> None:
         index, state, tree = tables
-        self._kept_alive = (*tables, arena, copies)
+        copies, packed = copy_table(layout, packed=False), copy_table(layout, packed=True)
+        self._kept_alive = (*tables, arena, copies, packed)
         self._jobs = np.zeros(1, _JOB)
         self._job = job = self._jobs[0]
         job["index"], job["index_words"] = index.ctypes.data, len(index)
@@ -43,7 +56,9 @@ class Batcher:
         job["tree"], job["tree_words"] = tree.ctypes.data, len(tree)
         job["arena"], job["row_bytes"] = arena.ctypes.data, arena.shape[1]
         job["copies"], job["copy_count"] = copies.ctypes.data, len(copies)
-        job["planned"], job["source"], job["relabel"] = draw.sequences, draw.source, draw.relabel
+        job["packed"], job["packed_count"] = packed.ctypes.data, len(packed)
+        job["frame_bytes"] = padded_bytes((packed["runs"] * packed["run_bytes"]).max(initial=0))
+        job["planned"], job["source"], job["relabel"] = planned, draw.source, draw.relabel
         job["random_numbers"] = draw.random_numbers
         self._address, self._work, self._team = self._jobs.ctypes.data, _compiled().ctypes, Team()
 
@@ -56,7 +71,7 @@ class Batcher:
         _begin(self._address, slots, share, block, keys, offsets)
         self._team.run(self._work, self._address, threads, work)
         if self._job["slots_done"] != slots:  # a C function cannot raise
-            raise MemoryError("There was no memory left to plan a batch in.")
+            raise MemoryError("There was no memory left to make a batch in.")
 
 
 @kernel
@@ -91,6 +106,8 @@ def _work(job_ptr: Any) -> None:
     offsets = array_at(job.offsets, job.columns, np.int64)
     plans = array_at(job.block + offsets[COLUMN.plan], job.slots, PLAN)
     copies = array_at(job.copies, job.copy_count, COPY)
+    packed = array_at(job.packed, job.packed_count, COPY)
+    frame = np.empty(job.frame_bytes, np.uint8)
     while True:
         first = fetch_add(address(jobs) + _SLOTS_TAKEN, job.share)
         if first >= job.slots:
@@ -110,5 +127,7 @@ def _work(job_ptr: Any) -> None:
                 job.relabel,
                 job.random_numbers,
             )
-        gather(job.arena, job.row_bytes, index, job.block, offsets, plans, copies, first, end)
+        arena, row_bytes, block = job.arena, job.row_bytes, job.block
+        gather(arena, row_bytes, index, block, offsets, plans, copies, first, end)
+        gather_packed(arena, row_bytes, index, block, offsets, plans, packed, first, end, frame)
         fetch_add(address(jobs) + _SLOTS_DONE, end - first)

@@ -1,4 +1,4 @@
-"""Copies the planned rows from the arena into the block, as they are stored."""
+"""Copies the planned rows from the arena into the block, in their stored types."""
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from rlbuffers.replay.jit import (
 )
 from rlbuffers.replay.layout.block import PLAN_WORDS, BlockLayout
 from rlbuffers.replay.layout.index_cpu import shifted
+from rlbuffers.replay.packing.records_cpu import unpack_frame
 
 # A `block.Copy`, for Numba. A frame is `runs` runs of `run_bytes`, at `offset` in a row.
 COPY = np.dtype(
@@ -31,10 +32,12 @@ _LOOK_AHEAD = 12  # slots; about one trip to memory
 _READ_AHEAD = 512  # bytes; the hardware does not prefetch past the end of a page
 
 
-def copy_table(layout: BlockLayout) -> np.ndarray:
-    table = np.zeros(len(layout.copies), COPY)
-    for entry, copy in zip(table, layout.copies, strict=True):
-        entry["offset"], entry["runs"] = copy.leaf.offset, copy.leaf.outer
+def copy_table(layout: BlockLayout, *, packed: bool) -> np.ndarray:
+    """For `gather_packed`, or for `gather`."""
+    copies = [copy for copy in layout.copies if copy.leaf.packed == packed]
+    table = np.zeros(len(copies), COPY)
+    for entry, copy in zip(table, copies, strict=True):
+        entry["offset"], entry["runs"] = copy.leaf.arena_offset, copy.leaf.outer
         entry["run_bytes"] = copy.leaf.frame_bytes // copy.leaf.outer
         entry["stack"], entry["row_word"] = copy.stack, copy.row_word
         entry["column"], entry["next_column"] = copy.column, copy.next_column
@@ -75,6 +78,44 @@ def gather(
                     by = frame - stack + 1 + is_next * plans[slot].ahead
                     source = arena + (shifted(index, row, by) if by else row) * row_bytes + offset
                     _copy_frame(out + frame * run_bytes, source, runs, run_bytes, stack)
+
+
+@lean_kernel
+def gather_packed(
+    arena: int,
+    row_bytes: int,
+    index: np.ndarray,
+    block: int,
+    offsets: np.ndarray,
+    plans: np.ndarray,
+    copies: np.ndarray,
+    first_slot: int,
+    end_slot: int,
+    frame: np.ndarray,
+) -> None:
+    """`gather` for compressed leaves. Each frame of a slot is unpacked once, into `frame`."""
+    plan_words = pointer_to(address(plans), np.int32)
+    for copy in copies:
+        runs, run_bytes, stack = copy.runs, copy.run_bytes, copy.stack
+        nbytes, paired = runs * run_bytes * stack, copy.next_column >= 0
+        for slot in range(first_slot, end_slot):
+            row, ahead = plan_words[slot * PLAN_WORDS + copy.row_word], plans[slot].ahead
+            out = block + offsets[copy.column] + slot * nbytes
+            next_out = block + offsets[copy.next_column] + slot * nbytes
+            if row < 0:
+                zero_bytes(out, nbytes)
+                zero_bytes(next_out, nbytes * paired)
+                continue
+            # `place` counts frames from the oldest of obs.
+            for number in range(stack + min(ahead, stack) * paired):
+                place = number if number < stack else number + max(ahead - stack, 0)
+                reference = arena + shifted(index, row, place - stack + 1) * row_bytes + copy.offset
+                unpack_frame(address(frame), reference, runs * run_bytes)
+                if place < stack:
+                    _copy_frame(out + place * run_bytes, address(frame), runs, run_bytes, stack)
+                if paired and place >= ahead:
+                    next_frame = next_out + (place - ahead) * run_bytes
+                    _copy_frame(next_frame, address(frame), runs, run_bytes, stack)
 
 
 @inlined

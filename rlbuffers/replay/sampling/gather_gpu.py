@@ -1,4 +1,4 @@
-"""Copies the planned rows from the arena into the block, and widens narrow fields on the way.
+"""Copies the planned rows from the arena into the block, unpacking and widening on the way.
 
 The arena may be pinned host memory, so each frame is loaded once and stored everywhere it belongs.
 """
@@ -18,12 +18,15 @@ from rlbuffers.replay.layout.draw import GIVEN, Draw
 from rlbuffers.replay.layout.index_gpu import shifted, state_word
 from rlbuffers.replay.layout.jobs_gpu import TABLE_COLUMNS, TILE_ROWS, Job, Jobs
 from rlbuffers.replay.layout.schema import Schema
+from rlbuffers.replay.layout.segments import TILE_BYTES
+from rlbuffers.replay.packing.records_gpu import unpacked_segment
 from rlbuffers.replay.sampling.plan_gpu import plan_tile
 
 # Up to this many programs, planning the same slots in several costs less than a second launch.
 ONE_LAUNCH_PROGRAMS = 1024
 
 _TILE_ROWS = tl.constexpr(TILE_ROWS)
+_TILE_BYTES = tl.constexpr(TILE_BYTES)
 _TABLE_COLUMNS = tl.constexpr(TABLE_COLUMNS)
 _ENTRY_WORDS = tl.constexpr(len(TABLE_COLUMNS))
 
@@ -192,10 +195,14 @@ def _copy(
         place = tl.where(frame < stack, place, place - stack + ahead)
         used = used & tl.where(frame < stack, ~joined, place >= stack)
         row = shifted(index_ptr, row, place - (stack - 1))
-    words_ptr = arena_ptr.to(tl.pointer_type(_bits(KIND.stored)))
-    source_ptr = words_ptr + row[:, None] * KIND.row_words + offset + word
     in_frame = word < frame_words
-    value = _widened(tl.load(source_ptr, mask=(used & filled)[:, None] & in_frame, other=0), KIND)
+    if KIND.packed:
+        value = _unpacked(arena_ptr, row, used & filled, chunk, KIND)[None, :]
+    else:
+        words_ptr = arena_ptr.to(tl.pointer_type(_bits(KIND.stored)))
+        source_ptr = words_ptr + row[:, None] * KIND.row_words + offset + word
+        value = tl.load(source_ptr, mask=(used & filled)[:, None] & in_frame, other=0)
+    value = _widened(value, KIND)
 
     # In a batch, the runs of a stack's frames alternate.
     within = word // run_words * (stack * run_words) + word % run_words if KIND.in_runs else word
@@ -212,6 +219,24 @@ def _copy(
             next_ptr = column(block_ptr, slots, next_before, next_number, _bits(KIND.wanted))
             next_place = place - later - ahead
             _store(next_ptr + within, start, next_place, stack, run_words, value, used, in_frame)
+
+
+@triton.jit
+def _unpacked(
+    arena_ptr: tl.tensor, row: tl.tensor, wanted: tl.tensor, segment: tl.tensor, JOB: tl.constexpr
+) -> tl.tensor:
+    """A segment of a compressed frame, as words of the stored type. The tile has one slot."""
+    STORED: tl.constexpr = _bits(JOB.stored)
+    BITS: tl.constexpr = STORED.primitive_bitwidth
+    TILES: tl.constexpr = (JOB.frame_words * BITS // 8 + _TILE_BYTES - 1) // _TILE_BYTES
+    only_row = tl.max(tl.where(wanted, row, -1), 0)
+    reference_ptr = arena_ptr.to(tl.pointer_type(tl.int64)) + only_row * JOB.row_words + JOB.offset
+    words = unpacked_segment(reference_ptr, segment, tl.full([], TILES, tl.int64), only_row >= 0)
+    if BITS < 32:
+        words = tl.interleave(words.to(tl.int16), (words >> 16).to(tl.int16))
+    if BITS < 16:
+        words = tl.interleave(words.to(tl.int8), (words >> 8).to(tl.int8))
+    return words.to(STORED, bitcast=True)
 
 
 @triton.jit
@@ -263,7 +288,7 @@ class Gather:
     ) -> None:
         assert not plans or not (draw.sequences or draw.source == GIVEN)
         self.layout = layout
-        jobs = Jobs.of(layout, schema.row_bytes, draw.sequences, TILE_ROWS if plans else None)
+        jobs = Jobs.of(layout, schema.arena_row_bytes, draw.sequences, TILE_ROWS if plans else None)
         work = [(j.tile_rows, j.frames * j.chunks) for j in jobs.compiled if not j.shares]
         work += [(TILE_ROWS, len(jobs.table))] if jobs.table else []
         self.programs = functools.lru_cache(8)(functools.partial(_count_programs, work))

@@ -1,5 +1,5 @@
 """Saves and loads a buffer's settings and storage. docs/resuming.md has the format."""
 
-from rlbuffers.replay.snapshot.file import Mismatch, Reader, size, write
+from rlbuffers.replay.snapshot.file import Mismatch, Reader, as_array, write
 
-__all__ = ["Mismatch", "Reader", "size", "write"]
+__all__ = ["Mismatch", "Reader", "as_array", "write"]

@@ -3,7 +3,7 @@
 Everything goes a chunk at a time, and a chunk may span many rings.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout import tree
-from rlbuffers.replay.snapshot import rebuild
+from rlbuffers.replay.snapshot import packed_rows, rebuild
 from rlbuffers.replay.snapshot.header import Header
+from rlbuffers.replay.snapshot.packed_rows import Fill
 from rlbuffers.replay.storage.base import Storage
 
 CHUNK_BYTES = 1 << 20  # small enough to be hashed while it is still in the cache
@@ -21,16 +22,17 @@ _DEVICE_CHUNK_BYTES = 16 << 20  # large enough to hide the cost of starting a co
 _PER_RING = ("head", "open_steps", "filler")
 _TOTALS = ("added", "episodes", "breaks")
 
-Fill = Callable[[np.ndarray], None]  # reads the next bytes of the file into a contiguous array
-
 
 def section_bytes(header: Header) -> tuple[int, int]:
-    """Of the index and of the rows."""
+    """Of the index and of the rows. Packed rows take at least this much."""
     settings, schema = header.settings, header.settings.schema
     words = len(_PER_RING) * settings.envs + len(_TOTALS) + header.transitions
     words += header.used_rows * (ix.record_words(schema.rewards) + (settings.sampler is not None))
     newest_rows = settings.envs * schema.stack * schema.row_bytes
-    return 8 * words + ix.SAMPLER_STATE.itemsize + newest_rows, header.used_rows * schema.row_bytes
+    index = 8 * words + ix.SAMPLER_STATE.itemsize + newest_rows
+    if schema.packed:
+        return index, packed_rows.least_bytes(schema, header.used_rows)
+    return index, header.used_rows * schema.row_bytes
 
 
 def index_section(storage: Storage) -> Iterator[np.ndarray]:
@@ -45,7 +47,10 @@ def index_section(storage: Storage) -> Iterator[np.ndarray]:
 
 
 def rows_section(storage: Storage) -> Iterator[np.ndarray]:
-    return _used_part(storage.arena, storage.index)
+    schema = storage.spec.schema
+    size = packed_rows.chunk_rows(schema) if schema.packed else _chunk_rows(storage.arena)
+    chunks = map(storage.read_rows, _used_rows(storage.index, size))
+    return packed_rows.packed(schema, chunks) if schema.packed else chunks
 
 
 def read_index_section(storage: Storage, header: Header, fill: Fill) -> None:
@@ -76,8 +81,28 @@ def read_index_section(storage: Storage, header: Header, fill: Fill) -> None:
         _fill_used_part(table, index, fill)
 
 
-def read_rows_section(storage: Storage, fill: Fill) -> None:
-    _fill_used_part(storage.arena, storage.index, fill)
+def saved_rows(header: Header, fill: Fill) -> Iterator[np.ndarray]:
+    """Reads the rows of the file as plain ones, `packed_rows.chunk_rows` at a time."""
+    schema, count = header.settings.schema, header.used_rows
+    if schema.packed:
+        yield from packed_rows.unpacked(schema, count, fill)
+        return
+    for first in range(0, count, size := packed_rows.chunk_rows(schema)):
+        fill(rows := np.empty((min(size, count - first), schema.row_bytes), np.uint8))
+        yield rows
+
+
+def read_rows_section(storage: Storage, header: Header, fill: Fill) -> None:
+    """The file may be packed where the storage is not, and the other way round."""
+    index, schema = storage.index, header.settings.schema
+    if not (schema.packed or storage.packer or storage.directory):
+        _fill_used_part(storage.arena, index, fill)
+        return
+    if storage.packer:
+        storage.packer.clear()
+    places = index.used_places(packed_rows.chunk_rows(schema))
+    for (env, place), rows in zip(places, saved_rows(header, fill), strict=True):
+        storage.write_rows(env * index.ring_rows + place, rows)
 
 
 def _row_tables(storage: Storage) -> list[Tensor]:

@@ -10,6 +10,7 @@ from rlbuffers.replay.samplers import normalizes_batch
 from rlbuffers.replay.settings import Settings
 
 FEATURES: dict[str, Callable[[Settings], bool]] = {
+    "compress": lambda settings: any(leaf.field.compress for leaf in settings.schema.all_leaves),
     "missing_final": lambda settings: settings.missing_final != "raise",
     "normalize_batch": lambda settings: normalizes_batch(settings.sampler),
 }

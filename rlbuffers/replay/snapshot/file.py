@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
+from rlbuffers.files import MemoryFile
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.snapshot import contents, features, header, rebuild
 from rlbuffers.replay.snapshot.header import Header
@@ -47,10 +48,15 @@ def write(file: Any, settings: Settings, storage: Storage) -> None:
         put(digest.digest())
 
 
-def size(settings: Settings, storage: Storage) -> int:
-    """How many bytes `write` would write."""
+def as_array(settings: Settings, storage: Storage) -> np.ndarray:
+    """What `write` writes."""
+    if settings.schema.packed:  # its size is not known in advance
+        write(grown := io.BytesIO(), settings, storage)
+        return np.frombuffer(grown.getbuffer(), np.uint8)
     encoded = _encoded_header(settings, storage)
-    return _file_size(header.decode(encoded), len(encoded))
+    file = MemoryFile(np.empty(_file_size(header.decode(encoded), len(encoded)), np.uint8))
+    write(file, settings, storage)
+    return file.array
 
 
 class Reader:
@@ -78,12 +84,14 @@ class Reader:
 
     def verify(self) -> None:
         """Raises unless the file is whole."""
-        sections = zip(("its index", "its rows"), contents.section_bytes(self.header), strict=True)
+        index_bytes, _ = contents.section_bytes(self.header)
         with self._reading_the_sections():
-            for name, nbytes in sections:
-                for start in range(0, nbytes, contents.CHUNK_BYTES):
-                    self._read(min(contents.CHUNK_BYTES, nbytes - start))
-                self._verify(name)
+            for start in range(0, index_bytes, contents.CHUNK_BYTES):
+                self._read(min(contents.CHUNK_BYTES, index_bytes - start))
+            self._verify("its index")
+            for _ in contents.saved_rows(self.header, self._fill):
+                pass
+            self._verify_the_end()
 
     def read_into(self, storage: Storage) -> None:
         """If this raises, the storage is of no further use."""
@@ -91,8 +99,8 @@ class Reader:
         with self._reading_the_sections():
             contents.read_index_section(storage, self.header, self._fill)
             self._verify("its index")
-            contents.read_rows_section(storage, self._fill)
-            self._verify("its rows")
+            contents.read_rows_section(storage, self.header, self._fill)
+            self._verify_the_end()
             rebuild.rebuild(storage, self.header)
         storage.wait()
 
@@ -127,9 +135,10 @@ class Reader:
         decoded = header.decode(data)
         if version != features.format_version(decoded.settings):
             raise ValueError(f"its format version {version} does not match its features")
-        if (claimed := _file_size(decoded, length)) != file_size:
-            fault = "it is cut short" if claimed > file_size else "it has bytes past its end"
-            raise ValueError(f"{fault}: it should have {claimed:,} bytes, and has {file_size:,}")
+        if (least := _file_size(decoded, length)) > file_size:
+            raise ValueError(
+                f"it is cut short: it should have at least {least:,} bytes, and has {file_size:,}"
+            )
         return decoded
 
     def _read(self, nbytes: int) -> bytes:
@@ -145,6 +154,12 @@ class Reader:
     def _verify(self, part: str) -> None:
         if self._digest.digest() != self._read(_DIGEST_BYTES):
             raise ValueError(f"it is damaged: the checksum of {part} does not match")
+
+    def _verify_the_end(self) -> None:
+        self._verify("its rows")
+        end = self._file.seek(0, os.SEEK_CUR)
+        if extra := self._file.seek(0, os.SEEK_END) - end:
+            raise ValueError(f"it has {extra:,} bytes past its end")
 
     @contextlib.contextmanager
     def _blaming_the_source(self) -> Iterator[None]:

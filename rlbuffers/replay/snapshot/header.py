@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rlbuffers.checks import whole_number
 from rlbuffers.memory.field import Field, type_name
 from rlbuffers.memory.nest import Nest, named_fields
-from rlbuffers.replay.layout.schema import Schema
+from rlbuffers.replay.layout.schema import Schema, uncompressed
 from rlbuffers.replay.samplers import LossAdjusted, Prioritized, Sampler, arguments_of
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.snapshot import features
@@ -97,7 +97,7 @@ def differences(saved: Settings, here: Settings) -> list[str]:
 
 def _fixed_settings(settings: Settings) -> dict[str, Any]:
     """Those that cannot change once a buffer is built, with each leaf of the fields by name."""
-    fields, sampler = settings.schema.fields, settings.sampler
+    fields, sampler = uncompressed(settings.schema.fields), settings.sampler
     leaves = (leaf for name, nest in fields.items() for leaf in named_fields(nest, name))
     fixed = sampler and {k: v for k, v in arguments_of(sampler).items() if k != "beta"}
     return {
@@ -114,7 +114,7 @@ def _kind(sampler: Sampler) -> str:
 
 
 def _row_layout(schema: Schema) -> dict[str, Any]:
-    offsets = [[leaf.name, leaf.offset] for leaves in schema.leaves.values() for leaf in leaves]
+    offsets = [[leaf.name, leaf.offset] for leaf in schema.all_leaves]
     return {"bytes": schema.row_bytes, "offsets": offsets}
 
 
@@ -128,7 +128,7 @@ def _encode_nest(nest: Nest) -> dict[str, Any]:
             "stack": nest.stack,
             "stack_axis": nest.stack_axis,
         }
-        return {"field": field}
+        return {"field": field | ({"compress": True} if nest.compress else {})}
     if isinstance(nest, Mapping):
         return {"dict": [[key, _encode_nest(part)] for key, part in nest.items()]}
     return {"tuple": [_encode_nest(part) for part in nest]}

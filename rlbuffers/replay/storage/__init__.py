@@ -1,25 +1,30 @@
 """Where a buffer's contents live, and which kernels work on them. `open_storage` chooses."""
 
+import os
 import warnings
 from typing import Any
 
 import torch
 
-from rlbuffers.memory.free import require_free
+from rlbuffers.memory.free import free_bytes, readable, require_free
 from rlbuffers.memory.pinning import PinningError
 from rlbuffers.replay.layout.index import MAX_ROWS
 from rlbuffers.replay.layout.spec import Spec
 from rlbuffers.replay.storage.base import KernelError, Storage
 
+_CPU = torch.device("cpu")
 
-def open_storage(name: Any, spec: Spec) -> Storage:
-    from rlbuffers.replay.storage.host import HostStorage  # loads Numba
 
-    check_storage_name(name, spec.device)
-    on_gpu = spec.device.type == "cuda" and name != "host"
-    _require_room(spec, on_gpu, arena_on_gpu=name == "device")
+def open_storage(name: Any, spec: Spec, directory: Any = None) -> Storage:
+    from rlbuffers.replay.storage.disk import DiskStorage  # loads Numba
+    from rlbuffers.replay.storage.host import HostStorage
+
+    check_storage(name, spec.device, directory)
+    on_gpu = spec.device.type == "cuda" and name not in ("host", "disk")
+    rows_on = {"device": spec.device, "disk": None}.get(name, _CPU)
+    _require_room(spec, on_gpu, rows_on)
     if not on_gpu:
-        return HostStorage(spec)
+        return DiskStorage(spec, directory) if name == "disk" else HostStorage(spec)
     try:
         return _gpu_storage(spec, "pinned" if name == "auto" else name)
     except (PinningError, KernelError) as error:
@@ -33,14 +38,23 @@ def open_storage(name: Any, spec: Spec) -> Storage:
     return HostStorage(spec)
 
 
-def check_storage_name(name: Any, device: torch.device) -> None:
-    if name not in ("auto", "pinned", "device", "host"):
-        raise ValueError(f'storage must be "auto", "pinned", "device" or "host", not {name!r}.')
+def check_storage(name: Any, device: torch.device, directory: Any = None) -> None:
+    if name not in ("auto", "pinned", "device", "host", "disk"):
+        raise ValueError(
+            f'storage must be "auto", "pinned", "device", "host" or "disk", not {name!r}.'
+        )
     if name in ("pinned", "device") and device.type != "cuda":
         raise ValueError(
             f'storage="{name}" makes batches on a CUDA GPU, but the device is {device}. '
             f'Use storage="host" or "auto".'
         )
+    if name == "disk" and not (isinstance(directory, str | os.PathLike) and os.fspath(directory)):
+        raise ValueError(
+            f'storage="disk" needs a directory on a disk, but it is {directory!r}. There is no '
+            f"default, since the temporary folder is often memory."
+        )
+    if name != "disk" and directory is not None:
+        raise ValueError(f'directory is for storage="disk", but the storage is "{name}".')
 
 
 def _gpu_storage(spec: Spec, name: str) -> Storage:
@@ -51,17 +65,35 @@ def _gpu_storage(spec: Spec, name: str) -> Storage:
     return GpuStorage(spec, name)
 
 
-def _require_room(spec: Spec, on_gpu: bool, arena_on_gpu: bool) -> None:
-    from rlbuffers.replay.storage.host import unfilled_bytes  # loads Numba
+def _require_room(spec: Spec, on_gpu: bool, rows_on: torch.device | None) -> None:
+    """`rows_on` is None for a disk, which is asked when its file is made."""
+    from rlbuffers.replay.packing.packer import PackedSizes  # loads Numba
+    from rlbuffers.replay.storage.host import unfilled_bytes
 
+    packed = PackedSizes(spec) if spec.schema.packed else None
     staged_steps = 3 * spec.envs * spec.schema.stack * spec.schema.row_bytes
-    host = spec.index_bytes + staged_steps + (0 if arena_on_gpu else spec.arena_bytes)
-    what = f"A buffer of {spec.rows:,} rows of {spec.schema.row_bytes:,} bytes"
-    remedy = 'Lower the capacity, or store less, as with store="float16" or a frame stack.'
-    host += 0 if on_gpu else spec.tree_bytes
-    require_free(host, torch.device("cpu"), what, remedy, promised=unfilled_bytes())
+    needs = {_CPU: spec.index_bytes + staged_steps + (packed.tables if packed else 0)}
     if on_gpu:
-        device = spec.index_bytes + spec.tree_bytes + (spec.arena_bytes if arena_on_gpu else 0)
-        require_free(device, spec.device, what, remedy)
+        needs[spec.device] = spec.index_bytes + spec.tree_bytes
+    else:
+        needs[_CPU] += spec.tree_bytes
+    if rows_on is not None:
+        needs[rows_on] += spec.arena_bytes
+    what = f"A buffer of {spec.rows:,} rows of {spec.schema.row_bytes:,} bytes"
+    remedy = (
+        'Lower the capacity, or store less, as with store="float16", a frame stack or compress.'
+    )
+    for device, nbytes in needs.items():
+        require_free(nbytes, device, what, remedy, unfilled_bytes() if device == _CPU else 0)
     if spec.rows > MAX_ROWS:
         raise ValueError(f"capacity is {spec.rows:,}, but a buffer holds {MAX_ROWS:,} at most.")
+    if packed and rows_on is not None and (free := free_bytes(rows_on)) is not None:
+        most = needs[rows_on] + spec.rows * packed.records
+        if most > free:
+            warnings.warn(
+                f"{what} would take {readable(most)} if its frames did not compress, and "
+                f"{readable(free)} is free. Frames of games usually take a tenth. If memory runs "
+                f"out, add() raises MemoryError.",
+                RuntimeWarning,
+                stacklevel=4,
+            )

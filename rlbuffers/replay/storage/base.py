@@ -2,18 +2,23 @@
 
 import sys
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlbuffers.memory.graph_safety import works_on_host
-from rlbuffers.replay.adding.journal import Journal
+from rlbuffers.replay.adding.journal import Journal, journal_steps
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout.draw import Draw
 from rlbuffers.replay.layout.schema import Leaf
+from rlbuffers.replay.layout.segments import padded_bytes
 from rlbuffers.replay.layout.spec import Spec
+
+if TYPE_CHECKING:
+    from rlbuffers.replay.packing.packer import Packer  # loads Numba
 
 
 class KernelError(RuntimeError):
@@ -33,7 +38,9 @@ class Storage(ABC):
     name: str
     sets_priorities_at_once = sys.maxsize  # more keys than this take several launches
     writes_in_place: bool  # the writer puts rows in the arena itself, and not in a journal
-    arena: Tensor  # [rows, row_bytes] uint8
+    arena: Tensor  # [rows, arena_row_bytes] uint8
+    packer: "Packer | None" = None  # where a leaf is compressed
+    directory: str | None = None  # of the files that hold the rows
     state: Tensor  # the int64 words of a SAMPLER_STATE
     tree: Tensor  # float64
 
@@ -70,9 +77,11 @@ class Storage(ABC):
         journal.used[0]["patches"] = 1
         self.commit()
 
-    def journal(self) -> Journal:
-        """An empty journal. It is `pending` until `commit` has applied it."""
+    def journal(self, steps: int = 0) -> Journal:
+        """An empty journal, with room for the rows of `steps`. It is `pending` until `commit`."""
         changes_on_host()
+        if self.packer:
+            self.packer.begin(steps * (self.spec.schema.stack + 1), rings=steps)
         journal = self._next_journal()
         journal.used[0] = (0, 0, 0)
         self.pending = journal
@@ -88,6 +97,43 @@ class Storage(ABC):
         """Applies the pending journal as far as it goes, for a call that interrupts its writer."""
         if self.pending is not None:
             self._apply(self.pending)
+
+    def read_rows(self, rows: slice | np.ndarray) -> np.ndarray:
+        """As plain rows, on the host. Call `wait` first."""
+        schema, arena = self.spec.schema, self.arena
+        stored = arena.numpy()[rows] if arena.is_cpu else arena[rows].numpy(force=True)
+        if not self.packer:
+            return stored
+        plain = np.zeros((len(stored), schema.row_bytes), np.uint8)
+        for leaf in schema.all_leaves:
+            values = leaf.in_arena(stored)
+            if leaf.packed:
+                values = self._unpacked(values.copy(), padded_bytes(leaf.frame_bytes))
+            leaf.in_row(plain)[:] = values[:, : leaf.frame_bytes]
+        return plain
+
+    def find_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A table of plain rows on the host, and where each of `rows` is in it."""
+        if self.arena.is_cpu and not self.packer:
+            return self.arena.numpy(), rows
+        distinct, places = np.unique(rows, return_inverse=True)
+        return self.read_rows(distinct), places.reshape(rows.shape)
+
+    def write_rows(self, rows: np.ndarray, plain: np.ndarray) -> None:
+        """The reverse of `read_rows`. No row may come twice."""
+        if self.writes_in_place:
+            self.arena.numpy()[rows] = plain
+            return
+        for first in range(0, len(rows), size := journal_steps(self.spec)):
+            count = len(targets := rows[first : first + size])
+            journal = self.journal(count)
+            journal.rows[:count], journal.targets[:count] = plain[first : first + size], targets
+            journal.used[0]["targets"] = count
+            self.commit()
+
+    @abstractmethod
+    def _unpacked(self, references: np.ndarray, frame_bytes: int) -> np.ndarray:
+        """The padded frames that they stand for."""
 
     @abstractmethod
     def _next_journal(self) -> Journal:

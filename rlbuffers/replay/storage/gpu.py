@@ -5,6 +5,7 @@ queues a kernel that applies it, so the stream orders it against samples, graph 
 included, and it need not wait for them.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -23,11 +24,17 @@ from rlbuffers.replay.layout.draw import GIVEN, PRIORITY, Draw
 from rlbuffers.replay.layout.index import HEADER_WORDS, SAMPLER_STATE
 from rlbuffers.replay.layout.schema import Leaf
 from rlbuffers.replay.layout.spec import Spec
+from rlbuffers.replay.packing.copies import COPY, Copies
+from rlbuffers.replay.packing.copies_gpu import MakeCopies, address_on
+from rlbuffers.replay.packing.packer import Packer
+from rlbuffers.replay.packing.pages import Memory
+from rlbuffers.replay.packing.records_gpu import UnpackFrames
 from rlbuffers.replay.samplers import not_finite
 from rlbuffers.replay.sampling.gather_gpu import ONE_LAUNCH_PROGRAMS, Gather
 from rlbuffers.replay.sampling.plan_gpu import Plan
 from rlbuffers.replay.sampling.priorities_gpu import ONE_PROGRAM, Priorities
 from rlbuffers.replay.storage.base import KernelError, Storage, changes_on_host
+from rlbuffers.replay.storage.slabs import device_slab, pinned_slab
 
 _JOURNAL_BYTES = 8 << 20
 _MOST_JOURNALS = 64
@@ -40,6 +47,8 @@ class _PinnedJournal(NamedTuple):
     journal: Journal
     changes: tuple[Tensor, ...]  # the journal's rows, targets and patches, for the kernel
     touched: Tensor
+    copies: Copies  # a packer's payload takes the place of the rows
+    copy_table: Tensor
 
 
 class _Kernels(NamedTuple):
@@ -72,9 +81,12 @@ class GpuStorage(Storage):
         self._mirror[:HEADER_WORDS] = torch.from_numpy(self.index.words[:HEADER_WORDS])
         self._tables = (self._mirror, self.state, self.tree)
 
+        if spec.schema.packed:
+            self.packer = self._packer()
+            self._make_copies, self._unpack = MakeCopies(device), UnpackFrames(device)
         self._journals, self._current = self._pinned_journals(), 0
         self._halves = [torch.cuda.Event(), torch.cuda.Event()] if self._cuda else None
-        self._write = WriteJournal(spec.schema.row_bytes, device)
+        self._write = WriteJournal(spec.schema.arena_row_bytes, device)
         self._priorities = Priorities(self._tables, spec.rows, device) if spec.prioritized else None
         self._kernels: dict[Draw, _Kernels] = {}
         # Made now, since each copies a table to the GPU, and its first use may be in a capture.
@@ -83,6 +95,8 @@ class GpuStorage(Storage):
         self._rewrites: dict[int, Rewrite] = {}
         try:
             self._trial_launch()
+        except MemoryError:
+            raise
         except Exception as error:
             raise KernelError(f"Triton could not run a kernel: {error}") from error
 
@@ -104,8 +118,38 @@ class GpuStorage(Storage):
                 steps, drawn = kernels.layout.batch(block, sized).steps, drawn + 1
                 if steps != 1 or self.read_state()["drawn"] != drawn:
                     raise RuntimeError("the kernels of sample() gave a wrong result")
+            if self.packer:
+                self._trial_of_packing(self.packer, seed=n_step)
             if self._priorities:  # row 0 holds no transition, so this changes nothing
                 self._priorities.reset(self.state.new_zeros(1), 1)
+
+    def _trial_of_packing(self, packer: Packer, seed: int) -> None:
+        """The second row differs from the first, its key frame, in some of its words."""
+        schema, random = self.spec.schema, np.random.default_rng(seed)
+        rows = np.zeros((2, schema.row_bytes), np.uint8)
+        for frames in (leaf.in_row(rows) for leaf in schema.packed):
+            frames[:] = random.integers(256, size=frames.shape[1])
+            frames[1, random.random(frames.shape[1]) < 0.05] ^= 1
+        self.write_rows(np.arange(2), rows)
+        self.wait()
+        if not np.array_equal(self.read_rows(slice(0, 2)), rows):
+            raise RuntimeError("compressed frames did not come back as they were written")
+        packer.clear()
+
+    def _packer(self) -> Packer:
+        """Key frames stay on the GPU, so that only records cross the bus."""
+        spec, device = self.spec, self.spec.device
+        address_of = functools.partial(address_on, device)
+        keys = Memory(functools.partial(device_slab, device=device), address_of)
+        pinned = Memory(functools.partial(pinned_slab, device=device), address_of)
+        pages = keys if self.name == "device" else pinned
+        return Packer(spec, journal_sizes(spec)[0], self.arena, pages, keys)
+
+    def _unpacked(self, references: np.ndarray, frame_bytes: int) -> np.ndarray:
+        shape, device = (len(references), frame_bytes), self.spec.device
+        frames = torch.empty(shape, dtype=torch.uint8, device=device)
+        self._unpack(self._moved(torch.from_numpy(references)), frames)
+        return frames.numpy(force=True)
 
     def _next_journal(self) -> Journal:
         following = (self._current + 1) % len(self._journals)
@@ -121,7 +165,10 @@ class GpuStorage(Storage):
         changes_on_host()
         pinned = self._journals[self._current]
         rows, patches, touched = journal.used.item()
-        if patches:
+        if rows and self.packer:
+            count, rows = self.packer.pack(journal.targets, rows, pinned.copies), 0
+            self._make_copies(pinned.changes[0], pinned.copy_table, count)
+        if rows or patches:
             self._write(self.arena, self._mirror, pinned.changes, rows, patches)
         if touched and self._priorities:
             self._priorities.reset(pinned.touched, touched)
@@ -161,7 +208,7 @@ class GpuStorage(Storage):
             if leaf.frame_bytes not in self._rewrites:
                 self._rewrites[leaf.frame_bytes] = Rewrite(leaf.frame_bytes, self.spec.device)
             rewrite = self._rewrites[leaf.frame_bytes]
-            rewrite(self.arena, self._mirror, keys, self._moved(value), leaf.offset)
+            rewrite(self.arena, self._mirror, keys, self._moved(value), leaf.arena_offset)
 
     def wait(self) -> None:
         if self._cuda:
@@ -208,13 +255,14 @@ class GpuStorage(Storage):
         return pinned_bytes(nbytes, self.spec.device) if self._cuda else host_bytes(nbytes)
 
     def _pinned_journals(self) -> list[_PinnedJournal]:
-        schema = self.spec.schema
-        targets, patches, touched = journal_sizes(self.spec)
+        packer, (targets, patches, touched) = self.packer, journal_sizes(self.spec)
+        copies = targets * packer.sizes.table_entries if packer else 0
         parts: list[tuple[torch.dtype, tuple[int, ...]]] = [
-            (torch.uint8, (targets, schema.row_bytes)),
+            (torch.uint8, (targets, packer.sizes.payload if packer else self.arena.shape[1])),
             (torch.int64, (targets,)),
             (torch.int64, (2 * patches,)),
             (torch.int64, (touched,)),
+            (torch.int64, (copies * COPY.itemsize // 8,)),
         ]
         offsets, size = pack((int(np.prod(shape)) * dtype.itemsize, 128) for dtype, shape in parts)
         size = round_up(size, 128)
@@ -222,18 +270,18 @@ class GpuStorage(Storage):
         memory = self._host_memory(count * size)
         journals = []
         for start in range(0, count * size, size):
-            rows, targets_view, patches_view, touched_view = (
+            rows, targets_view, patches_view, touched_view, table = (
                 view_bytes(memory, *part, start + at)
                 for part, at in zip(parts, offsets, strict=True)
             )
             journal = Journal(
-                rows=rows.numpy(),
+                rows=packer.rows if packer else rows.numpy(),
                 targets=targets_view.numpy(),
                 patches=patches_view.numpy().view(PATCH),
                 touched=touched_view.numpy(),
                 used=np.zeros(1, USED),
             )
-            journals.append(
-                _PinnedJournal(journal, (rows, targets_view, patches_view), touched_view)
-            )
+            changes = (rows, targets_view, patches_view)
+            listed = Copies(rows.numpy().reshape(-1), table.numpy().view(COPY))
+            journals.append(_PinnedJournal(journal, changes, touched_view, listed, table))
         return journals

@@ -1,6 +1,7 @@
 """Storage in ordinary memory. Numba makes a batch; for a GPU, one staged copy then moves it."""
 
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -16,10 +17,17 @@ from rlbuffers.replay.layout.draw import PRIORITY, Draw
 from rlbuffers.replay.layout.index import SAMPLER_STATE
 from rlbuffers.replay.layout.schema import Leaf
 from rlbuffers.replay.layout.spec import Spec
+from rlbuffers.replay.packing.copies import COPY, Copies, make_copies
+from rlbuffers.replay.packing.packer import Packer
+from rlbuffers.replay.packing.pages import Memory
+from rlbuffers.replay.packing.records_cpu import unpack_frames
 from rlbuffers.replay.samplers import not_finite
-from rlbuffers.replay.sampling import gather_cpu, plan_cpu, priorities_cpu
+from rlbuffers.replay.sampling import plan_cpu, priorities_cpu
 from rlbuffers.replay.sampling.batch_cpu import Batcher
 from rlbuffers.replay.storage.base import Storage
+from rlbuffers.replay.storage.slabs import host_slab
+
+Fill = Callable[[np.ndarray, np.ndarray, np.ndarray, int, int], None]  # as a `Batcher` is called
 
 _CPU = torch.device("cpu")
 _NO_KEYS = np.zeros(0, np.int64)
@@ -31,40 +39,63 @@ def unfilled_bytes() -> int:
     total = 0
     for storage in filter(None, [reference() for reference in _live.valuerefs()]):
         spec = storage.spec
-        nbytes = spec.arena_bytes + spec.index_bytes + spec.tree_bytes
+        nbytes = spec.index_bytes + spec.tree_bytes + (0 if storage.directory else spec.arena_bytes)
         total += nbytes * (spec.rows - storage.index.used_rows()) // spec.rows
     return total
 
 
 class HostStorage(Storage):
     name = "host"
-    writes_in_place = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.arena = host_bytes(spec.arena_bytes).view(spec.rows, -1)
+        self.arena = self._arena_memory().view(spec.rows, -1)
+        self._rows = self.arena.numpy()
         state = np.zeros(1, SAMPLER_STATE)
         self.state, self._state = torch.from_numpy(state.view(np.int64)), state[0]
         self.tree = host_bytes(spec.tree_bytes).view(torch.float64)
         self._tables = (self.index.words, state, self.tree.numpy())
         targets, patches, touched = journal_sizes(spec)
+        self.writes_in_place = not (spec.schema.packed or self.directory)
+        if spec.schema.packed:
+            self.packer = Packer(spec, targets, self.arena, self._page_memory(), Memory(host_slab))
+            payload, entries = self.packer.sizes.payload, self.packer.sizes.table_entries
+            self._copies = Copies(
+                np.zeros(targets * payload, np.uint8), np.zeros(targets * entries, COPY)
+            )
         self._journal = Journal(
-            rows=self.arena.numpy(),
+            rows=self._journal_rows(targets),
             targets=np.zeros(targets, np.int64),
             patches=np.zeros(patches, PATCH),
             touched=np.zeros(touched, np.int64),
             used=np.zeros(1, USED),
         )
-        self._layouts: dict[Draw, tuple[BlockLayout, Batcher]] = {}
+        self._layouts: dict[Draw, tuple[BlockLayout, Fill]] = {}
         self._staged = spec.device != _CPU
         self._pin = spec.device.type == "cuda"
         self._blocks = Recycler()
         _live[id(self)] = self
 
+    def _arena_memory(self) -> Tensor:
+        return host_bytes(self.spec.arena_bytes)
+
+    def _page_memory(self) -> Memory:
+        return Memory(host_slab)
+
+    def _journal_rows(self, count: int) -> np.ndarray:
+        return self.packer.rows if self.packer else self._rows
+
+    def _unpacked(self, references: np.ndarray, frame_bytes: int) -> np.ndarray:
+        unpack_frames(references, frames := np.empty((len(references), frame_bytes), np.uint8))
+        return frames
+
     def _next_journal(self) -> Journal:
         return self._journal
 
     def _apply(self, journal: Journal) -> None:
+        if self.packer:
+            rows, _, _ = journal.used.item()
+            make_copies(*self._copies, self.packer.pack(journal.targets, rows, self._copies))
         if self.spec.prioritized:
             _, _, touched = journal.used.item()
             priorities_cpu.reset_priorities(*self._tables, journal.touched[:touched])
@@ -104,8 +135,7 @@ class HostStorage(Storage):
         held = self.index.holds(given)
         rows = given[held] % self.spec.rows
         for leaf, value in values:
-            place = slice(leaf.offset, leaf.offset + leaf.frame_bytes)
-            self._journal.rows[rows, place] = value.numpy(force=True)[held]
+            leaf.in_arena(self._rows)[rows] = value.numpy(force=True)[held]
 
     def _normalize_weights(
         self, block: np.ndarray, offsets: np.ndarray, batch_shape: tuple[int, ...]
@@ -116,15 +146,17 @@ class HostStorage(Storage):
         first_keys = np.ascontiguousarray(keys.reshape(samples, -1)[:, 0])
         priorities_cpu.normalize_weights(index, tree, first_keys, weights)
 
-    def _layout(self, draw: Draw) -> tuple[BlockLayout, Batcher]:
+    def _layout(self, draw: Draw) -> tuple[BlockLayout, Fill]:
         layout = BlockLayout(
             self.spec.schema,
             widen_later=True,
             sequences=draw.sequences,
             goal=self.spec.goal if draw.relabel else None,
         )
-        fill = Batcher(self._tables, self._journal.rows, gather_cpu.copy_table(layout), draw)
-        return self._layouts.setdefault(draw, (layout, fill))
+        return self._layouts.setdefault(draw, (layout, self._filler(layout, draw)))
+
+    def _filler(self, layout: BlockLayout, draw: Draw) -> Fill:
+        return Batcher(self._tables, self._rows, layout, draw, planned=draw.sequences)
 
     def _host_block(self, nbytes: int) -> Tensor:
         if self._pin:

@@ -5,7 +5,7 @@ import torch
 
 from rlbuffers import Field, Hindsight, Prioritized
 from tests.replay.conftest import build
-from tests.replay.support.world import GOALS, LAYOUTS, World
+from tests.replay.support.world import COMPRESSED, GOALS, LAYOUTS, Screen, World
 
 
 def exercise(storage):
@@ -22,6 +22,12 @@ def exercise(storage):
     for strategy in ("final", "episode"):
         relabel = Hindsight(lambda achieved, desired: achieved[:, 0], strategy=strategy)
         World(storage, GOALS, 0, ring=30, n_step=1, relabel=relabel).run(40).buffer.sample(5)
+    for fields in COMPRESSED.values():
+        packed = Screen(storage, fields, 0, ring=9).run(40).buffer
+        for size in (1, 200):
+            packed.sample(size)
+        packed.sample_sequences(2, 3)
+        packed.state_dict()
     atari = build(
         storage, 6, {"obs": Field((4, 84, 84), "uint8", stack=4), "action": Field((), "int64")}
     )

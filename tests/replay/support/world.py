@@ -37,6 +37,23 @@ GOALS = {
     "action": Field((), "int64"),
 }
 
+# Frames of two segments, of half a tile, and in runs; words of 1, 2 and 4 bytes; a plain leaf.
+COMPRESSED = {
+    "grey": {
+        "obs": Field((3, 65, 68), "uint8", stack=3, compress=True),
+        "action": Field((), "int8"),
+    },
+    "mixed": {
+        "obs": {
+            "colour": Field((5, 7, 6), "uint8", stack=2, stack_axis=-1, compress=True),
+            "depth": Field((9,), "float32", store="float16", compress=True),
+            "speed": Field((3,), "float64"),
+        },
+        "action": Field((2,), "float32"),
+        "state": Field((3,), "int16"),
+    },
+}
+
 
 def stacked(nests):
     return pytree.tree_map(lambda *leaves: np.stack(leaves), *nests)
@@ -79,12 +96,12 @@ class World:
         self.ids = 0
 
     def fresh(self, name):
-        def draw(field):  # whole numbers that every type holds exactly
-            return np.asarray(
-                self.random.integers(2 if field.store == torch.bool else 120, size=field.shape)
-            )
+        return pytree.tree_map(self.draw, self.fields[name])
 
-        return pytree.tree_map(draw, self.fields[name])
+    def draw(self, field):
+        """Whole numbers that every type holds exactly."""
+        limit = 2 if field.store == torch.bool else 120
+        return np.asarray(self.random.integers(limit, size=field.shape))
 
     def slid(self, obs):
         def slide(field, old, new):
@@ -153,6 +170,9 @@ class World:
     def live_by_id(self):
         return {int(step.fields["id"]): step for step in self.reference.live()}
 
+    def contents(self):
+        return self.buffer.get(self.buffer.keys())
+
     def check_contents(self):
         live, reference = self.reference.live(), self.reference
         assert len(self.buffer) == len(live)
@@ -171,3 +191,24 @@ class World:
         for i, step in enumerate(steps):
             assert_matches(row(values, i), self.reference.transition(step))
         return batch, steps
+
+
+class Screen(World):
+    """Its frames are a background with a few dots, and now and then a cut, a flash or noise.
+
+    They repeat, which the reference does not expect. Compare it with another `Screen`.
+    """
+
+    def __init__(self, *arguments, **options):
+        self.backgrounds = {}
+        super().__init__(*arguments, **options)
+
+    def draw(self, field):
+        noise, chance = super().draw(field), self.random.random()
+        kind = (field.shape, field.store)
+        if chance < 0.01 or kind not in self.backgrounds:
+            self.backgrounds[kind] = noise
+        if chance > 0.9:
+            return noise if chance > 0.95 else np.zeros_like(noise)
+        dots = self.random.random(noise.shape) < self.random.choice([0, 0.002, 0.1])
+        return np.where(dots, noise, self.backgrounds[kind])
