@@ -18,5 +18,6 @@ agent:
 buffer:
   capacity: 131_072
   n_step: 3
+  compress: true
 eval:
   every: 384_000

@@ -11,7 +11,7 @@ from rlbuffers.report.runs import Run
 # as `capture`, are not among them, since the curves by seconds are there to compare those.
 _IGNORED = {
     *("seed", "choices", "hydra", "resume", "evaluate"),
-    *("logger", "log_every", "checkpoint", "rank_timeout"),
+    *("logger", "log_every", "checkpoint", "rank_timeout", "buffer.directory"),
     *("eval.video", "eval.num_envs", "eval.final_episodes"),
     *("trainer.logger", "trainer.enable_progress_bar", "trainer.enable_model_summary"),
     *("trainer.enable_checkpointing", "trainer.profiler", "trainer.detect_anomaly"),
@@ -28,6 +28,7 @@ _SAME_AS_ABSENT = {
     "env.life_loss": False,
     "env.action_repeat": None,
     "network.normalize": False,
+    "buffer.compress": False,
 }
 _MOST_SETTINGS_IN_A_LABEL = 3
 

@@ -6,4 +6,4 @@ class UsageError(ValueError):
 
 
 class RunFailed(RuntimeError):
-    """Training cannot go on. The checkpoints are as they were."""
+    """Training cannot go on. No checkpoint was lost."""

@@ -44,6 +44,7 @@ class Charts(Callback):
         values |= {f"time/{phase}_us": 1e6 * spent / steps for phase, spent in times.items()}
         values |= {f"losses/{name}": value for name, value in stretch.losses.items()}
         values |= {f"buffer/{name}": float(value) for name, value in run.buffer.stats().items()}
+        values["buffer/bytes"] = float(run.buffer.nbytes)
         if hasattr(run.buffer.sampler, "beta"):
             values["buffer/beta"] = run.buffer.sampler.beta
         log_metrics(trainer, values, run.progress.env_steps)

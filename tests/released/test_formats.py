@@ -1,4 +1,4 @@
-"""Buffer files of version 1 and a run of format 1. Neither folder is ever written again."""
+"""Buffer files of version 1 and runs of format 1. No folder of them is ever written again."""
 
 import json
 import pickle
@@ -31,6 +31,29 @@ def test_a_run_of_format_1_resumes(tmp_path):
     result = json.loads((tmp_path / "result.json").read_text())
     buffer = ReplayBuffer.load(tmp_path / "checkpoints/step_000000120/buffer_0.rlbuffer")
     assert (result["updates"], len(buffer)) == (19, 120)
+
+
+@pytest.mark.parametrize("how", ["as it was", "with compress", "auto"])
+def test_an_atari_run_with_raw_frames_resumes(tmp_path, how):
+    """With `auto`, the settings are today's `pong_dqn`, which compresses."""
+    shutil.copytree(HERE / "format_1_atari", tmp_path, dirs_exist_ok=True)
+    before = ReplayBuffer.load(tmp_path / "checkpoints/step_000000030/buffer_0.rlbuffer", "cpu")
+    first_command = (
+        "experiment=pong_dqn learning_starts=20 batch_size=4 env.num_envs=1 buffer.capacity=16 "
+        "network.hidden=[] network.convolutions=[[1,8,8]] eval.every=null eval.final_episodes=1 "
+        "eval.max_episode_steps=5 trainer.accelerator=cpu trainer.enable_progress_bar=false"
+    )
+    arguments = {
+        "as it was": [f"resume={tmp_path}"],
+        "with compress": [f"resume={tmp_path}", "buffer.compress=true"],
+        "auto": [*first_command.split(), "resume=auto", f"hydra.run.dir={tmp_path}"],
+    }
+    train_py(*arguments[how], "total_steps=32")
+    after = ReplayBuffer.load(tmp_path / "checkpoints/step_000000032/buffer_0.rlbuffer", "cpu")
+    assert after.fields["obs"].compress == (how != "as it was")
+    kept = after.keys()[:-2]
+    assert len(kept) == 6
+    assert torch.equal(after.get(kept).obs, before.get(kept).obs)
 
 
 def test_hindsight_must_be_passed_again():
@@ -96,12 +119,16 @@ def saved_again(path):
     return ReplayBuffer.load(path, device="cpu").state_dict()["snapshot"].numpy().tobytes()
 
 
-def test_ten_thousand_mutated_files_give_an_error_or_the_original(tmp_path):
+@pytest.mark.parametrize(
+    "files",
+    [[VERSION_1 / f"{kind}.rlbuffer" for kind in KINDS[:3]], [HERE / "format_2/compress.rlbuffer"]],
+    ids=["plain", "packed"],
+)
+def test_ten_thousand_mutated_files_give_an_error_or_the_original(tmp_path, files):
     random, path, opened = np.random.default_rng(0), tmp_path / "mutated", 0
-    originals = [(VERSION_1 / f"{kind}.rlbuffer").read_bytes() for kind in KINDS[:3]]
-    states = [saved_again(VERSION_1 / f"{kind}.rlbuffer") for kind in KINDS[:3]]
+    originals, states = [file.read_bytes() for file in files], list(map(saved_again, files))
     for trial in range(10_000):
-        original = originals[trial % 3]
+        original = originals[trial % len(files)]
         data = bytearray(original)
         at, size = random.integers(len(data) if trial % 2 else 24), random.integers(1, 9)
         match trial // 6 % 6:
@@ -116,7 +143,7 @@ def test_ten_thousand_mutated_files_give_an_error_or_the_original(tmp_path):
             case 4:
                 data[at:at] = random.bytes(size)
             case 5:
-                data[at:] = originals[random.integers(3)][at:]
+                data[at:] = originals[random.integers(len(files))][at + (len(files) == 1) :]
         path.write_bytes(data)
         try:
             state = saved_again(path)

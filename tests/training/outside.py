@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -110,6 +111,17 @@ class Signal(Callback):
         if due and not self.mark.exists():
             self.mark.touch()
             os.kill(os.getpid(), self.number)
+
+
+class NoRoom(Callback):
+    """From `step` on, the buffer of rank 1 has no memory left."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if trainer.global_rank == 1 and module.progress.env_steps >= self.step:
+            module.buffer.add = mock.Mock(side_effect=MemoryError("Nothing is free."))
 
 
 class Keep(Callback):

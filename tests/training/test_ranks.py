@@ -86,6 +86,13 @@ def test_what_happens_to_one_rank_ends_both(tmp_path, name, codes, saved):
     assert checkpoints(tmp_path) == saved
 
 
+def test_all_ranks_save_when_one_has_no_room(tmp_path):
+    arguments = ["trainer.num_nodes=2", callback("NoRoom", step=80), f"hydra.run.dir={tmp_path}"]
+    for node in start_nodes(*arguments):
+        assert "no room for step 80: Nothing is free. Continue with resume=" in finish(node, 1)
+    assert checkpoints(tmp_path) == [120]
+
+
 @pytest.mark.gpu
 def test_nccl_averages_gradients_inside_the_graph(tmp_path):
     kept = {}

@@ -216,6 +216,23 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(command, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_a_buffer_without_room_ends_the_run_after_a_save(command, tmp_path, monkeypatch):
+    free = iter([10**10] * 5)  # enough to be made, and to grow a little
+    options = ["buffer.compress={obs:true}", "buffer.capacity=20000", "total_steps=20000"]
+    with monkeypatch.context() as patch:
+        patch.setattr("rlbuffers.replay.storage.slabs.free_bytes", lambda _: next(free, 0))
+        code, output = command(*options, "learning_starts=20000", "eval.every=null")
+    (step,) = checkpoints(tmp_path)
+    assert (code, f"no room for step {step - 4:,}: The buffer's compressed" in output) == (1, True)
+    held = charts(tmp_path)["buffer/bytes"]
+    assert held[0][1] < held[-1][1]
+
+    on_disk = ["buffer.storage=disk", f"buffer.directory={tmp_path / 'scratch'}"]
+    assert command(f"resume={tmp_path}", f"total_steps={step + 40}", *on_disk)[0] == 0
+    added = dict(charts(tmp_path)["buffer/added"])
+    assert 0 < added[step + 40] - added[step] <= 40
+
+
 def test_killed_at_random_moments_it_always_resumes(tmp_path):
     assert kill_and_resume(tmp_path, kills=5, seed=0)["resumed"] == 5
 

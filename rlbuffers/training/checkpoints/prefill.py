@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.replay.adding.columns import by_name
-from rlbuffers.replay.buffer import ReplayBuffer, add_steps
+from rlbuffers.replay.buffer import ReplayBuffer, add_steps, beside
 from rlbuffers.replay.merging import Adaptation
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
@@ -32,7 +32,7 @@ def prefill(buffer: ReplayBuffer, source: str, ranks: Ranks, clip_rewards: bool)
     adaptation = Adaptation(priorities=False, rewards=clipped, any_extras=True, must_fit=True)
     try:
         if (path := Path(source).expanduser()).is_file():
-            with _opened(path) as steps:
+            with _opened(path, buffer) as steps:
                 add_steps(buffer, steps, adaptation._replace(share=share))
             return
         from rlbuffers.adapters.minari import read_episodes
@@ -49,7 +49,7 @@ def prefill(buffer: ReplayBuffer, source: str, ranks: Ranks, clip_rewards: bool)
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, buffer: ReplayBuffer) -> Iterator[Any]:
     """Arrays stay on the disk, to be read a piece at a time."""
     suffix = path.suffix.lower()
     if suffix in (".h5", ".hdf5", ".hdf"):
@@ -72,7 +72,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
             yield {ours: theirs and mapped(theirs) for ours, theirs in _names_in(members).items()}
     else:
-        yield ReplayBuffer.load(path, "cpu", "host", relabel=False)
+        yield ReplayBuffer.load(path, **beside(buffer), relabel=False)
 
 
 def _names_in(file: Mapping[str, Any]) -> dict[str, str | None]:

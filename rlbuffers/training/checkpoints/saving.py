@@ -77,9 +77,13 @@ class Saving(Checkpoint):
         run, config = self._run, self._run.config.checkpoint
         period = 60 * (config.every_minutes or math.inf)
         overdue = run.update_seconds() // period > self._saved_seconds // period
-        signals, overdues = zip(*run.ranks.all_gather((run.stop_signal, overdue)), strict=True)
-        if max(signals) or overdues[0] or run.crossed(config.every_steps):
+        news = run.ranks.all_gather((run.stop_signal, overdue, run.stretch.no_room))
+        signals, overdues, no_room = zip(*news, strict=True)
+        if max(signals) or overdues[0] or any(no_room) or run.crossed(config.every_steps):
             self.save(trainer)
+        if any(no_room):
+            run.ranks.leave()
+            raise RunFailed(f"{next(filter(None, no_room))}{self._how_to_continue()}")
         if max(signals):
             self.exit_for(max(signals))
 
@@ -112,12 +116,14 @@ class Saving(Checkpoint):
     def exit_for(self, number: int) -> NoReturn:
         self._run.ranks.leave()
         if self._run.ranks.rank == 0:
-            steps, folder = self._run.progress.env_steps, self._folder.path.parent
-            advice = f" Continue with resume={folder}" if self._enabled else ""
+            steps, advice = self._run.progress.env_steps, self._how_to_continue()
             print(f"\n{signal.Signals(number).name} at step {steps:,}.{advice}", file=sys.stderr)
             if number == self._requeue_signal:
                 slurm.requeue()
         raise SystemExit(128 + number)
+
+    def _how_to_continue(self) -> str:
+        return f" Continue with resume={self._folder.path.parent}" if self._enabled else ""
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self._run.stop_signal == number == signal.SIGINT:

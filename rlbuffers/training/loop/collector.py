@@ -26,6 +26,7 @@ class Stretch:
     # The charts of the episodes that ended, by the step at which they did.
     episodes: dict[int, dict[str, float]] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
+    no_room: str | None = None  # why the buffer takes no more steps; the run then saves and ends
 
 
 class Collector(Protocol):

@@ -96,11 +96,8 @@ class Lockstep:
         times.append(perf_counter())
 
         self._finite.check(rollout.last_observations(), steps + self._env_steps_per_step)
-        extras = {} if actor.input_state is None else {"state": actor.input_state}
-        try:
-            rollout.add_to(self._buffer, **extras)
-        except ValueError as error:
-            raise RunFailed(f"The buffer refused step {steps:,}: {error}") from None
+        if stretch.no_room is None:
+            self._add(steps, stretch)
         progress.env_steps += self._env_steps_per_step
         if episodes:
             stretch.episodes[progress.env_steps] = episode_charts(episodes)
@@ -108,6 +105,15 @@ class Lockstep:
 
         for phase, (start, end) in zip(PHASES, itertools.pairwise(times), strict=True):
             stretch.seconds[phase] += end - start
+
+    def _add(self, steps: int, stretch: Stretch) -> None:
+        state = self._actor.input_state
+        try:
+            self._rollout.add_to(self._buffer, **({} if state is None else {"state": state}))
+        except ValueError as error:
+            raise RunFailed(f"The buffer refused step {steps:,}: {error}") from None
+        except (MemoryError, OSError) as error:
+            stretch.no_room = f"The buffer had no room for step {steps:,}: {error}"
 
     def _updates_by(self, env_steps: int) -> int:
         """How many updates are due by that step. It depends on nothing else, so that ranks and

@@ -106,8 +106,7 @@ class OffPolicy(LightningModule):
             change = config.final_beta - self._initial_beta
             self.buffer.sampler.beta = self._initial_beta + fraction * change
         try:
-            # Ranks must take equal numbers of steps, so they heed signals only between stretches.
-            while progress.env_steps < end and not (self.stop_signal and self.ranks.size == 1):
+            while progress.env_steps < end and not self._must_stop_now():
                 self.collector.step(progress, self.stretch)
         except Exception:
             if not self.stop_signal or self.ranks.size > 1:  # the signal may have ended a worker
@@ -118,6 +117,10 @@ class OffPolicy(LightningModule):
         count_step(self.trainer)
         set_logged_step(self.trainer, progress.env_steps - 1)  # Lightning adds one
         self.update_seconds()
+
+    def _must_stop_now(self) -> bool:
+        """Ranks must take equal numbers of steps, so they stop only between stretches."""
+        return self.ranks.size == 1 and bool(self.stop_signal or self.stretch.no_room)
 
     def _check_health(self) -> None:
         """A bad loss is often the cause of whatever else went wrong, so it is looked for first."""
