@@ -18,6 +18,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU then leave
 import torch
 
 from benchmarks import adding, sampling, training
+from benchmarks.frames import compression, disk
 from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
 from benchmarks.harness.timing import machine
@@ -32,6 +33,10 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "scale": partial(isolated, sampling.scale, rows),
         "priorities": partial(isolated, sampling.prioritized, rows),
         "add": partial(isolated, adding.adding, rows),
+        "packed-memory": partial(compression.memory, rows),
+        "packed-speed": partial(compression.speed, rows),
+        "disk": partial(isolated, disk.against_torchrl, rows),
+        "disk-large": partial(isolated, disk.beyond_memory),
         "train-cpu": partial(training.against_sb3, "cartpole_dqn", "cpu", 8_000, 2),
         "sb3-cpu": partial(isolated, sb3.speeds, "cpu"),
     }
@@ -45,7 +50,7 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "train-sac": partial(training.against_sb3, "halfcheetah_sac", "cuda", 8_000, 1),
         "ablation": training.ablation,
         "start-up": training.start_up,
-        "learn-pong": partial(training.learning, "pong_dqn", range(3)),
+        "learn-pong": partial(training.learning, "pong_dqn", range(5)),
         "learn-halfcheetah": partial(training.learning, "halfcheetah_sac", range(3)),
         "learn-breakout": partial(training.learning, "breakout_dqn", range(1)),
     }

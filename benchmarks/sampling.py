@@ -52,7 +52,7 @@ def uniform(name: str, rows: int | None) -> Iterator[dict[str, Any]]:
     for kind, device, names in races:
         for size in load.batches:
             floors = _floors(load, full[kind]["eager"].buffer, size) if device == GPU else {}
-            times = _race(load, {name: full[name] for name in names}, size, device, floors)
+            times = race_modes(load, {name: full[name] for name in names}, size, device, floors)
             yield _record(kind, load, rows, size, times) | {"bytes": load.bus_bytes(size)}
 
 
@@ -70,7 +70,7 @@ def scale(rows: int | None) -> Iterator[dict[str, Any]]:
     for storage, device in places:
         pair = {"small": full[storage, rows], "large": full[storage, 10 * rows]}
         for size in load.batches:
-            times = _race(load, pair, size, device)
+            times = race_modes(load, pair, size, device)
             yield _record("scale", load, rows, size, times) | {"storage": storage}
 
 
@@ -81,7 +81,7 @@ def prioritized(rows: int | None) -> Iterator[dict[str, Any]]:
     for load in map(workloads.workload, ("atari", "halfcheetah")):
         size, length = load.batches[0], rows or load.rows
         full = _filled(makers, load, length, torch.rand(size, device=device) + 0.1)
-        yield _record("priorities", load, length, size, _race(load, full, size, device))
+        yield _record("priorities", load, length, size, race_modes(load, full, size, device))
         del full
 
 
@@ -109,7 +109,7 @@ def _floors(load: Workload, buffer: ReplayBuffer, size: int) -> dict[str, Callab
     return calls
 
 
-def _race(
+def race_modes(
     load: Workload,
     contenders: dict[str, dict[str, Mode]],
     size: int,

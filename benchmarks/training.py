@@ -79,6 +79,7 @@ def learning(experiment: str, seeds: Sequence[int]) -> Iterator[dict[str, Any]]:
         curve = np.column_stack(binned(Curve(steps, returns), result["env_steps"])).tolist()
         last_quarter = returns[steps > 0.75 * result["env_steps"]].mean()
         extra = {"curve": curve, "last_quarter": last_quarter}
+        extra["bytes a step"] = round(charts["buffer/bytes"][-1][1] / charts["buffer/size"][-1][1])
         yield {"kind": "learning", "name": experiment, "seed": seed, **result, **extra}
 
 

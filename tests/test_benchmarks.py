@@ -40,8 +40,17 @@ def test_a_cell_is_judged_against_the_fastest_peer_and_the_floor(nbytes, ours, f
 
 
 def test_a_pong_run_that_falls_short_counts_as_endless():
-    (cell,) = targets.all_cells([pong(0, 30, 18), pong(1, 40, 20), pong(2, 50, 19)])
-    assert (cell.value, cell.holds) == (50, False)
+    cells = targets.all_cells([pong(0, 10, 18), pong(1, 20, 20), pong(2, 30, 19)])
+    assert [(cell.value, cell.holds) for cell in cells] == [(30, True), (float("inf"), False)]
+
+
+def test_compressed_frames_are_judged_against_the_peers_and_against_raw_ones():
+    figures = {"SB3": 3000, "cpprb, stack_compress": 2000, "raw": 100, "packed": 130}
+    on_cpu = targets.cells(record("packed-sample", figures, storage="host"))
+    figures |= {"raw, captured": 200, "packed, captured": 50}
+    on_gpu = targets.cells(record("packed-sample", figures, storage="pinned"))
+    found = {name: (cell.value, cell.holds) for name, cell in (on_cpu | on_gpu).items()}
+    assert found == {"ratio": (1.3, False), "gain": (40, False), "over raw": (4, True)}
 
 
 def test_the_report_names_a_miss_and_has_its_charts(tmp_path):

@@ -127,3 +127,53 @@ def torchrl(
             "one block": lambda batch, to: batch.consolidate(pin_memory=True).to(to),
         }
     return {name: functools.partial(sample, move=move) for name, move in moves.items()}
+
+
+def cpprb_stacked(load: Workload, rows: int) -> dict[str, Mode]:
+    """It stores each frame once, and needs the stack on the last axis."""
+    import cpprb
+
+    obs, next_obs = (np.moveaxis(stacks, 1, -1) for stacks in (load.obs, load.next_obs))
+    fields = {"obs": {"shape": obs.shape[1:], "dtype": obs.dtype}, "rew": {}, "done": {}}
+    fields["act"] = {"dtype": load.action.dtype}
+    buffer = cpprb.ReplayBuffer(rows, fields, next_of="obs", stack_compress="obs")
+    for reward in load.rewards(rows):
+        buffer.add(obs=obs, act=load.action, rew=reward, next_obs=next_obs, done=0 * reward)
+        buffer.on_episode_end()
+
+    def sample(size: int, device: torch.device) -> tuple[Tensor, ...]:
+        batch = {name: torch.from_numpy(v).to(device) for name, v in buffer.sample(size).items()}
+        obs, next_obs = (batch[name].movedim(-1, 1) for name in ("obs", "next_obs"))
+        return obs, batch["act"], batch["rew"], next_obs
+
+    return {"default": sample}
+
+
+def torchrl_zlib(load: Workload, rows: int) -> dict[str, Mode]:
+    """Its compressed storage, with the default codec. From Python 3.14 on, that is zstd."""
+    from torchrl import data
+
+    return {"default": _torchrl_with(data.CompressedListStorage(rows), load, rows)}
+
+
+def torchrl_memmap(load: Workload, rows: int, folder: str) -> Mode:
+    from torchrl import data
+
+    return _torchrl_with(data.LazyMemmapStorage(rows, scratch_dir=folder), load, rows)
+
+
+def _torchrl_with(storage: Any, load: Workload, rows: int) -> Mode:
+    from tensordict import TensorDict
+    from torchrl import data
+
+    buffer = data.ReplayBuffer(storage=storage)
+    for reward in load.rewards(rows):
+        fields = {"obs": load.obs, "action": load.action, "reward": reward}
+        fields |= {"next_obs": load.next_obs, "done": load.truncated}
+        buffer.extend(TensorDict(fields, [EPISODE]))
+
+    def sample(size: int, device: torch.device) -> tuple[Tensor, ...]:
+        batch = buffer.sample(size).to(device)
+        return batch["obs"], batch["action"], batch["reward"], batch["next_obs"]
+
+    return sample

@@ -16,6 +16,11 @@ _TITLES = {
     "priorities": "A prioritised draw and update, in microseconds",
     "add": "One add, in microseconds",
     "bulk": "A bulk load, in microseconds",
+    "packed-memory": "Resident bytes with compression, after the rings were lapped twice",
+    "peer-memory": "Resident bytes for each step in other libraries' compressed storages",
+    "packed-sample": "Sampling frames of games, in microseconds",
+    "packed-add": "One add of 32 games, in microseconds",
+    "disk": "Sampling from a disk, in microseconds",
     "plugin": "With one import or two lines changed: steps a second",
     "plugin-learning": "Learning with our classes for SB3",
     "moving": "Moving tensors to the GPU, in microseconds",
@@ -26,6 +31,7 @@ _TITLES = {
     "learning": "Learning",
 }
 _LABELS = ("name", "storage", "device", "batch", "envs", "capacity", "steps", "seed")
+_LABELS += ("bytes a step", "GB", "seconds to fill")
 
 
 def read(path: Path) -> list[Record]:

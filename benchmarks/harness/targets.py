@@ -42,17 +42,23 @@ def cells(record: Record) -> dict[str, Cell]:
 def all_cells(records: list[Record]) -> list[Cell]:
     found = [cell for record in records for cell in cells(record).values()]
     pong = [r for r in records if (r["kind"], r["name"]) == ("learning", "pong_dqn")]
-    if pong:
-        seconds = statistics.median(
-            r["seconds"] if r["eval_return"] >= 19 else float("inf") for r in pong
-        )
-        title = f"Pong to 19, median of {len(pong)} seeds: 45 s"
-        found.append(Cell(title, "pong_dqn", seconds, " s", seconds <= 45))
+    if seconds := [r["seconds"] if r["eval_return"] >= 19 else float("inf") for r in pong]:
+        found += _median_and_most(f"Pong to 19, of {len(pong)} seeds", seconds, " s", 30, 45)
+    if held := [r["bytes a step"] for r in records if r["kind"] == "packed-memory"]:
+        found += _median_and_most(f"a compressed step, of {len(held)} games", held, " B", 900, 3000)
     return found
 
 
+def _median_and_most(title: str, values: list[float], unit: str, *limits: int) -> list[Cell]:
+    found = {"median": statistics.median(values), "most": max(values)}
+    return [
+        Cell(f"{title}, {name}: {limit:,}{unit}", name, value, unit, value <= limit)
+        for (name, value), limit in zip(found.items(), limits, strict=True)
+    ]
+
+
 def fastest_peer(record: Record) -> float:
-    names = (*HOST_PEERS, "TorchRL on the GPU")
+    names = (*HOST_PEERS, "TorchRL on the GPU", "cpprb, stack_compress", "TorchRL, zlib")
     return min(figure.median for name, figure in record["figures"].items() if name in names)
 
 
@@ -65,6 +71,9 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
         holds = value >= least
         title = f"{target}: {least}{TIMES}"
         return Cell(title, case, value, TIMES, holds or near_floor, near_floor and not holds)
+
+    def at_most(target: str, ratio: float, most: float) -> Cell:
+        return Cell(f"{target}, time at most: {most}{TIMES}", case, ratio, TIMES, ratio <= most)
 
     if kind in ("pinned", "device"):
         large = record["bytes"] >= _LARGE
@@ -86,9 +95,18 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
         yield "least gain", gain("`add` against cpprb", took["cpprb"] / slowest, 1)
     elif kind == "scale":
         for end in ("", ", captured")[: len(took) // 2]:
-            ratio = took["large" + end] / took["small" + end]
-            title = f"ten times the rows, time at most: 1.5{TIMES}"
-            yield f"ratio{end}", Cell(title, case + end, ratio, TIMES, ratio <= 1.5)
+            cell = at_most("ten times the rows", took["large" + end] / took["small" + end], 1.5)
+            yield f"ratio{end}", cell._replace(case=case + end)
+    elif kind == "packed-sample" and record["storage"] == "pinned":
+        ours, raw = took["packed, captured"], took["raw, captured"]
+        yield "gain", gain("compressed, `pinned`, captured", fastest_peer(record) / ours, 50)
+        yield "over raw", gain("compressed, against our raw frames", raw / ours, 4)
+    elif kind == "packed-sample":
+        yield "ratio", at_most("compressed, on the CPU", took["packed"] / took["raw"], 1.2)
+    elif kind == "packed-add":
+        yield "ratio", at_most("compressed, `add`", took["packed"] / took["raw"], 1.5)
+    elif kind == "disk" and "TorchRL" in took:
+        yield "gain", gain("`disk`, out of the page cache", took["TorchRL"] / took["ours"], 2)
     elif kind == "training":
         least = _AGAINST_SB3[record["name"]]
         yield "gain", gain(f"`{record['name']}` against SB3", took["ours"] / took["SB3"], least)
@@ -105,11 +123,7 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
                 gain(f"`{way}`, {case}", took["torch"] / took[way], _MOVING[case]),
             )
     elif kind == "layers":
-        ratio = took["ours"] / took["torch"]
-        yield (
-            "ratio",
-            Cell(f"eager layers, time at most: 1.1{TIMES}", case, ratio, TIMES, ratio <= 1.1),
-        )
+        yield "ratio", at_most("eager layers", took["ours"] / took["torch"], 1.1)
     elif kind == "first-step":
         more = (took["ours"] - took["torch"]) / 1e6
         yield (

@@ -13,9 +13,20 @@ EPISODE = 1000
 
 
 class Workload:
-    """Episodes of 1,000 steps that end by a time limit, and all show the same random frames."""
+    """Episodes of 1,000 steps that end by a time limit, and all show the same frames.
 
-    def __init__(self, name: str, obs: Field, action: Field, rows: int, batches: list[int]) -> None:
+    Those are random, unless 1,000 `frames` are given.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        obs: Field,
+        action: Field,
+        rows: int,
+        batches: list[int],
+        frames: np.ndarray | None = None,
+    ) -> None:
         self.name, self.rows, self.batches = name, rows, batches
         self.fields = {"obs": obs, "action": action}
         random = np.random.default_rng(0)
@@ -24,7 +35,8 @@ class Workload:
             dtype = str(field.store).removeprefix("torch.")
             return random.integers(256, size=(EPISODE, *shape), dtype=np.uint8).astype(dtype)
 
-        frames = values(obs, obs.shape[1:] if obs.stack > 1 else obs.shape)
+        if frames is None:
+            frames = values(obs, obs.shape[1:] if obs.stack > 1 else obs.shape)
         window = (np.arange(EPISODE)[:, None] + np.arange(obs.stack)) % EPISODE
         self.obs = frames[window].reshape(EPISODE, *obs.shape)
         self.next_obs, self.action = np.roll(self.obs, -1, 0), values(action, action.shape)
@@ -65,9 +77,9 @@ def _vectors(name: str, obs: int, action: int, dtype: str = "float32") -> tuple[
     return name, *fields, 1_000_000, [256, 4096, 32768]
 
 
-_ATARI = Field((4, 84, 84), "uint8", stack=4), Field((), "int64")
+ATARI_FIELDS = Field((4, 84, 84), "uint8", stack=4), Field((), "int64")
 _SPECS = {
-    "atari": ("Atari", *_ATARI, 200_000, [32, 256, 1024]),
+    "atari": ("Atari", *ATARI_FIELDS, 200_000, [32, 256, 1024]),
     "halfcheetah": _vectors("HalfCheetah", 17, 6),
     "humanoid": _vectors("Humanoid", 348, 17),
     "humanoid16": _vectors("Humanoid, float16", 348, 17, "float16"),

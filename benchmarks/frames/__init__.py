@@ -1,0 +1,1 @@
+"""Compressed frames of real games, and camera images on a disk."""
