@@ -106,6 +106,8 @@ def gather_packed(
                 zero_bytes(out, nbytes)
                 zero_bytes(next_out, nbytes * paired)
                 continue
+            if slot + 2 < end_slot:
+                _prefetch_packed(arena + copy.offset, row_bytes, index, plans, slot, stack)
             # `place` counts frames from the oldest of obs.
             for number in range(stack + min(ahead, stack) * paired):
                 place = number if number < stack else number + max(ahead - stack, 0)
@@ -116,6 +118,19 @@ def gather_packed(
                 if paired and place >= ahead:
                     next_frame = next_out + (place - ahead) * run_bytes
                     _copy_frame(next_frame, address(frame), runs, run_bytes, stack)
+
+
+@inlined
+def _prefetch_packed(
+    references: int, row_bytes: int, index: np.ndarray, plans: np.ndarray, slot: int, stack: int
+) -> None:
+    """The next slot's records, and the references of the slot after, which lead to its own."""
+    soon, later = plans[slot + 1].obs_row, plans[slot + 2].obs_row
+    for by in range(1 - stack, 2) if soon >= 0 and later >= 0 else range(0):
+        prefetch(references + shifted(index, later, by) * row_bytes)
+        record = pointer_to(references + shifted(index, soon, by) * row_bytes, np.int64)[1]
+        for line in range(0, _READ_AHEAD, 64):
+            prefetch(record + line)
 
 
 @inlined
