@@ -1,7 +1,8 @@
 """`Packer`: owns the pages of a buffer's compressed frames, and turns plain rows into `Copies`.
 
 Each ring fills a page of its own with records. Its rows are overwritten in order, so its pages come
-free in order, however unevenly the rings turn. A key frame is a page of a second pool.
+free in order, however unevenly the rings turn. A key frame is a page of a second pool. A row keeps
+its pages until it is overwritten, whether it is live or not, so no reference ever dangles.
 """
 
 import numpy as np
@@ -93,10 +94,3 @@ class Packer:
         """Packs the first `count` of `rows`, each only once. Returns how many copies they take."""
         pools = (self._pages.pages, self._keys.pages)
         return pack_rows(self._address, self._leaves, *pools, targets, count, *out)
-
-    def clear(self) -> None:
-        """Forgets all rows, and keeps the memory."""
-        for name in ("rings", "uses", "votes"):
-            self._arrays[name][:] = 0
-        self._pages.free_all()
-        self._keys.free_all()

@@ -10,7 +10,6 @@ import numpy as np
 from torch import Tensor
 
 from rlbuffers.replay.jit import inlined
-from rlbuffers.replay.layout.segments import LARGEST_RECORD
 
 PAGE = np.dtype([("address", np.int64), ("users", np.int32), ("next_free", np.int32)])
 
@@ -46,20 +45,13 @@ class Pool:
         if (missing := count - old.item(NO_PAGE)[1]) <= 0:
             return
         count = max(missing, self._least_growth, int(len(old) * self._memory.growth))
-        # A graph that is replayed on an emptied buffer can take any bytes for a record.
-        slab = self._memory.allocate(count * self.page_bytes + LARGEST_RECORD)
+        slab = self._memory.allocate(count * self.page_bytes)
         new = np.zeros(count, PAGE)
         new["address"] = self._memory.address_of(slab) + self.page_bytes * np.arange(count)
         new["next_free"] = [*range(len(old) + 1, len(old) + count), old["next_free"][NO_PAGE]]
         pages = np.concatenate([old, new])
         pages[NO_PAGE] = (0, old["users"][NO_PAGE] + count, len(old))
         self._slabs.append(slab)
-        self.pages = pages
-
-    def free_all(self) -> None:
-        pages = self.pages.copy()
-        pages["users"], pages["next_free"] = 0, np.roll(np.arange(len(pages)), -1)
-        pages["users"][NO_PAGE] = len(pages) - 1
         self.pages = pages
 
 

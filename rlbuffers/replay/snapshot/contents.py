@@ -98,8 +98,6 @@ def read_rows_section(storage: Storage, header: Header, fill: Fill) -> None:
     if not (schema.packed or storage.packer or storage.directory):
         _fill_used_part(storage.arena, index, fill)
         return
-    if storage.packer:
-        storage.packer.clear()
     places = index.used_places(packed_rows.chunk_rows(schema))
     for (env, place), rows in zip(places, saved_rows(header, fill), strict=True):
         storage.write_rows(env * index.ring_rows + place, rows)

@@ -119,12 +119,12 @@ class GpuStorage(Storage):
                 if steps != 1 or self.read_state()["drawn"] != drawn:
                     raise RuntimeError("the kernels of sample() gave a wrong result")
             if self.packer:
-                self._trial_of_packing(self.packer, seed=n_step)
+                self._trial_of_packing(seed=n_step)
             if self._priorities:  # row 0 holds no transition, so this changes nothing
                 self._priorities.reset(self.state.new_zeros(1), 1)
 
-    def _trial_of_packing(self, packer: Packer, seed: int) -> None:
-        """The second row differs from the first, its key frame, in some of its words."""
+    def _trial_of_packing(self, seed: int) -> None:
+        """Writes two rows that differ in some words, and reads them. Neither is a transition."""
         schema, random = self.spec.schema, np.random.default_rng(seed)
         rows = np.zeros((2, schema.row_bytes), np.uint8)
         for frames in (leaf.in_row(rows) for leaf in schema.packed):
@@ -134,7 +134,6 @@ class GpuStorage(Storage):
         self.wait()
         if not np.array_equal(self.read_rows(slice(0, 2)), rows):
             raise RuntimeError("compressed frames did not come back as they were written")
-        packer.clear()
 
     def _packer(self) -> Packer:
         """Key frames stay on the GPU, so that only records cross the bus."""
