@@ -119,11 +119,12 @@ def test_extras_beside_compressed_frames_can_be_rewritten(storage):
 
 
 def test_a_key_frame_outlives_the_frames_that_need_it(storage):
-    frames, buffer = game(90, scene_steps=30), frame_buffer(20, storage)
-    if storage == "interpreted":
-        frames = frames[15:70]
-    show(buffer, frames)
-    np.testing.assert_array_equal(held_frames(buffer), frames[-19:])
+    """After the cut, the ring takes a new key while it still holds frames of the old scene."""
+    frames, buffer = game(60, scene_steps=30), frame_buffer(20, storage)
+    for step in range(59):
+        show(buffer, frames[step : step + 2])
+        if step == 42 or storage != "interpreted":
+            np.testing.assert_array_equal(held_frames(buffer), frames[1 : step + 2][-19:])
 
 
 @GPU

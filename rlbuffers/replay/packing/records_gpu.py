@@ -39,7 +39,7 @@ def unpacked_segment(
     differs = (mask[:, None] >> word & 1) != 0
     own = tl.load(record.to(tl.pointer_type(tl.int32)) + place, mask=differs, other=0)
 
-    key_ptr = tl.multiple_of(key, _TILE_BYTES).to(tl.pointer_type(tl.int32)) + segment * _WORDS
+    key_ptr = tl.multiple_of(key.to(tl.pointer_type(tl.int32)), 16) + segment * _WORDS
     usual = tl.load(key_ptr + tile[:, None] * _TILE_WORDS + word, mask=inside[:, None], other=0)
     return tl.reshape(tl.where(differs, own, usual), [_WORDS])
 
