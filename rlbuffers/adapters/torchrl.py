@@ -32,6 +32,8 @@ class ArenaReplayBuffer:
     `directory` and `seed`. `arena` is the `ReplayBuffer` inside; None before the first step.
     """
 
+    _compress: bool | Mapping[str, bool] = False  # for pickles without it
+
     def __init__(
         self,
         capacity: int,
@@ -49,7 +51,7 @@ class ArenaReplayBuffer:
         self.arena: ReplayBuffer | None = None
         self.batch_size, self.priority_key = batch_size, priority_key
         self._capacity, self._options = whole_number(capacity, "capacity", 2), options
-        self._layout = (store, frame_stack, stack_axis, "raise", compress)
+        self._layout, self._compress = (store, frame_stack, stack_axis), compress
         self._keys: dict[str, dict[str, Key]] = {}
 
     def __len__(self) -> int:
@@ -187,7 +189,7 @@ class ArenaReplayBuffer:
         late = [key for key in keys.get("others", {}).values() if key[0] == "next"]
         if late and self._options.get("n_step", 1) != 1:
             raise ValueError(f"n_step cannot be honoured for {late}, which only 'next' has.")
-        fields = with_options(fields, *self._layout)
+        fields = with_options(fields, *self._layout, compress=self._compress)
         return ReplayBuffer(self._capacity, fields, num_envs=envs, **self._options)
 
 

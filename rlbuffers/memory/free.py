@@ -1,5 +1,7 @@
 """How much memory is free, so that too large a request fails now and not hours into a run."""
 
+import mmap
+import re
 import warnings
 from collections.abc import Iterator
 from decimal import Decimal
@@ -44,14 +46,20 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def free_host_bytes(root: Path = Path("/")) -> int | None:
-    """The least that the machine and every enclosing container have left. None where unknown."""
+    """The least that the machine, its containers and `ulimit -v` have left. None where unknown."""
     available = _counts(root / "proc/meminfo").get("MemAvailable:")
     machine = [] if available is None else [available * 1024]
-    return min([*machine, *_left_in_containers(root)], default=None)
+    return min([*machine, *_left_in_containers(root), *_left_to_map(root)], default=None)
 
 
 def readable(nbytes: int) -> str:
     return f"{Decimal(nbytes) / 10**9:,.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
+
+
+def _left_to_map(root: Path) -> Iterator[int]:
+    if limit := re.search(r"^Max address space +(\d+)", _read(root / "proc/self/limits"), re.M):
+        mapped = int(_read(root / "proc/self/statm").split()[0]) * mmap.PAGESIZE
+        yield max(int(limit[1]) - mapped, 0)
 
 
 def _left_in_containers(root: Path) -> Iterator[int]:

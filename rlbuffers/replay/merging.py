@@ -88,8 +88,11 @@ class Merge:
         return Trajectory(ours, steps, held.episode_ends)
 
     def make(self) -> None:
-        if self._add is not None:
+        if self._add is None:
+            return
+        try:
             self._add()
+        finally:  # also for the steps that fitted, if memory ran out
             if self._priorities is not None:
                 self._carry_priorities(self._priorities)
 
@@ -101,8 +104,10 @@ class Merge:
     def _carry_priorities(self, priorities: np.ndarray) -> None:
         storage, index = self._storage, self._storage.index
         by_ring = np.argsort(self._pieces.envs, kind="stable")
-        starts, stops, envs = (part[by_ring] for part in self._pieces)
-        lengths, added = stops - starts, index.rings["added"] - self._added_before
+        added, (starts, stops, envs) = index.rings["added"] - self._added_before, self._pieces
+        left_out = np.clip((stops - starts).cumsum() - added.sum(), 0, stops - starts)
+        starts, stops, envs = (part[by_ring] for part in (starts, stops - left_out, envs))
+        lengths = stops - starts
         count = np.arange(lengths.sum())
         positions = count + (stops - lengths.cumsum()).repeat(lengths)
         env = envs.repeat(lengths)

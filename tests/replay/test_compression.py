@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import mmap
 import struct
 
 import gymnasium as gym
@@ -11,10 +12,12 @@ import torch
 import xxhash
 
 from rlbuffers import Arena, Field, Hindsight, Prioritized, ReplayBuffer
+from rlbuffers.memory.free import free_host_bytes
 from rlbuffers.replay.layout.schema import uncompressed
 from tests.replay.conftest import GPU, build
 from tests.replay.support.helpers import assert_same_batch
 from tests.replay.support.world import COMPRESSED, GOALS, Screen, World
+from tests.replay.test_samplers import priorities
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .* steps, obs was not")
 
@@ -201,15 +204,35 @@ def test_without_memory_add_raises_and_changes_nothing(free_memory):
     assert buffer.stats()["breaks"] == 0
 
 
-def test_without_memory_a_long_episode_keeps_its_start_as_a_truncated_one(free_memory):
-    frames, buffer = noise(3000), frame_buffer(100_000)
-    show(buffer, frames[:2])
-    free_memory(0)
+@pytest.mark.parametrize("how", ["add_episode", "add_from"])
+def test_without_memory_a_long_episode_keeps_its_start_as_a_truncated_one(how, monkeypatch):
+    source, buffer = (frame_buffer(100_000, sampler=Prioritized(1, eps=0)) for _ in range(2))
+    episode = (frames := noise(3000), *np.zeros((2, 2999), int), None, True, False)
+    source.add_episode(*episode)
+    source.update_priorities(source.keys(), np.arange(1.0, 3000))
+    free = iter([1 << 40] * 3 + [0])  # the shortage passes, which must not start the call again
+    monkeypatch.setattr("rlbuffers.memory.free.free_host_bytes", lambda: next(free, 1 << 40))
     with pytest.raises(MemoryError):
-        buffer.add_episode(frames, *np.zeros((2, 2999), int), None, True, False)
-    held = buffer.get(buffer.keys()[1:])
-    np.testing.assert_array_equal(held.next_obs, frames[1 : len(held.key) + 1])
-    assert held.truncated.nonzero().tolist() == [[len(held.key) - 1]]
+        buffer.add_episode(*episode) if how == "add_episode" else buffer.add_from(source)
+    held, count = buffer.get(buffer.keys()), len(buffer)
+    assert 0 < count < 2999
+    np.testing.assert_array_equal(held.next_obs, frames[1 : count + 1])
+    assert held.truncated.nonzero().tolist() == [[count - 1]]
+    assert priorities(buffer) == ([1] * count if how == "add_episode" else [*range(1, count + 1)])
+
+
+def test_a_limit_on_the_address_space_counts_as_a_lack_of_memory(tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/statm").write_text("100 50 10")
+    for soft, free in (("unlimited", None), (str(150 * mmap.PAGESIZE), 50 * mmap.PAGESIZE)):
+        (tmp_path / "proc/self/limits").write_text(f"Limit\nMax address space  {soft}  unlimited")
+        assert free_host_bytes(tmp_path) == free
+
+
+def test_a_triton_that_cannot_launch_is_a_reason_to_fall_back(monkeypatch):
+    monkeypatch.setattr("rlbuffers.ops.launch.Launcher.__call__", lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match="Triton could not run a kernel"):
+        frame_buffer(9, "pinned" if torch.cuda.is_available() else "interpreted")
 
 
 def test_a_buffer_that_noise_would_overfill_says_so_at_the_start(free_memory):

@@ -83,7 +83,7 @@ def test_it_needs_no_memory_for_its_rows_when_it_is_made_loaded_or_taken_from(
     tmp_path, monkeypatch, compress
 ):
     monkeypatch.setattr("rlbuffers.memory.free.free_host_bytes", lambda: 10**6)
-    monkeypatch.setattr("rlbuffers.replay.storage.slabs._SPARE_HOST_BYTES", 0)
+    monkeypatch.setattr("rlbuffers.replay.storage.slabs._SPARE_BYTES", 0)
     show(buffer := on_disk(tmp_path, compress=compress), frames := noise(300))
     buffer.save(path := tmp_path / "saved")
     (taker := on_disk(tmp_path, 500)).add_from(path)
@@ -121,3 +121,19 @@ def test_a_write_that_fails_is_made_by_the_next_call(tmp_path, monkeypatch):
             with pytest.raises(OSError, match="No space"):
                 call()
     np.testing.assert_array_equal(held_frames(buffer), frames[1:])
+
+
+def test_a_write_that_fails_within_an_episode_is_not_lost(tmp_path, monkeypatch):
+    failures, pwrite = iter([False, True]), os.pwrite
+
+    def fail_once(*arguments):
+        if next(failures, False):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return pwrite(*arguments)
+
+    monkeypatch.setattr(os, "pwrite", fail_once)
+    buffer, frames = on_disk(tmp_path), noise(200)
+    with pytest.raises(OSError, match="No space"):
+        buffer.add_episode(frames, *np.zeros((2, 199), int), None, True, False)
+    assert 0 < len(buffer) < 199
+    np.testing.assert_array_equal(held_frames(buffer), frames[1 : len(buffer) + 1])

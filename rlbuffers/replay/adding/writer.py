@@ -65,14 +65,15 @@ class Writer:
     def adder(self, trajectory: Trajectory, pieces: Pieces) -> Callable[[], None]:
         """A function that writes the pieces as episodes of their own, whatever the autoreset mode.
 
-        If it is called again, it goes on from the step that the rings' counters have reached.
+        If it is called again, it goes on from the step that the rings' counters have reached,
+        unless it ran out of room.
         """
         rings, (starts, stops, envs) = self._index.rings, pieces
         used = np.unique(envs)
         added_before, fillers = rings["added"].sum(), rings["filler"][used]
         totals = (stops - starts).cumsum()
         run_ends = np.append(np.flatnonzero(stops[:-1] != starts[1:]), len(starts) - 1)
-        size = self._chunk_steps(trajectory)
+        size, has_room = self._chunk_steps(trajectory), True
 
         def write_the_rest() -> None:
             if (done := rings["added"].sum() - added_before) == 0:
@@ -90,9 +91,12 @@ class Writer:
                 done = totals[last]
 
         def add() -> None:
+            nonlocal has_room
             try:
-                write_the_rest()
+                if has_room:
+                    write_the_rest()
             except (MemoryError, OSError):  # the steps that fitted stay, as a truncated episode
+                has_room = False
                 self.end_episodes(used)
                 raise
             finally:

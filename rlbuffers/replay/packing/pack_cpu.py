@@ -62,7 +62,7 @@ WORK = np.dtype(
         ("frames", np.int64),  # [key_bytes]: those of one row, padded
         ("records", np.int64),  # those of one row
         ("arena_row", np.int64),  # [arena_row_bytes]
-        ("keys", np.int64),  # [envs, key_bytes]: a copy of each ring's current one
+        ("current_keys", np.int64),  # [envs, key_bytes]: a copy of each ring's
         ("backgrounds", np.int64),  # [envs, key_bytes]
         ("votes", np.int64),  # [envs, key_bytes / 4] int8
         *((name, np.int64) for name in ("rows_done", "payload_used", "copies")),  # of one journal
@@ -127,7 +127,7 @@ def pack_rows(
 
 @inlined
 def _key(work: Any, env: int) -> int:
-    return work.keys + env * work.key_bytes
+    return work.current_keys + env * work.key_bytes
 
 
 @inlined

@@ -8,7 +8,7 @@ its pages until it is overwritten, whether it is live or not, so no reference ev
 import numpy as np
 from torch import Tensor
 
-from rlbuffers.memory.layout import pack, round_up
+from rlbuffers.memory.layout import pack
 from rlbuffers.memory.pinning import host_bytes
 from rlbuffers.replay.layout import segments
 from rlbuffers.replay.layout.spec import Spec
@@ -26,14 +26,11 @@ class PackedSizes:
     """In bytes, where the name does not say otherwise."""
 
     def __init__(self, spec: Spec) -> None:
-        frames, row = [leaf.frame_bytes for leaf in spec.schema.packed], spec.schema.arena_row_bytes
+        frames = [leaf.frame_bytes for leaf in spec.schema.packed]
         self.key_offsets, self.key = pack((segments.padded_bytes(n), 1) for n in frames)
         self.records = sum(map(segments.most_record_bytes, frames))  # of a row, at most
         self.page_rows = min(max(spec.ring_rows // _LEAST_RING_PAGES, 1), _MOST_PAGE_ROWS)
         self.page = self.page_rows * self.records
-        # The most that one row adds to `Copies`.
-        self.payload = round_up(self.key + self.records + row, 8)
-        self.table_entries = sum(map(entries_for, (self.key, self.records, row)))
         votes = self.key // segments.WORD_BYTES
         self.tables = spec.rows * USES.itemsize + spec.envs * (2 * self.key + votes)
 
@@ -42,12 +39,18 @@ class Packer:
     """`rows` takes the plain rows of one journal. `pages` holds records and `keys` key frames."""
 
     def __init__(
-        self, spec: Spec, journal_rows: int, arena: Tensor, pages: Memory, keys: Memory
+        self, spec: Spec, journal_steps: int, arena: Tensor, pages: Memory, keys: Memory
     ) -> None:
-        schema, self._envs = spec.schema, spec.envs
+        schema, self._envs, self._step_rows = spec.schema, spec.envs, spec.schema.stack + 1
         self.sizes = sizes = PackedSizes(spec)
         self._pages = Pool(sizes.page, spec.rows // sizes.page_rows, pages)
         self._keys = Pool(sizes.key, spec.rows // LEAST_KEY_AGE, keys)
+        # What the `Copies` of one journal can take.
+        journal_rows, row = journal_steps * self._step_rows, schema.arena_row_bytes
+        new_keys = self._most_pages(journal_steps, LEAST_KEY_AGE)
+        self.payload_bytes = journal_rows * (sizes.records + row) + new_keys * sizes.key
+        self.most_copies = journal_rows * sum(map(entries_for, (sizes.key, sizes.records, row)))
+
         key_offsets = iter(sizes.key_offsets)
         self._leaves = np.zeros(len(schema.all_leaves), LEAF)
         for entry, leaf in zip(self._leaves, schema.all_leaves, strict=True):
@@ -63,7 +66,7 @@ class Packer:
             "frames": np.zeros(sizes.key, np.uint8),
             "records": np.zeros(sizes.records + segments.WORD_BYTES, np.uint8),
             "arena_row": np.zeros(schema.arena_row_bytes, np.uint8),
-            "keys": np.zeros((spec.envs, sizes.key), np.uint8),
+            "current_keys": np.zeros((spec.envs, sizes.key), np.uint8),
             "backgrounds": np.zeros((spec.envs, sizes.key), np.uint8),
             "votes": np.zeros((spec.envs, sizes.key // segments.WORD_BYTES), np.int8),
         }
@@ -80,17 +83,20 @@ class Packer:
     def nbytes(self) -> int:
         return self._pages.nbytes + self._keys.nbytes + self.sizes.tables
 
-    def begin(self, rows: int, rings: int) -> None:
-        """Starts a journal, with room for that many rows of noise in that many rings.
+    def begin(self, steps: int) -> None:
+        """Starts a journal, with room for that many steps of noise.
 
         If there is none it raises, before the caller has changed anything.
         """
-        rings = min(rings, self._envs)
-        self._pages.reserve(rings + rows // self.sizes.page_rows)
-        self._keys.reserve(rings + rows // LEAST_KEY_AGE)
+        self._pages.reserve(self._most_pages(steps, self.sizes.page_rows))
+        self._keys.reserve(self._most_pages(steps, LEAST_KEY_AGE))
         self._work["rows_done"] = self._work["payload_used"] = self._work["copies"] = 0
 
     def pack(self, targets: np.ndarray, count: int, out: Copies) -> int:
         """Packs the first `count` of `rows`, each only once. Returns how many copies they take."""
         pools = (self._pages.pages, self._keys.pages)
         return pack_rows(self._address, self._leaves, *pools, targets, count, *out)
+
+    def _most_pages(self, steps: int, least_rows: int) -> int:
+        """Each ring may take one at once, and another after every `least_rows` rows."""
+        return min(steps, self._envs) + steps * self._step_rows // least_rows

@@ -28,12 +28,14 @@ class Memory(NamedTuple):
 
 
 class Pool:
-    def __init__(self, page_bytes: int, most_pages: int, memory: Memory) -> None:
+    """`noise_pages` is about how many a buffer full of noise would use."""
+
+    def __init__(self, page_bytes: int, noise_pages: int, memory: Memory) -> None:
         self.page_bytes, self._memory = page_bytes, memory
         self.pages = np.zeros(1, PAGE)
         self._slabs: list[Tensor] = []
         # Each slab costs a call to the system, so one has 2 MB unless that is much for the pool.
-        self._least_growth = min(_USUAL_SLAB // page_bytes, most_pages // 64)
+        self._least_growth = min(_USUAL_SLAB // page_bytes, noise_pages // 64)
 
     @property
     def nbytes(self) -> int:

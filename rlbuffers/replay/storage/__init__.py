@@ -54,7 +54,7 @@ def check_storage(name: Any, device: torch.device, directory: Any = None) -> Non
             f"default, since the temporary folder is often memory."
         )
     if name != "disk" and directory is not None:
-        raise ValueError(f'directory is for storage="disk", but the storage is "{name}".')
+        raise ValueError(f'directory is for storage="disk", so with "{name}" it must be None.')
 
 
 def _gpu_storage(spec: Spec, name: str) -> Storage:

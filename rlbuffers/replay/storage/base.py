@@ -80,8 +80,10 @@ class Storage(ABC):
     def journal(self, steps: int = 0) -> Journal:
         """An empty journal, with room for the rows of `steps`. It is `pending` until `commit`."""
         changes_on_host()
+        if self.pending is not None:  # its write to a disk has failed
+            self.commit()
         if self.packer:
-            self.packer.begin(steps * (self.spec.schema.stack + 1), rings=steps)
+            self.packer.begin(steps)
         journal = self._next_journal()
         journal.used[0] = (0, 0, 0)
         self.pending = journal

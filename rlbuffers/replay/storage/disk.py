@@ -110,7 +110,11 @@ class _ScratchFile(io.FileIO):
     def write_at(self, array: np.ndarray, offset: int) -> None:
         data = array.reshape(-1).data
         while data:
-            written = os.pwrite(self.fileno(), data, offset)
+            try:
+                written = os.pwrite(self.fileno(), data, offset)
+            except OSError as error:
+                advice = "The buffer keeps the step, and its next call writes it again"
+                raise OSError(error.errno, f"{error.strerror}. {advice}.") from None
             data, offset = data[written:], offset + written
 
 

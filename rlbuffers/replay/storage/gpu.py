@@ -5,7 +5,9 @@ queues a kernel that applies it, so the stream orders it against samples, graph 
 included, and it need not wait for them.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from rlbuffers.memory.graph_safety import reads_memory_of
 from rlbuffers.memory.layout import pack, round_up
 from rlbuffers.memory.pinning import host_bytes, pinned_bytes
 from rlbuffers.ops import faults, view_bytes
-from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes
+from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes, journal_steps
 from rlbuffers.replay.adding.write_gpu import Rewrite, WriteJournal
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout.block import BlockLayout
@@ -60,6 +62,16 @@ class _Kernels(NamedTuple):
     plan_and_gather: Gather | None  # for small batches
 
 
+@contextlib.contextmanager
+def _blaming_triton() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise KernelError(f"Triton could not run a kernel: {error}") from error
+
+
 class GpuStorage(Storage):
     """With the CPU as its device, it runs under Triton's interpreter, which is how CI tests it."""
 
@@ -82,7 +94,8 @@ class GpuStorage(Storage):
         self._tables = (self._mirror, self.state, self.tree)
 
         if spec.schema.packed:
-            self.packer = self._packer()
+            with _blaming_triton():
+                self.packer = self._packer()
             self._make_copies, self._unpack = MakeCopies(device), UnpackFrames(device)
         self._journals, self._current = self._pinned_journals(), 0
         self._halves = [torch.cuda.Event(), torch.cuda.Event()] if self._cuda else None
@@ -93,12 +106,8 @@ class GpuStorage(Storage):
         forms = (spec.draw, Draw(GIVEN), Draw(GIVEN, sequences=True))
         self._gathers = {(form.sequences, form.relabel): self._gather(form) for form in forms}
         self._rewrites: dict[int, Rewrite] = {}
-        try:
+        with _blaming_triton():
             self._trial_launch()
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise KernelError(f"Triton could not run a kernel: {error}") from error
 
     def _trial_launch(self) -> None:
         """Finds a Triton that cannot work now, while there is a storage to fall back on.
@@ -142,7 +151,7 @@ class GpuStorage(Storage):
         keys = Memory(functools.partial(device_slab, device=device), address_of)
         pinned = Memory(functools.partial(pinned_slab, device=device), address_of)
         pages = keys if self.name == "device" else pinned
-        return Packer(spec, journal_sizes(spec)[0], self.arena, pages, keys)
+        return Packer(spec, journal_steps(spec), self.arena, pages, keys)
 
     def _unpacked(self, references: np.ndarray, frame_bytes: int) -> np.ndarray:
         shape, device = (len(references), frame_bytes), self.spec.device
@@ -255,13 +264,12 @@ class GpuStorage(Storage):
 
     def _pinned_journals(self) -> list[_PinnedJournal]:
         packer, (targets, patches, touched) = self.packer, journal_sizes(self.spec)
-        copies = targets * packer.sizes.table_entries if packer else 0
         parts: list[tuple[torch.dtype, tuple[int, ...]]] = [
-            (torch.uint8, (targets, packer.sizes.payload if packer else self.arena.shape[1])),
+            (torch.uint8, (packer.payload_bytes,) if packer else (targets, self.arena.shape[1])),
             (torch.int64, (targets,)),
             (torch.int64, (2 * patches,)),
             (torch.int64, (touched,)),
-            (torch.int64, (copies * COPY.itemsize // 8,)),
+            (torch.int64, (packer.most_copies * COPY.itemsize // 8 if packer else 0,)),
         ]
         offsets, size = pack((int(np.prod(shape)) * dtype.itemsize, 128) for dtype, shape in parts)
         size = round_up(size, 128)

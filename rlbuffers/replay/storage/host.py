@@ -10,7 +10,7 @@ from torch import Tensor
 from rlbuffers.memory.graph_safety import works_on_host
 from rlbuffers.memory.pinning import host_bytes
 from rlbuffers.memory.recycling import Recycler
-from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes
+from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes, journal_steps
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout.block import COLUMN, BlockLayout
 from rlbuffers.replay.layout.draw import PRIORITY, Draw
@@ -58,11 +58,10 @@ class HostStorage(Storage):
         targets, patches, touched = journal_sizes(spec)
         self.writes_in_place = not (spec.schema.packed or self.directory)
         if spec.schema.packed:
-            self.packer = Packer(spec, targets, self.arena, self._page_memory(), Memory(host_slab))
-            payload, entries = self.packer.sizes.payload, self.packer.sizes.table_entries
-            self._copies = Copies(
-                np.zeros(targets * payload, np.uint8), np.zeros(targets * entries, COPY)
-            )
+            pools = (self._page_memory(), Memory(host_slab))
+            self.packer = packer = Packer(spec, journal_steps(spec), self.arena, *pools)
+            payload = np.zeros(packer.payload_bytes, np.uint8)
+            self._copies = Copies(payload, np.zeros(packer.most_copies, COPY))
         self._journal = Journal(
             rows=self._journal_rows(targets),
             targets=np.zeros(targets, np.int64),

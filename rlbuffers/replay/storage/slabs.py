@@ -10,8 +10,8 @@ from rlbuffers.memory.pinning import PinningError, host_bytes, pinned_bytes
 
 _CPU = torch.device("cpu")
 
-# The system kills a process that takes the last of its memory. This much is left to save with.
-_SPARE_HOST_BYTES = 128 << 20
+# The system kills a process that takes the last of its memory, and saving needs some on a GPU too.
+_SPARE_BYTES = 128 << 20
 
 
 def host_slab(nbytes: int) -> Tensor:
@@ -29,8 +29,7 @@ def device_slab(nbytes: int, device: torch.device) -> Tensor:
 
 
 def _slab(nbytes: int, place: torch.device, allocate: Callable[[], Tensor]) -> Tensor:
-    free, spare = free_bytes(place), _SPARE_HOST_BYTES if place == _CPU else 0
-    if free is not None and nbytes + spare > free:
+    if (free := free_bytes(place)) is not None and nbytes + _SPARE_BYTES > free:
         cause = f"only {readable(free)} is free"
     else:
         try:
@@ -40,5 +39,5 @@ def _slab(nbytes: int, place: torch.device, allocate: Callable[[], Tensor]) -> T
     where = "host memory" if place == _CPU else f"memory on {place}"
     raise MemoryError(
         f"The buffer's compressed frames need {readable(nbytes)} more of {where}, but {cause}. "
-        f'Lower the capacity, or use storage="disk".'
+        f"Lower the capacity, or keep the rows on a disk."
     )

@@ -79,11 +79,10 @@ class Saving(Checkpoint):
         overdue = run.update_seconds() // period > self._saved_seconds // period
         news = run.ranks.all_gather((run.stop_signal, overdue, run.stretch.no_room))
         signals, overdues, no_room = zip(*news, strict=True)
-        if max(signals) or overdues[0] or any(no_room) or run.crossed(config.every_steps):
-            self.save(trainer)
         if any(no_room):
-            run.ranks.leave()
-            raise RunFailed(f"{next(filter(None, no_room))}{self._how_to_continue()}")
+            self._save_and_fail(trainer, next(filter(None, no_room)))
+        if max(signals) or overdues[0] or run.crossed(config.every_steps):
+            self.save(trainer)
         if max(signals):
             self.exit_for(max(signals))
 
@@ -121,6 +120,14 @@ class Saving(Checkpoint):
             if number == self._requeue_signal:
                 slurm.requeue()
         raise SystemExit(128 + number)
+
+    def _save_and_fail(self, trainer: Trainer, cause: str) -> NoReturn:
+        try:
+            self.save(trainer)
+        except Exception as error:  # the same lack of room can stop the save
+            raise RunFailed(f"{cause} Saving failed too: {error}") from None
+        self._run.ranks.leave()
+        raise RunFailed(cause + self._how_to_continue())
 
     def _how_to_continue(self) -> str:
         return f" Continue with resume={self._folder.path.parent}" if self._enabled else ""
