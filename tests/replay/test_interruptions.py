@@ -183,7 +183,7 @@ def test_a_change_that_is_interrupted_twice_is_finished_by_the_next_call(tmp_pat
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
             "rlbuffers.replay.snapshot.rebuild.rebuild",
-            lambda *_: signal.raise_signal(signal.SIGINT),
+            lambda *_: signal.default_int_handler(signal.SIGINT, None),
         )
         restore(buffer)
     gc.collect()
