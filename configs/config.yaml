@@ -22,6 +22,7 @@ prefill: null
 
 capture: true
 overlap: true
+overlap_add: false
 threads: 1
 matmul_precision: null
 logger: tensorboard

@@ -8,6 +8,7 @@ learning_starts: 10_000
 batch_size: 256
 replay_ratio: 0.125
 log_every: 4_000
+overlap_add: true
 agent:
   learning_rate: 3.0e-4
   decay_steps: null

@@ -1,5 +1,7 @@
 """`Rollout`: steps Gymnasium environments, and keeps track of their episodes."""
 
+from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -30,7 +32,8 @@ class Rollout:
         self._lost_life: list[int] = []  # the environments, in the latest step
         self._mode = autoreset_of(envs)
         # An environment may write its next observation over the last. ALE's makes a new array.
-        self._may_overwrite = type(envs).__module__ != "ale_py.vector_env"
+        self._may_overwrite = not _is_ale(envs)
+        self._send, self._receive = _step_in_halves(envs)
         self._last_step: tuple[Any, ...] = ()
         self._info: Any = None
 
@@ -43,10 +46,19 @@ class Rollout:
 
     def step(self, action: Any) -> list[Episode]:
         """Steps every environment, and returns the episodes that ended."""
-        obs = self.obs
+        self.begin_step(action)
+        return self.end_step()
+
+    def begin_step(self, action: Any) -> None:
+        """Environments with workers start to work. Until `end_step`, the latest step stays whole."""
+        self._action = action
+        self._send(action)
+
+    def end_step(self) -> list[Episode]:
+        obs, action = self.obs, self._action
         if self._may_overwrite:
             obs = obs.copy() if isinstance(obs, np.ndarray) else _copy_obs(obs)
-        self.obs, reward, terminated, truncated, self._info = self.envs.step(action)
+        self.obs, reward, terminated, truncated, self._info = self._receive()
         stored_reward = np.clip(reward, -1, 1) if self._clip_rewards else reward
         self._last_step = (obs, action, stored_reward, self.obs, terminated, truncated)
         self._returns += reward if np.ndim(reward) == 1 else np.sum(reward, axis=1)
@@ -130,6 +142,20 @@ def episode_charts(episodes: list[Episode]) -> dict[str, float]:
         "charts/episodic_return": sum(e.total_reward for e in episodes) / len(episodes),
         "charts/episodic_length": sum(e.length for e in episodes) / len(episodes),
     }
+
+
+def _is_ale(envs: gym.vector.VectorEnv) -> bool:
+    return type(envs).__module__ == "ale_py.vector_env"
+
+
+def _step_in_halves(envs: Any) -> tuple[Callable[[Any], None], Callable[[], tuple[Any, ...]]]:
+    """A call that takes the actions, and one that returns what `step` would."""
+    if _is_ale(envs):
+        return envs.send, envs.recv
+    if type(envs) is gym.vector.AsyncVectorEnv and envs.copy:
+        return envs.step_async, envs.step_wait
+    actions = deque[Any](maxlen=1)
+    return actions.append, lambda: envs.step(actions.pop())
 
 
 def _entry(batch: Any, env: int) -> Any:

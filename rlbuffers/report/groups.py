@@ -22,6 +22,7 @@ _IGNORED = {
 _PERIODIC_EVALUATION = {"eval.every", "eval.episodes"}
 # Runs of earlier releases lack these keys, and behaved as these values do.
 _SAME_AS_ABSENT = {
+    "overlap_add": False,
     "eval.epsilon": 0,
     "eval.env.kwargs": None,
     "eval.env.wrappers": None,

@@ -99,6 +99,7 @@ class RunConfig:
     network: Node
     buffer: Node
     trainer: Node
+    overlap_add: bool = False
     matmul_precision: Literal["highest", "high", "medium"] | None = None
     logger: list[LoggerName] | LoggerName | None = "tensorboard"
     agent_defaults: dict[str, Any] = field(default_factory=dict)  # that other keys refer to

@@ -39,3 +39,6 @@ class Collector(Protocol):
 
     def step(self, progress: Progress, stretch: Stretch) -> None:
         """Adds some experience to the buffer, runs the updates that are due, and counts both."""
+
+    def flush(self, stretch: Stretch) -> None:
+        """Stores what `step` has counted but not yet stored. It ends each stretch."""

@@ -1,22 +1,26 @@
 """`Lockstep`: the collector that steps all of a rank's environments together, in this process."""
 
 import functools
-import itertools
 import math
+from collections.abc import Callable
 from time import perf_counter
+from typing import Any, TypeVar
 
 import torch
 from gymnasium.vector import VectorEnv
 
 from rlbuffers.agents import Agent, Normalizer
 from rlbuffers.envs.rollout import Rollout, episode_charts
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import RunFailed
 from rlbuffers.training.loop.actor import Actor
-from rlbuffers.training.loop.collector import PHASES, Progress, Stretch
+from rlbuffers.training.loop.collector import Progress, Stretch
 from rlbuffers.training.loop.finite import FiniteCheck
 from rlbuffers.training.loop.learner import Learner
+
+T = TypeVar("T")
 
 
 class Lockstep:
@@ -33,6 +37,7 @@ class Lockstep:
     ) -> None:
         self._config, self._agent, self._buffer, self._learner = config, agent, buffer, learner
         self._world_size, self._last_learned = world_size, -1
+        self._unstored: tuple[int, dict[str, Any]] | None = None  # a step's number and extras
         self._agent_is_ours = type(agent).__module__.startswith("rlbuffers.agents.")
         self._env_steps_per_step = envs.num_envs * world_size
         self._rollout = Rollout(
@@ -68,52 +73,71 @@ class Lockstep:
         GPU learns while the CPU steps the environments."""
         config, rollout, actor = self._config, self._rollout, self._actor
         steps = progress.env_steps
-        times = [perf_counter()]
+        self._lap_start = perf_counter()
         self._agent.on_step(steps)
         # Callbacks run between stretches, and our own agents replace nothing within one.
         unchanged = self._agent_is_ours and steps > stretch.first_step
         actor.request(rollout.obs, rollout.is_first, unchanged)
-        times.append(perf_counter())
+        self._lap(stretch, "act")
 
         due = self._updates_by(steps) - self._updates_by(steps - self._env_steps_per_step)
         for i in range(due):
             self._learner.update(i > 0 or (unchanged and self._last_learned >= stretch.first_step))
             self._last_learned = steps
             progress.updates += 1
-        times.append(perf_counter())
+        self._lap(stretch, "learn")
 
         if not config.overlap and self._buffer.device.type == "cuda":
             torch.cuda.synchronize()
         action = actor.wait()
         if steps < config.random_steps:
             action = rollout.envs.action_space.sample()
-        times.append(perf_counter())
+        self._lap(stretch, "wait")
 
-        try:
-            episodes = rollout.step(action)
-        except Exception as error:
-            raise RunFailed(f"{config.env.id} crashed at step {steps:,}: {error!r}") from error
-        times.append(perf_counter())
+        self._in_envs(stretch, steps, rollout.begin_step, action)
+        self.flush(stretch)
+        episodes = self._in_envs(stretch, steps, rollout.end_step)
 
         self._finite.check(rollout.last_observations(), steps + self._env_steps_per_step)
-        if stretch.no_room is None:
-            self._add(steps, stretch)
+        extras = {} if actor.input_state is None else {"state": actor.input_state}
+        if config.overlap_add and len(self._buffer):  # the next updates need something to draw
+            self._unstored = steps, pytree.tree_map(torch.clone, extras)
+        else:
+            self._add(stretch, steps, extras)
         progress.env_steps += self._env_steps_per_step
         if episodes:
             stretch.episodes[progress.env_steps] = episode_charts(episodes)
-        times.append(perf_counter())
+        self._lap(stretch, "add")
 
-        for phase, (start, end) in zip(PHASES, itertools.pairwise(times), strict=True):
-            stretch.seconds[phase] += end - start
+    def flush(self, stretch: Stretch) -> None:
+        if unstored := self._unstored:
+            self._unstored = None
+            self._add(stretch, *unstored)
+            self._lap(stretch, "add")
 
-    def _add(self, steps: int, stretch: Stretch) -> None:
-        state = self._actor.input_state
+    def _in_envs(self, stretch: Stretch, steps: int, call: Callable[..., T], *arguments: Any) -> T:
         try:
-            self._rollout.add_to(self._buffer, **({} if state is None else {"state": state}))
+            result = call(*arguments)
+        except Exception as error:
+            name = self._config.env.id
+            raise RunFailed(f"{name} crashed at step {steps:,}: {error!r}") from error
+        self._lap(stretch, "env")
+        return result
+
+    def _add(self, stretch: Stretch, steps: int, extras: dict[str, Any]) -> None:
+        if stretch.no_room:
+            return
+        try:
+            self._rollout.add_to(self._buffer, **extras)
         except ValueError as error:
             raise RunFailed(f"The buffer refused step {steps:,}: {error}") from None
         except (MemoryError, OSError) as error:
             stretch.no_room = f"The buffer had no room for step {steps:,}: {error}"
+
+    def _lap(self, stretch: Stretch, phase: str) -> None:
+        """Books the time since the last lap."""
+        start, self._lap_start = self._lap_start, perf_counter()
+        stretch.seconds[phase] += self._lap_start - start
 
     def _updates_by(self, env_steps: int) -> int:
         """How many updates are due by that step. It depends on nothing else, so that ranks and

@@ -112,6 +112,7 @@ class OffPolicy(LightningModule):
             if not self.stop_signal or self.ranks.size > 1:  # the signal may have ended a worker
                 self._check_health()
                 raise
+        self.collector.flush(self.stretch)
         self._check_health()
         self._epoch_is_over = config.eval.every is None or self.crossed(config.eval.every)
         count_step(self.trainer)
