@@ -50,7 +50,9 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "train-sac": partial(training.against_sb3, "halfcheetah_sac", "cuda", 8_000, 1),
         "ablation": training.ablation,
         "start-up": training.start_up,
-        "learn-pong": partial(training.learning, "pong_dqn", range(5)),
+        "learn-pong": partial(
+            training.learning, "pong_dqn", range(5), "eval.every=48_000", goal=19
+        ),
         "learn-halfcheetah": partial(training.learning, "halfcheetah_sac", range(3)),
         "learn-breakout": partial(training.learning, "breakout_dqn", range(1)),
     }

@@ -1,5 +1,6 @@
 """Whole runs of `train.py`: their speed against Stable-Baselines3, and what they learn."""
 
+import math
 import os
 import subprocess
 import sys
@@ -21,16 +22,18 @@ from rlbuffers.report.curves import Curve, binned
 from rlbuffers.training import train
 
 _QUIET = ["trainer.enable_progress_bar=false"]
-_NO_EVALUATIONS = ["eval.every=null", "eval.final_episodes=1", "eval.max_episode_steps=1000"]
+_NO_EVALUATIONS = ["eval.every=null", "eval.final_episodes=1", "eval.max_episode_steps=100"]
 
 # Each line adds its overrides to those above it.
 _ABLATION = {
     "eager, host storage, torch's layers": "buffer.storage=host capture=false overlap=false "
-    "network/conv=torch",
+    "overlap_add=false buffer.compress=false network/conv=torch",
     "+ the pinned kernel": "buffer.storage=pinned",
     "+ capture": "capture=true",
     "+ our convolution": "network/conv=cudnn",
     "+ overlap with the environments": "overlap=true",
+    "+ compressed frames": "buffer.compress=true",
+    "+ add during the emulators' step": "overlap_add=true",
 }
 
 
@@ -51,7 +54,7 @@ def ablation() -> Iterator[dict[str, Any]]:
     settings = {"experiment": "pong_dqn"}
     for name, line in _ABLATION.items():
         settings |= dict(override.split("=") for override in line.split())
-        steps = 24_000 if settings["capture"] == "true" else 6_000
+        steps = 24_000 if settings["capture"] == "true" else 4_000
         charts = _speeds([f"{key}={value}" for key, value in settings.items()], steps)
         figures = {tag.split("/")[1]: Figure.of(values) for tag, values in charts.items()}
         yield {"kind": "ablation", "name": name, "figures": figures}
@@ -71,16 +74,41 @@ def start_up() -> Iterator[dict[str, Any]]:
     yield {"kind": "start-up", "name": "pong_dqn", "seconds": times[-1]}
 
 
-def learning(experiment: str, seeds: Sequence[int]) -> Iterator[dict[str, Any]]:
-    """`result.json`, and the mean return of the training episodes in each part of the run."""
+def learning(
+    experiment: str, seeds: Sequence[int], *overrides: str, goal: float | None = None
+) -> Iterator[dict[str, Any]]:
+    """`result.json`, and the mean return of the training episodes in each part of the run.
+
+    With a `goal`, also the seconds of training until an evaluation first reached it.
+    """
     for seed in seeds:
-        result, charts = isolated(_run, [f"experiment={experiment}", f"seed={seed}"])
+        result, charts = isolated(_run, [f"experiment={experiment}", f"seed={seed}", *overrides])
         steps, returns = np.array(charts["charts/episodic_return"]).T
         curve = np.column_stack(binned(Curve(steps, returns), result["env_steps"])).tolist()
         last_quarter = returns[steps > 0.75 * result["env_steps"]].mean()
         extra = {"curve": curve, "last_quarter": last_quarter}
         extra["bytes a step"] = round(charts["buffer/bytes"][-1][1] / charts["buffer/size"][-1][1])
+        clock = _training_clock(charts)
+        extra["seconds of training"] = clock[result["env_steps"]]
+        if goal is not None:
+            times = [clock[step] for step, value in charts["eval/return"] if value >= goal]
+            extra["seconds to the goal"] = min(times, default=math.inf)
+        extra["evaluations"] = charts["eval/return"]
         yield {"kind": "learning", "name": experiment, "seed": seed, **result, **extra}
+
+
+def _training_clock(charts: dict[str, list[tuple[int, float]]]) -> dict[int, float]:
+    """The seconds at each charted step, without those of evaluations.
+
+    An evaluation is booked as `time/other_us` of the stretch that follows it.
+    """
+    evaluated, clock, before = dict(charts["eval/return"]), {0: 0.0}, 0
+    for (step, speed), (_, other) in zip(
+        charts["charts/SPS"], charts["time/other_us"], strict=True
+    ):
+        per_step = 1 / speed - (other / 1e6 if before in evaluated else 0)
+        clock[step], before = clock[before] + (step - before) * per_step, step
+    return clock
 
 
 def _speeds(overrides: list[str], steps: int) -> dict[str, list[float]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import training
 from benchmarks.harness import charts, report, targets, workloads
 from benchmarks.harness.timing import Figure
 
@@ -24,8 +25,8 @@ def pinned(nbytes, ours, floor):
     return record("pinned", figures, bytes=nbytes)
 
 
-def pong(seed, seconds, score):
-    run = {"name": "pong_dqn", "seed": seed, "seconds": seconds, "eval_return": score}
+def pong(seed, seconds):
+    run = {"name": "pong_dqn", "seed": seed, "seconds to the goal": seconds, "eval_return": 20}
     return record("learning", {}, **run, env_steps=20, last_quarter=1, curve=[(10, 0), (20, 1)])
 
 
@@ -40,8 +41,17 @@ def test_a_cell_is_judged_against_the_fastest_peer_and_the_floor(nbytes, ours, f
 
 
 def test_a_pong_run_that_falls_short_counts_as_endless():
-    cells = targets.all_cells([pong(0, 10, 18), pong(1, 20, 20), pong(2, 30, 19)])
+    cells = targets.all_cells([pong(0, float("inf")), pong(1, 20), pong(2, 30)])
     assert [(cell.value, cell.holds) for cell in cells] == [(30, True), (float("inf"), False)]
+
+
+def test_evaluations_do_not_count_as_training():
+    logged = {
+        "eval/return": [(100, 5), (300, 9)],
+        "charts/SPS": [(100, 50), (200, 10), (300, 50)],
+        "time/other_us": [(100, 1000), (200, 80_000), (300, 1000)],
+    }
+    assert training._training_clock(logged) == pytest.approx({0: 0, 100: 2, 200: 4, 300: 6})
 
 
 def test_compressed_frames_are_judged_against_the_peers_and_against_raw_ones():
@@ -54,7 +64,7 @@ def test_compressed_frames_are_judged_against_the_peers_and_against_raw_ones():
 
 
 def test_the_report_names_a_miss_and_has_its_charts(tmp_path):
-    records = [pinned(5e6, 100, 10), record("cpu", {"SB3": 3, "ours": 1}), pong(0, 40, 20)]
+    records = [pinned(5e6, 100, 10), record("cpu", {"SB3": 3, "ours": 1}), pong(0, 40)]
     assert "| 0 of 1 | Atari 32 |" in report.markdown(records)
     charts.draw(records, tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"speed.png", "learning.png"}

@@ -80,5 +80,6 @@ def _row(record: Record) -> dict[str, Any]:
     if record["kind"] == "learning":
         row["steps"] = f"{record['env_steps']:,}"
         row["training return, last quarter"] = f"{record['last_quarter']:,.1f}"
-        row |= {key: f"{record[key]:,.1f}" for key in ("eval_return", "seconds")}
+        keys = ("eval_return", "seconds of training", "seconds to the goal")
+        row |= {key: f"{record[key]:,.1f}" for key in keys if key in record}
     return row

@@ -42,7 +42,7 @@ def cells(record: Record) -> dict[str, Cell]:
 def all_cells(records: list[Record]) -> list[Cell]:
     found = [cell for record in records for cell in cells(record).values()]
     pong = [r for r in records if (r["kind"], r["name"]) == ("learning", "pong_dqn")]
-    if seconds := [r["seconds"] if r["eval_return"] >= 19 else float("inf") for r in pong]:
+    if seconds := [r["seconds to the goal"] for r in pong]:
         found += _median_and_most(f"Pong to 19, of {len(pong)} seeds", seconds, " s", 30, 45)
     if held := [r["bytes a step"] for r in records if r["kind"] == "packed-memory"]:
         found += _median_and_most(f"a compressed step, of {len(held)} games", held, " B", 900, 3000)

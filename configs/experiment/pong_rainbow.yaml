@@ -10,4 +10,3 @@ eval:
 agent:
   atoms: 51
   noisy: true
-  epsilon_steps: 50_000

@@ -8,6 +8,7 @@ _partial_: true
 _convert_: all
 hidden: [128, 128]
 convolutions: []
+contrast_init: false
 embedding_size: 32
 id_grids: false
 normalize: false

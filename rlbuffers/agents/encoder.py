@@ -19,6 +19,7 @@ from rlbuffers.memory.nest import leaf_values
 from rlbuffers.ops import CudnnConv2d, SafeEmbedding
 
 Layer = Callable[..., nn.Module]
+_CONTRAST_GAIN = 10
 
 # What an agent takes as its `network`: a space to a module that has `out_features`.
 Network = Callable[[spaces.Space], Any]
@@ -32,6 +33,7 @@ class Encoder(nn.Module):
 
     hidden: the widths of the linear layers, each followed by ReLU.
     convolutions: [channels, kernel size, stride] for each layer, each followed by ReLU.
+    contrast_init: starts each first convolution blind to flat areas, and sensitive to small things.
     embedding_size: the width of a table; its rows come from the space.
     id_grids: reads an integer image [H, W, C] as ids, and embeds each channel.
     normalize: standardises each Box that holds neither bytes nor ids, once a `Normalizer` observes.
@@ -45,6 +47,7 @@ class Encoder(nn.Module):
         *,
         hidden: Sequence[int] = (256, 256),
         convolutions: Sequence[Sequence[int]] = (),
+        contrast_init: bool = False,
         embedding_size: int = 32,
         id_grids: bool = False,
         normalize: bool = False,
@@ -73,6 +76,8 @@ class Encoder(nn.Module):
                 layers.append(Standardize(leaf))
             if convolutions and len(shape) in (3, 4):
                 image = _Image(shape, name, convolutions, conv, scale, embedded)
+                if contrast_init:
+                    image.initialize_for_contrast()
                 layers.append(image)
                 shape, images = image.shape, images + 1
             else:
@@ -190,6 +195,16 @@ class _Image(nn.Module):
             channels, scale = size, 1.0
             height, width = ((side - kernel) // stride + 1 for side in (height, width))
         self.shape = (height, width, channels)
+
+    @torch.no_grad()
+    def initialize_for_contrast(self) -> None:
+        """With torch's initial weights, a ball of four pixels moves a feature less than the bias
+        and the background do, and a network needs thousands of updates to notice it."""
+        convolutions: Any = self.layers
+        filters = convolutions[0].weight
+        filters.sub_(filters.mean((1, 2, 3), keepdim=True)).mul_(_CONTRAST_GAIN)
+        for convolution in convolutions:
+            convolution.bias.zero_()
 
     def forward(self, image: Tensor) -> Tensor:
         image = (image.movedim(-1, -3) if self.channels_last else image).flatten(1, -3)

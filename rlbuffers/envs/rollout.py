@@ -50,7 +50,7 @@ class Rollout:
         return self.end_step()
 
     def begin_step(self, action: Any) -> None:
-        """Environments with workers start to work. Until `end_step`, the latest step stays whole."""
+        """Workers, if there are any, start now. Until `end_step`, the latest step stays whole."""
         self._action = action
         self._send(action)
 

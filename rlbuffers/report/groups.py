@@ -23,6 +23,7 @@ _PERIODIC_EVALUATION = {"eval.every", "eval.episodes"}
 # Runs of earlier releases lack these keys, and behaved as these values do.
 _SAME_AS_ABSENT = {
     "overlap_add": False,
+    "network.contrast_init": False,
     "eval.epsilon": 0,
     "eval.env.kwargs": None,
     "eval.env.wrappers": None,

@@ -29,14 +29,23 @@ def build_agent(
     agent_class = typed.locate(config.agent.get("_target_"), "agent._target_")
     names, takes_any_keyword = typed.parameters(agent_class)
     if "network" in names or takes_any_keyword:
-        # A user's network need not know the key while it is false.
-        node = {k: v for k, v in config.network.items() if k != "normalize" or v is not False}
-        given["network"] = typed.build(node | {"_partial_": True}, "network")
+        given["network"] = typed.build(_network_node(config) | {"_partial_": True}, "network")
     agent = typed.build(config.agent, "agent", **given)
     if not isinstance(agent, Agent):
         raise UsageError(f"{type(agent).__name__} must be a subclass of rlbuffers.agents.Agent.")
     agent.to(device)
     return agent, Normalizer(agent, observation_space) if config.network.get("normalize") else None
+
+
+def _network_node(config: RunConfig) -> dict[str, Any]:
+    """A user's network need not know `normalize` while it is false, nor `contrast_init`."""
+    node = dict(config.network)
+    if node.get("normalize") is False:
+        del node["normalize"]
+    names, _ = typed.parameters(typed.locate(node.get("_target_"), "network._target_"))
+    if "contrast_init" not in names:
+        node.pop("contrast_init", None)
+    return node
 
 
 def _with_own_parts(space: gym.Space) -> gym.Space:

@@ -169,3 +169,13 @@ def test_an_image_may_have_its_channels_first_or_last():
     expected = torch.conv2d(image / 255, conv.weight, conv.bias, 2).relu().movedim(1, -1).flatten(1)
     torch.testing.assert_close(first(image), expected)
     torch.testing.assert_close(last(image.movedim(1, -1)), expected)
+
+
+def test_with_contrast_init_a_ball_shows_and_a_flat_background_does_not():
+    space = spaces.Box(0, 255, (4, 16, 16), np.uint8)
+    encoder = Encoder(space, hidden=(), convolutions=[[8, 8, 4], [8, 2, 1]], contrast_init=True)
+    frames = torch.full((2, *space.shape), 87, dtype=torch.uint8)
+    frames[1, :, 7:9, 7:9] = 200
+    flat, ball = encoder(frames).amax(1)
+    assert flat < 1e-5
+    assert ball > 0.05

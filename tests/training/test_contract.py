@@ -97,7 +97,7 @@ def test_an_observation_that_is_not_finite_is_named_at_once_and_in_the_failure(c
         ([], (0.997, 5, 0.25)),
         (["agent=sac", "env.id=Pendulum-v1"], (0.99, 1, 1.0)),
         (["experiment=pendulum_td3"], (0.98, 1, 1.0)),
-        (["experiment=pong_dqn"], (0.99, 3, 0.125)),
+        (["experiment=pong_dqn"], (0.99, 8, 0.125)),
     ],
 )
 def test_each_agent_brings_its_defaults(overrides, expected):
