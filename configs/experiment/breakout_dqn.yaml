@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - pong_dqn
+  - atari_dqn
 
 total_steps: ${oc.select:env.total_steps,1_000_000}
 log_every: 8_000

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - pong_dqn
+  - atari_dqn
   - override /buffer/sampler: prioritized
   - _self_
 
@@ -10,3 +10,4 @@ eval:
 agent:
   atoms: 51
   noisy: true
+  epsilon_steps: 50_000
