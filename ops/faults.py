@@ -69,6 +69,10 @@ def register(describe: Describe, *, warn: bool = False) -> Site:
         return _sites[-1]
 
 
+_deferred: list[Exception] = []
+_DEFERRED = register(lambda *_: _deferred[0])
+
+
 def record(site: Site, device: torch.device) -> Tensor:
     """The record to hand to a kernel of this site. `device` is that of the kernel's tensors."""
     return _record(site, device).tensor
@@ -81,6 +85,14 @@ def note(site: Site, position: int, value: int, detail: int) -> None:
         if not fault.site:
             fault.position, fault.value, fault.detail = position, value, detail
             fault.site = site.number
+
+
+def defer(error: Exception) -> None:
+    """`note` for an error that the host has in hand."""
+    with _lock:
+        if not _record(_DEFERRED, torch.device("cpu")).fault.site:
+            _deferred[:] = [error]
+            note(_DEFERRED, 0, 0, 0)
 
 
 def note_if(found: Tensor, site: Site, position: Tensor, value: Tensor, detail: int) -> None:

@@ -40,6 +40,12 @@ def kernel(unaligned: Sequence[str] = ()) -> Callable[[Callable[..., None]], Any
     return decorate
 
 
+@triton.constexpr_function
+def nth(items: tuple[Any, ...], number: int) -> Any:
+    """An item as a constant. Triton 3.6 cannot pass on what indexing within a kernel gives."""
+    return items[number]
+
+
 def tile_shape(words: int, word_bytes: int) -> tuple[int, int]:
     """The rows and columns that one program copies, of rows that are `words` words wide."""
     tile = min(_TILE_BYTES // word_bytes, 1024)

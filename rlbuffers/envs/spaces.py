@@ -16,8 +16,8 @@ _MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": None}
 
 def read_env(env: Any, extras: Mapping[str, Any] | None, *options: Any) -> dict[str, Any]:
     """The `fields`, `num_envs` and `autoreset` for `env`. The options are `with_options`'s."""
-    if isinstance(env, gym.vector.VectorEnv):
-        obs, action, num_envs = env.single_observation_space, env.single_action_space, env.num_envs
+    if is_batched(env):
+        obs, action, num_envs = batched_parts(env)
     elif isinstance(env, gym.Env):
         obs, action, num_envs = env.observation_space, env.action_space, None
     else:
@@ -29,6 +29,26 @@ def read_env(env: Any, extras: Mapping[str, Any] | None, *options: Any) -> dict[
     return {"fields": fields, "num_envs": num_envs, "autoreset": autoreset_of(env)}
 
 
+def is_batched(env: Any) -> bool:
+    """A VectorEnv, or an Env that steps many at once, as Isaac Lab's and ManiSkill's do."""
+    if isinstance(env, gym.Env) and not isinstance(env, gym.vector.VectorEnv):
+        return all(map(env.has_wrapper_attr, ("num_envs", "single_observation_space")))
+    return isinstance(env, gym.vector.VectorEnv)
+
+
+def batched_parts(env: Any) -> tuple[gym.Space, gym.Space, int]:
+    """One environment's observation and action spaces, and the number of environments."""
+    names = ("single_observation_space", "single_action_space", "num_envs")
+    is_vector = isinstance(env, gym.vector.VectorEnv)
+    obs, action, count = (getattr(env, n) if is_vector else env.get_wrapper_attr(n) for n in names)
+    return obs, action, count
+
+
+def longest_episode(env: Any) -> int | None:
+    first = env.unwrapped.envs[0] if isinstance(env.unwrapped, gym.vector.SyncVectorEnv) else env
+    return getattr(first.spec, "max_episode_steps", None)
+
+
 def with_options(
     fields: Mapping[str, Nest],
     store: Any,
@@ -36,6 +56,7 @@ def with_options(
     stack_axis: Any,
     overflow: str = "raise",
     compress: Any = False,
+    finite: bool = False,
 ) -> dict[str, Any]:
     """The fields with the options of `for_env` applied to the leaves that they name."""
     if store is not None and not isinstance(store, Mapping):
@@ -49,7 +70,9 @@ def with_options(
     for name, field in leaves.items():
         layout = (stacks.get(name, 1), axes.get(name, 0), compressed.get(name, False))
         try:
-            changed.append(Field(field.shape, field.dtype, stores.get(name), overflow, *layout))
+            types = (field.dtype, stores.get(name))
+            is_finite = finite if field.dtype.is_floating_point else False
+            changed.append(Field(field.shape, *types, overflow, *layout, finite=is_finite))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
     return filled(fields, iter(changed))
@@ -77,16 +100,29 @@ def leaves_of_space(space: spaces.Space, name: str) -> list[tuple[str, Any]]:
 
 
 def autoreset_of(env: Any) -> str | None:
-    if not isinstance(env, gym.vector.VectorEnv):
+    if not is_batched(env):
         while isinstance(env, gym.Wrapper):
             if isinstance(env, gym.wrappers.Autoreset):
                 return "next_step"
             env = env.env
         return None
+    return _MODES[autoreset_mode_of(env).value]
+
+
+def autoreset_mode_of(envs: Any) -> gym.vector.AutoresetMode:
+    usual = "NextStep" if isinstance(envs, gym.vector.VectorEnv) else "SameStep"
+    return gym.vector.AutoresetMode(_declared_mode(envs) or usual)
+
+
+def guesses_autoreset(env: Any) -> bool:
+    """Whether `autoreset_of` says "next_step" only because that is Gymnasium's default."""
+    return isinstance(env, gym.vector.VectorEnv) and _declared_mode(env) is None
+
+
+def _declared_mode(env: Any) -> Any:
     # `metadata` is the last resort: instances can share that dict, and overwrite each other's mode.
     mode = getattr(env, "autoreset_mode", None) or getattr(env.unwrapped, "autoreset_mode", None)
-    mode = mode or env.metadata.get("autoreset_mode", "NextStep")
-    return _MODES[gym.vector.AutoresetMode(mode).value]
+    return mode or env.metadata.get("autoreset_mode")
 
 
 def _stored_dtypes(store: Mapping[str, Any], leaves: Mapping[str, Field]) -> dict[str, Any]:

@@ -38,10 +38,10 @@ class _Layout:
         self.leaves = {name: named_fields(nest, name) for name, nest in self.nests.items()}
         flat = [leaf for group in self.leaves.values() for leaf in group]
         for name, field in flat:
-            if field.store != field.dtype or field.stack > 1 or field.compress:
+            if field.store != field.dtype or field.stack > 1 or field.compress or field.finite:
                 raise ValueError(
-                    f"{name} is {field}, but store, stack and compress are for ReplayBuffer. "
-                    f"An arena keeps a value as its dtype."
+                    f"{name} is {field}, but store, stack and compress are for ReplayBuffer, and "
+                    f"so is finite. An arena keeps a value as its dtype."
                 )
         offsets, self.nbytes = pack(
             (math.prod(field.shape) * field.dtype.itemsize, field.dtype.itemsize)

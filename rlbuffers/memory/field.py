@@ -63,6 +63,7 @@ class Field:
     overflow: "raise" or "clamp", for a value outside the range of the stored type.
     stack: axis `stack_axis` is this many equal frames, oldest first; each is stored once.
     compress: keep the frames of an observation packed, without loss.
+    finite: a buffer refuses NaN and infinity.
     """
 
     shape: tuple[int, ...]
@@ -72,6 +73,7 @@ class Field:
     stack: int
     stack_axis: int
     compress: bool = False  # which is also what a pickle without it gets
+    finite: bool = False
 
     def __init__(
         self,
@@ -82,6 +84,8 @@ class Field:
         stack: int = 1,
         stack_axis: int = 0,
         compress: bool = False,
+        *,
+        finite: bool = False,
     ) -> None:
         sizes = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
         shape = tuple(whole_number(size, f"each size of shape {shape}", 0) for size in sizes)
@@ -104,10 +108,12 @@ class Field:
                 f"axis {axis} of shape {shape} is not {stack} equal frames. The shape is that of "
                 f"the whole stack, as the environment gives it."
             )
-        if not isinstance(compress, bool | np.bool_):
-            raise ValueError(f"compress must be True or False, but is {compress!r}.")
+        for name, switch in (("compress", compress), ("finite", finite)):
+            if not isinstance(switch, bool | np.bool_):
+                raise ValueError(f"{name} must be True or False, but is {switch!r}.")
+            self.__dict__[name] = bool(switch)
         self.__dict__.update(shape=shape, dtype=dtype, store=store, overflow=overflow)
-        self.__dict__.update(stack=stack, stack_axis=axis, compress=bool(compress))
+        self.__dict__.update(stack=stack, stack_axis=axis)
 
     def __repr__(self) -> str:
         parts = [str(self.shape), repr(type_name(self.dtype))]
@@ -117,8 +123,7 @@ class Field:
             parts.append(f"overflow={self.overflow!r}")
         if self.stack > 1:
             parts.append(f"stack={self.stack}, stack_axis={self.stack_axis}")
-        if self.compress:
-            parts.append("compress=True")
+        parts += [f"{name}=True" for name in ("compress", "finite") if getattr(self, name)]
         return f"Field({', '.join(parts)})"
 
 

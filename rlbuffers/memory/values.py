@@ -10,6 +10,7 @@ import torch
 from rlbuffers.memory.field import NUMPY_TYPES, Field, type_name
 
 _SCALARS = (float, bool, np.floating, np.bool_, np.int64)
+_DLPACK_CPU = 1
 
 
 def as_array(value: Any, name: str, exact: bool = False) -> np.ndarray:
@@ -17,6 +18,8 @@ def as_array(value: Any, name: str, exact: bool = False) -> np.ndarray:
 
     With `exact`, Python integers are never rounded, at the price of an object array.
     """
+    if is_foreign(value):
+        value = torch.from_dlpack(value)
     if isinstance(value, torch.Tensor):
         if value.dtype == torch.bfloat16:
             value = value.float()
@@ -41,6 +44,14 @@ def as_array(value: Any, name: str, exact: bool = False) -> np.ndarray:
     return array
 
 
+def is_foreign(value: Any) -> bool:
+    """Whether it is another library's array that only DLPack can read, as those on a GPU are."""
+    if isinstance(value, np.ndarray | torch.Tensor) or not hasattr(value, "__dlpack_device__"):
+        return False
+    is_for_numpy = hasattr(value, "__array__") and str(getattr(value, "dtype", "")) != "bfloat16"
+    return not is_for_numpy or value.__dlpack_device__()[0] != _DLPACK_CPU
+
+
 def _fetched(tensor: torch.Tensor) -> torch.Tensor:
     """A copy into new pageable memory is several times slower than one into torch's pinned cache.
     That cache is never given back, so the largest tensors stay out of it."""
@@ -62,20 +73,40 @@ def to_stored(
     `shape` is what it must have. For the errors, `envs` numbers the entries of its first axis:
     an array for environments, or a range for steps.
     """
-    store = field.store
+    return narrowed(checked_array(value, field, name, shape, envs), field, name, envs)
+
+
+def checked_array(
+    value: Any, field: Field, name: str, shape: tuple[int, ...], envs: Any = None
+) -> np.ndarray:
+    """The first half of `to_stored`, which refuses a shape or a type, but no value."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         array = value
     elif isinstance(value, _SCALARS):
         array = np.asarray(value)
     else:
-        array = as_array(value, name, exact=not store.is_floating_point)
+        array = as_array(value, name, exact=not field.store.is_floating_point)
     if array.shape != shape:
-        why = "" if envs is None else f": {field.shape} for each {_entry(envs)}"
-        raise ValueError(f"{name} has shape {array.shape}, but {shape} was expected{why}.")
-    if array.dtype == NUMPY_TYPES[store] and store != torch.bfloat16:
-        return array
-    narrow = _to_float if store.is_floating_point else _to_integer
-    return narrow(array, field, name, envs)
+        raise wrong_shape(name, array.shape, field, shape, envs)
+    return array
+
+
+def wrong_shape(name: str, given: Any, field: Field, shape: Any, envs: Any) -> ValueError:
+    why = "" if envs is None else f": {field.shape} for each {_entry(envs)}"
+    return ValueError(f"{name} has shape {tuple(given)}, but {shape} was expected{why}.")
+
+
+def narrowed(array: np.ndarray, field: Field, name: str, envs: Any = None) -> np.ndarray:
+    """The second half of `to_stored`."""
+    store, stored = field.store, array
+    if array.dtype != NUMPY_TYPES[store] or store == torch.bfloat16:
+        stored = (_to_float if store.is_floating_point else _to_integer)(array, field, name, envs)
+    if field.finite and store.is_floating_point:
+        is_bits = store == torch.bfloat16
+        finite = stored & 0x7F80 != 0x7F80 if is_bits else np.isfinite(stored)
+        if not finite.all():
+            _refuse(array, int(finite.argmin()), name, envs, "the field has finite=True.")
+    return stored
 
 
 def from_stored(array: np.ndarray, field: Field) -> torch.Tensor:

@@ -15,7 +15,9 @@ from rlbuffers.files import MemoryFile, replace
 from rlbuffers.memory.free import require_free
 from rlbuffers.memory.nest import Nest
 from rlbuffers.memory.pinning import resolve_device
+from rlbuffers.ops import faults
 from rlbuffers.replay import by_key, hindsight, snapshot
+from rlbuffers.replay.adding.step import final_name, resets_within_a_step
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.guard import CHANGES, DRAWS, LOOKS, SAVES, Change, Guard, guarded
 from rlbuffers.replay.hindsight import Hindsight
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 _ALWAYS_FITS = 1 << 28  # bytes of a batch; asking how much is free takes longer than a sample
+_COUNTERS = ("added", "evicted", "episodes", "breaks")
 
 
 class ReplayBuffer:
@@ -51,6 +54,8 @@ class ReplayBuffer:
     n_step, gamma: returns are worked out at sample time, so both can be set later.
     autoreset: None if `add` gets true transitions, else Gymnasium's "next_step" or "same_step".
     missing_final: "raise", or "drop" for a same-step environment that gives no final observation.
+    on_bad_step: "raise", or "drop" to leave out an environment's step that has a bad value.
+    writer: "host", or "device" for an `add` that takes CUDA tensors without waiting for them.
     sampler: None for uniform draws with replacement, `Prioritized` or `LossAdjusted`.
     relabel: a `Hindsight`.
     device: where batches arrive; by default CUDA where there is one.
@@ -58,6 +63,8 @@ class ReplayBuffer:
     directory: where "disk" keeps its scratch file.
     seed: by default drawn from torch's generator.
     """
+
+    _autoreset_is_a_guess = False  # `for_env` met a vector environment that declares no mode
 
     def __init__(
         self,
@@ -69,6 +76,8 @@ class ReplayBuffer:
         gamma: float = 0.99,
         autoreset: str | None = None,
         missing_final: str = "raise",
+        on_bad_step: str = "raise",
+        writer: str = "host",
         sampler: Sampler | None = None,
         relabel: Hindsight | None = None,
         device: Any = None,
@@ -88,16 +97,18 @@ class ReplayBuffer:
             sampler,
             relabel,
             missing_final,
+            on_bad_step,
         )
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         seed = whole_number(seed, "seed")
-        self._spec = settings.spec(resolve_device(device))
+        self._spec = settings.spec(resolve_device(device), writer)
         with torch.inference_mode(False):
             self._storage = open_storage(storage, self._spec, directory)
-        self._writer = Writer(
-            settings.schema, self._storage, settings.num_envs, autoreset, missing_final
-        )
+        self._writer = Writer(settings, self._storage, defers=writer == "device")
+        self._add = self._storage.own_writer(settings) or self._writer.add
+        # Where the errors of earlier calls arrive; None if each call raises its own.
+        self._faults_on = self._storage.state.device if writer == "device" else None
         self._full_window_row = -1  # where a sequence without padding was last found
         self._storage_name, self._directory = self._storage.name, self._storage.directory
         self._slots_that_fit = _ALWAYS_FITS // settings.schema.step_bytes
@@ -112,6 +123,7 @@ class ReplayBuffer:
         if relabel:
             self._set("relabel_ratio", relabel.ratio)
         self._storage.wait()
+        settings.warn_of_short_rings()
 
     # Adding
 
@@ -127,19 +139,35 @@ class ReplayBuffer:
         *,
         info: Any = None,
         env_ids: Any = None,
+        final_obs: Any = None,
+        mask: Any = None,
         **extras: Any,
     ) -> None:
         """Copies in one step of every environment, or of those in `env_ids`.
 
-        A call that raises changes nothing. `info` is read only for same-step autoreset.
+        info: has the final observations, under same-step autoreset.
+        final_obs: the same as an argument, [N, ...]. It is read only where an episode ended.
+        mask: [N] bool, the environments that stepped. The others' entries are not looked at.
+
+        A call that raises for its own arguments changes nothing.
         """
         step = (obs, action, reward, next_obs, terminated, truncated, extras)
-        self._writer.add(step, info, env_ids)
+        if final_obs is not None and self.autoreset == "next_step":
+            raise resets_within_a_step("final_obs")
+        if self._autoreset_is_a_guess and (name := final_name(info)):
+            raise resets_within_a_step(f'info["{name}"]')
+        if self._faults_on is None:
+            return self._add(step, info, env_ids, final_obs, mask)
+        try:
+            faults.poll(self._faults_on)
+        finally:  # an earlier call's error costs this one nothing
+            self._add(step, info, env_ids, final_obs, mask)
 
     @guarded(CHANGES)
     def end_episodes(self, env_ids: Any = None) -> None:
         """For a caller that has reset its environments: closes their open episodes as truncated."""
-        self._writer.end_episodes(env_ids)
+        envs = self._writer.checked_envs(env_ids)
+        self._guard.carry_out(Change(lambda: self._writer.end_episodes(envs), writes_steps=True))
 
     def add_episode(
         self,
@@ -218,15 +246,11 @@ class ReplayBuffer:
         batch_shape = (self._drawable(batch_size, length), length)
         options = map(bool, (across_episodes, full, final_step))
         draw = Draw(self._spec.draw.source, NO_RELABEL, True, *options)
-        if full:
-            index = self._storage.index.words
-            self._full_window_row = find_full_window(index, length, draw, self._full_window_row)
-        if full and self._full_window_row < 0:
-            raise ValueError(
-                f"full=True needs a run of {length} steps, and the buffer holds none. Add more, "
-                f"shorten the length, or pass across_episodes=True."
-            )
-        return self._storage.batch(draw, batch_shape)
+        if not full or self._storage.writes_on_gpu:
+            return self._drawn(draw, batch_shape, len(self._storage.index) > 0)
+        index = self._storage.index.words
+        self._full_window_row = find_full_window(index, length, draw, self._full_window_row)
+        return self._drawn(draw, batch_shape, self._full_window_row >= 0)
 
     @guarded(CHANGES)
     def update_priorities(self, keys: Any, errors: Any) -> None:
@@ -242,12 +266,13 @@ class ReplayBuffer:
     @guarded(LOOKS)
     def keys(self) -> Tensor:
         """The keys of all transitions: ring after ring, each oldest first."""
+        self._storage.fetch_index()
         return torch.from_numpy(self._storage.index.keys()).to(self.device)
 
     @guarded(DRAWS)
     def get(self, keys: Any) -> Batch:
         """The n-step transitions with these keys, as they were added, each with weight 1."""
-        held = by_key.held_keys(self._storage.index, keys)
+        held = by_key.held_keys(self._storage, keys)
         return self._storage.batch(Draw(GIVEN), (len(held),), held)
 
     @guarded(CHANGES)
@@ -260,15 +285,19 @@ class ReplayBuffer:
     @guarded(LOOKS, "len")
     def __len__(self) -> int:
         """The transitions that can be drawn now."""
-        return len(self._storage.index)
+        return self._storage.size()
 
     @guarded(LOOKS)
     def stats(self) -> dict[str, int]:
-        """`size`, `added`, `evicted`, `episodes`, `breaks`, and whether every ring is `full`."""
-        rings = self._storage.index.rings
-        counts = {n: int(rings[n].sum()) for n in ("added", "evicted", "episodes", "breaks")}
+        """`size`, the counters, and whether every ring is `full`."""
+        rings = self._storage.rings()
+        counts = {name: int(rings[name].sum()) for name in _COUNTERS}
+        if self.on_bad_step == "drop" or self.writer == "device":
+            counts["dropped"] = int(rings["dropped"].sum())
+        if self._storage.writes_on_gpu:  # `add` cannot know
+            self._writer.warn_of_breaks(counts["breaks"], counts["added"])
         full = bool(rings["head"].min() >= self._spec.ring_rows)
-        return {"size": len(self._storage.index), **counts, "full": full}
+        return {"size": counts["added"] - counts["evicted"], **counts, "full": full}
 
     # Other ways to make one
 
@@ -284,6 +313,7 @@ class ReplayBuffer:
         extras: Mapping[str, Nest] | None = None,
         overflow: str = "raise",
         compress: bool | Mapping[Any, Any] = False,
+        finite: bool = False,
         **options: Any,
     ) -> Self:
         """A buffer with the spaces, `num_envs` and `autoreset` of a Gymnasium Env or VectorEnv.
@@ -291,12 +321,18 @@ class ReplayBuffer:
         float64 spaces become float32. `store` maps "obs", "action" or a part of them to a narrower
         type. `frame_stack` says how many frames the environment's observations already hold: a
         number for every leaf, or a mapping for some. `compress` is True for the uint8 leaves of the
-        observation, or such a mapping. Other options go to the constructor.
+        observation, or such a mapping. `finite` is for obs and action. Other options go to the
+        constructor.
         """
-        from rlbuffers.envs.spaces import read_env  # loads Gymnasium
+        from rlbuffers.envs import spaces  # loads Gymnasium
 
-        read = read_env(env, extras, store, frame_stack, stack_axis, overflow, compress)
-        return cls(capacity, **read | options)
+        read = spaces.read_env(
+            env, extras, store, frame_stack, stack_axis, overflow, compress, finite
+        )
+        buffer = cls(capacity, **read | options)
+        buffer._autoreset_is_a_guess = "autoreset" not in options and spaces.guesses_autoreset(env)
+        buffer._settings.warn_of_long_episodes(spaces.longest_episode(env))
+        return buffer
 
     @classmethod
     def from_transitions(
@@ -351,13 +387,14 @@ class ReplayBuffer:
         *,
         relabel: Hindsight | Literal[False] | None = None,
         directory: PathLike | None = None,
+        writer: str = "host",
     ) -> Self:
         """Opens a saved buffer on any device and storage. A damaged file raises `ValueError`.
 
         No code is run from the file, so a buffer that had a `Hindsight` needs it passed again,
         or `relabel=False` to do without.
         """
-        return cls._load(snapshot.Reader.open(path), device, storage, relabel, directory)
+        return cls._load(snapshot.Reader.open(path), device, storage, relabel, directory, writer)
 
     @guarded(CHANGES)
     def restore(self, path: PathLike) -> None:
@@ -385,7 +422,9 @@ class ReplayBuffer:
             )
         data = self.state_dict()["snapshot"].numpy()
         arguments = (data, str(self.device), self.storage, self.relabel)
-        return type(self)._unpickle, (*arguments, self.directory) if self.directory else arguments
+        if self.directory or self.writer != "host":
+            return type(self)._unpickle, (*arguments, self.directory, self.writer)
+        return type(self)._unpickle, arguments
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         unpickle, (data, *rest) = self.__reduce__()
@@ -393,21 +432,27 @@ class ReplayBuffer:
 
     @classmethod
     def _unpickle(
-        cls, data: np.ndarray, device: str, storage: str, relabel: Any, directory: Any = None
+        cls,
+        data: np.ndarray,
+        device: str,
+        storage: str,
+        relabel: Any,
+        directory: Any = None,
+        writer: str = "host",
     ) -> Self:
         # Pickles name this method and these arguments, so both must stay.
         wanted: torch.device | None = torch.device(device)
         if wanted and wanted.type == "cuda" and wanted.index >= torch.cuda.device_count():
             wanted, storage = None, storage if directory else "auto"
         reader = snapshot.Reader(MemoryFile(data), "The pickle")
-        return cls._load(reader, wanted, storage, relabel, directory)
+        return cls._load(reader, wanted, storage, relabel, directory, writer)
 
     def close(self) -> None:
         """Gives the memory back once the GPU is done with it. Replay no graph of it afterwards."""
         self._guard.close()
         if self._guard.storage is None:
-            vars(self).pop("_writer", None)
-            vars(self).pop("_storage", None)
+            for name in ("_add", "_writer", "_storage"):
+                vars(self).pop(name, None)
 
     # Settings
 
@@ -455,6 +500,14 @@ class ReplayBuffer:
         return self._settings.missing_final
 
     @property
+    def on_bad_step(self) -> str:
+        return self._settings.on_bad_step
+
+    @property
+    def writer(self) -> str:
+        return self._spec.writer
+
+    @property
     def sampler(self) -> Any:
         return self._settings.sampler
 
@@ -477,7 +530,7 @@ class ReplayBuffer:
 
     def __repr__(self) -> str:
         storage = self._guard.storage
-        held = f"{len(storage.index):,} transitions" if storage else "closed"
+        held = f"{storage.size():,} transitions" if storage else "closed"
         return f"ReplayBuffer({held}, {self.capacity:,} rows, {self.storage} -> {self.device})"
 
     @guarded(CHANGES, "setattr")
@@ -497,11 +550,25 @@ class ReplayBuffer:
 
     @guarded(DRAWS, "sample")
     def _sample(self, batch_size: int) -> Batch:
-        return self._storage.batch(self._spec.draw, (self._drawable(batch_size),))
+        shape, held = (self._drawable(batch_size),), self._storage.index.header["transitions"]
+        return self._drawn(self._spec.draw, shape, held)
+
+    def _drawn(self, draw: Draw, batch_shape: tuple[int, ...], possible: bool) -> Batch:
+        """`possible` is whether the host knows of something to draw."""
+        if self._faults_on is not None:
+            faults.poll(self._faults_on)
+        if possible:
+            return self._storage.batch(draw, batch_shape)
+        if self._faults_on is not None:
+            return self._storage.empty_batch(draw, batch_shape)
+        if not len(self._storage.index):
+            raise ValueError("The buffer holds no transition yet. Call add() before sampling.")
+        raise ValueError(
+            f"full=True needs a run of {batch_shape[1]} steps, and the buffer holds none. Add "
+            f"more, shorten the length, or pass across_episodes=True."
+        )
 
     def _drawable(self, batch_size: Any, length: int = 1) -> int:
-        if not self._storage.index.header["transitions"]:
-            raise ValueError("The buffer holds no transition yet. Call add() before sampling.")
         batch_size = whole_number(batch_size, "batch_size", 1)
         if (slots := batch_size * length) > self._slots_that_fit:
             nbytes = slots * self._settings.schema.step_bytes
@@ -511,17 +578,18 @@ class ReplayBuffer:
 
     @guarded(CHANGES, "add_episode")
     def _add_to_one_ring(self, trajectory: "Trajectory", env: int | None) -> None:
+        self._storage.fetch_index()
         pieces = self._writer.ring_for(trajectory, env)
         if self.n_step > 1:
             self._writer.warn_of_breaks(trajectory.breaks, trajectory.steps)
-        self._guard.carry_out(Change(self._writer.adder(trajectory, pieces)))
+        self._guard.carry_out(Change(self._writer.adder(trajectory, pieces), writes_steps=True))
 
     @guarded(CHANGES, "add_from")
     def _merge(self, source: Any, adaptation: "Adaptation") -> int:
         from rlbuffers.replay.merging import Merge  # loads Numba
 
         merge = Merge(self._settings, self._storage, self._writer, source, adaptation)
-        self._guard.carry_out(Change(merge.make))
+        self._guard.carry_out(Change(merge.make, writes_steps=True))
         return merge.held()
 
     @guarded(SAVES, "add_from")
@@ -532,7 +600,13 @@ class ReplayBuffer:
 
     @classmethod
     def _load(
-        cls, reader: snapshot.Reader, device: Any, storage: str, relabel: Any, directory: Any
+        cls,
+        reader: snapshot.Reader,
+        device: Any,
+        storage: str,
+        relabel: Any,
+        directory: Any,
+        writer: str,
     ) -> Self:
         if reader.header.relabel and relabel is None:
             raise ValueError(
@@ -549,6 +623,8 @@ class ReplayBuffer:
             gamma=saved.gamma,
             autoreset=saved.autoreset,
             missing_final=saved.missing_final,
+            on_bad_step=saved.on_bad_step,
+            writer=writer,
             sampler=saved.sampler,
             relabel=relabel or None,
             device=device,
@@ -574,7 +650,7 @@ class ReplayBuffer:
             if "beta" in values:
                 set_beta(self.sampler, values["beta"], knows=self._set_beta)
 
-        self._guard.carry_out(Change(take_contents, replaces_all=True))
+        self._guard.carry_out(Change(take_contents, replaces_all=True, writes_steps=True))
 
 
 def add_steps(buffer: ReplayBuffer, source: Any, adaptation: "Adaptation") -> int:
@@ -593,6 +669,7 @@ def add_steps(buffer: ReplayBuffer, source: Any, adaptation: "Adaptation") -> in
 def episode_batches(buffer: ReplayBuffer) -> Iterator[Batch]:
     """Each episode as single steps: ring after ring, oldest first. Do not add meanwhile."""
     buffer.stats()  # raises if the buffer is closed, or belongs to another process
+    buffer._storage.fetch_index()
     for keys in buffer._storage.index.episode_keys():
         with buffer._guard.lock:  # no other thread may draw while n_step is changed
             n_step, buffer.n_step = buffer.n_step, 1

@@ -12,8 +12,8 @@ from rlbuffers.memory.field import Field, holds_exactly, type_name
 from rlbuffers.memory.graph_safety import capturing, works_on_host
 from rlbuffers.memory.nest import leaf_values
 from rlbuffers.memory.values import as_array, from_stored, to_stored
-from rlbuffers.replay.layout.index import Index
 from rlbuffers.replay.layout.schema import Leaf, Schema
+from rlbuffers.replay.storage.base import Storage
 
 
 def as_keys(keys: Any) -> Tensor:
@@ -28,13 +28,14 @@ def as_keys(keys: Any) -> Tensor:
     return keys.contiguous()
 
 
-def held_keys(index: Index, keys: Any) -> Tensor:
+def held_keys(storage: Storage, keys: Any) -> Tensor:
     """The keys on the host, once each is seen to name a transition that is still there."""
     works_on_host("get()", "Call it outside the graph.")
     given = as_keys(keys).cpu()
     if given.dim() != 1:
         raise ValueError(f"get() takes a 1-D list of keys, but got shape {tuple(given.shape)}.")
-    held = index.holds(given.numpy())
+    storage.fetch_index()
+    held = storage.index.holds(given.numpy())
     if not held.all():
         position = int(held.argmin())
         raise ValueError(
@@ -81,7 +82,9 @@ def new_extras(
 
 def _stored(value: Any, field: Field, name: str, shape: tuple[int, ...]) -> Tensor:
     """A tensor that needs no check stays on its device. Anything else is checked on the host."""
-    if isinstance(value, Tensor) and value.shape == shape:
+    if field.finite and field.store.is_floating_point:
+        works_on_host(f"Checking that {name} is finite", "Make the field without finite=True.")
+    elif isinstance(value, Tensor) and value.shape == shape:
         value = value.detach()
         if holds_exactly(field.store, value.dtype):
             return value.to(field.store)

@@ -45,6 +45,7 @@ class Change(NamedTuple):
     make: Callable[[], object]  # making it again, after all or part of it, is the same as once
     whole_meanwhile: bool = False  # between its steps, a reader sees the buffer before or after
     replaces_all: bool = False  # from a source of its own, so it can be finished at any time
+    writes_steps: bool = False  # on the host, into the rings
 
 
 class Guard:
@@ -56,8 +57,16 @@ class Guard:
         self.under_way: tuple[FrameType | None, str, int] | None = None
 
     def carry_out(self, change: Change) -> None:
-        self.unfinished = change
-        change.make()
+        self.unfinished, storage = change, self.storage
+        assert storage is not None
+        if change.writes_steps:
+            storage.lend_index()
+        try:
+            change.make()
+        except Exception:  # what it has written stays
+            storage.return_index()
+            raise
+        storage.return_index()
         self.unfinished = None
 
     def finish(self) -> None:

@@ -39,6 +39,7 @@ def _sources_digest() -> str:
     here = Path(__file__)
     folders = (here.parent / name for name in ("layout", "packing", "adding", "sampling"))
     paths = [here, *(path for folder in folders for path in sorted(folder.glob("*.py")))]
+    paths = [path for path in paths if not path.stem.endswith("_gpu")]
     return f"_{zlib.crc32(b''.join(path.read_bytes() for path in paths if path.is_file())):08x}"
 
 

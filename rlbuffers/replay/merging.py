@@ -14,7 +14,7 @@ from rlbuffers.replay.adding.columns import ARGUMENTS, NO_FINAL, Columns, as_col
 from rlbuffers.replay.adding.held import Held
 from rlbuffers.replay.adding.writer import Writer
 from rlbuffers.replay.layout import tree
-from rlbuffers.replay.layout.schema import Schema, uncompressed
+from rlbuffers.replay.layout.schema import Schema, without
 from rlbuffers.replay.samplers import Sampler, formula_of
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.storage.base import Storage, changes_on_host
@@ -50,6 +50,7 @@ class Merge:
         adaptation: Adaptation,
     ) -> None:
         changes_on_host()
+        storage.fetch_index()
         schema, index = settings.schema, storage.index
         self._storage, self._priorities = storage, None
         if isinstance(source, Contents):
@@ -76,6 +77,7 @@ class Merge:
         ours, theirs, storage = settings.schema, source.settings.schema, source.storage
         _require_same_shapes(theirs, ours, how.any_extras)
         storage.wait()
+        storage.fetch_index()
         held = Held(theirs, storage.index, storage.find_rows)
         if how.priorities and _same_priorities(settings.sampler, source.settings.sampler):
             leaves = storage.tree[tree.leaves_of(storage.spec.rows)]
@@ -83,7 +85,7 @@ class Merge:
             self._max_priority = storage.read_state()["max_priority"]
         steps = _Adapted(held, ours, how)
         # With other types, values may be out of range; with other stacks, frames may not slide.
-        if uncompressed(ours.fields) != uncompressed(theirs.fields):
+        if without(ours.fields, "compress") != without(theirs.fields, "compress"):
             Trajectory(ours, steps)
         return Trajectory(ours, steps, held.episode_ends)
 

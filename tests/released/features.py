@@ -46,7 +46,24 @@ def compress():
     return buffer
 
 
-BUILDERS = {each.__name__: each for each in (compress, missing_final, normalize_batch)}
+def finite():
+    fields = {"obs": Field((), "float32", finite=True), "action": Field((), "int64")}
+    buffer = ReplayBuffer(8, fields, device="cpu", seed=0)
+    for t in range(3):
+        buffer.add(t, t, t / 2, t + 1, t == 2, False)
+    return buffer
+
+
+def on_bad_step():
+    fields = {"obs": Field((), "float32"), "action": Field((), "int64")}
+    buffer = ReplayBuffer(12, fields, on_bad_step="drop", device="cpu", seed=0)
+    for t, reward in enumerate([0.5, 1, np.nan, 2, 3]):
+        buffer.add(t, t, reward, t + 1, False, False)
+    return buffer
+
+
+_ALL = (compress, finite, missing_final, normalize_batch, on_bad_step)
+BUILDERS = {each.__name__: each for each in _ALL}
 
 
 def summary(value):

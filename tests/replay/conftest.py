@@ -27,9 +27,10 @@ def storage_options(storage):
         yield {"storage": "host" if storage == "staged" else storage, "device": device}
         return
     from rlbuffers.replay.storage.gpu import GpuStorage
+    from rlbuffers.replay.storage.gpu_written import GpuWrittenStorage
 
     def interpreted(name, spec, directory):
-        return GpuStorage(spec, "pinned")
+        return (GpuWrittenStorage if spec.writer == "device" else GpuStorage)(spec, "pinned")
 
     with mock.patch("rlbuffers.replay.buffer.open_storage", interpreted):
         yield {"device": "cpu"}

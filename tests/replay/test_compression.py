@@ -13,7 +13,7 @@ import xxhash
 
 from rlbuffers import Arena, Field, Hindsight, Prioritized, ReplayBuffer
 from rlbuffers.memory.free import free_host_bytes
-from rlbuffers.replay.layout.schema import uncompressed
+from rlbuffers.replay.layout.schema import without
 from tests.replay.conftest import GPU, build
 from tests.replay.support.helpers import assert_same_batch
 from tests.replay.support.world import COMPRESSED, GOALS, Screen, World
@@ -28,7 +28,7 @@ SIZE = 84 * 84
 def twins(storage, fields, seed, make_sampler=lambda: None, **options):
     return [
         Screen(storage, each, seed, sampler=make_sampler(), **options)
-        for each in (fields, uncompressed(fields))
+        for each in (fields, without(fields, "compress"))
     ]
 
 

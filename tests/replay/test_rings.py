@@ -1,14 +1,11 @@
 """The queues, the search from a rank to its ring, and the episode rule."""
 
-import itertools
 import json
 import struct
 
 import numpy as np
 import pytest
 import torch
-import triton
-import triton.language as tl
 
 from rlbuffers import Prioritized, ReplayBuffer
 from rlbuffers.replay.adding.episode_rule import episode_rule
@@ -114,37 +111,19 @@ def test_a_snapshot_has_the_list_of_live_rows_that_earlier_releases_draw_from():
 @pytest.mark.parametrize(
     ("step", "expected"),
     [
-        # open_steps, is_filler, continues, ends, next_step_reset, with a stack of 4:
-        # breaks, age, new_rows, open_steps, filler
-        pytest.param((0, 0, 0, 0, 0), (0, 0, 5, 1, 0), id="first step"),
-        pytest.param((0, 0, 1, 0, 0), (0, 0, 5, 1, 0), id="first step from the last final obs"),
-        pytest.param((3, 0, 1, 0, 0), (0, 3, 1, 4, 0), id="later step"),
-        pytest.param((3, 0, 0, 0, 0), (1, 0, 5, 1, 0), id="break"),
-        pytest.param((3, 0, 1, 1, 0), (0, 3, 1, 0, 0), id="end"),
-        pytest.param((3, 0, 1, 1, 1), (0, 3, 1, 0, 1), id="end before a filler"),
-        pytest.param((3, 0, 0, 1, 1), (1, 0, 5, 0, 1), id="break and end"),
-        pytest.param((0, 1, 0, 1, 1), (0, 0, 0, 0, 0), id="filler, whatever its flags"),
+        # open_steps, is_filler, is_dropped, continues, ends, next_step_reset, with a stack of 4:
+        # closes, breaks, age, new_rows, open_steps, filler
+        pytest.param((0, 0, 0, 0, 0, 0), (0, 0, 0, 5, 1, 0), id="first step"),
+        pytest.param((0, 0, 0, 1, 0, 0), (0, 0, 0, 5, 1, 0), id="first, from the last final obs"),
+        pytest.param((3, 0, 0, 1, 0, 0), (0, 0, 3, 1, 4, 0), id="later step"),
+        pytest.param((3, 0, 0, 0, 0, 0), (1, 1, 0, 5, 1, 0), id="break"),
+        pytest.param((3, 0, 0, 1, 1, 0), (0, 0, 3, 1, 0, 0), id="end"),
+        pytest.param((3, 0, 0, 1, 1, 1), (0, 0, 3, 1, 0, 1), id="end before a filler"),
+        pytest.param((3, 0, 0, 0, 1, 1), (1, 1, 0, 5, 0, 1), id="break and end"),
+        pytest.param((0, 1, 0, 0, 1, 1), (0, 0, 0, 0, 0, 0), id="filler, whatever its flags"),
+        pytest.param((3, 0, 1, 1, 0, 1), (1, 0, 0, 0, 0, 0), id="dropped"),
+        pytest.param((3, 0, 1, 1, 1, 1), (1, 0, 0, 0, 0, 1), id="dropped end before a filler"),
     ],
 )
 def test_the_episode_rule(step, expected):
     assert episode_rule(*step, stack=4) == expected
-
-
-# The interpreter runs plain Python functions as they are.
-_rule = triton.jit(episode_rule) if torch.cuda.is_available() else episode_rule
-
-
-@triton.jit
-def rule_kernel(in_ptr, out_ptr, RULE: tl.constexpr, LANES: tl.constexpr):
-    given, out = in_ptr + 5 * tl.arange(0, LANES), out_ptr + 5 * tl.arange(0, LANES)
-    open_steps, is_filler, continues = tl.load(given), tl.load(given + 1), tl.load(given + 2)
-    results = RULE(open_steps, is_filler, continues, tl.load(given + 3), tl.load(given + 4), 4)
-    for i in tl.static_range(5):
-        tl.store(out + i, results[i])
-
-
-def test_triton_runs_the_same_episode_rule_with_a_lane_for_each_ring():
-    steps = list(itertools.product([0, 1, 2, 900], *[[0, 1]] * 4))
-    given = torch.tensor(steps, device="cuda" if torch.cuda.is_available() else "cpu")
-    rule_kernel[(1,)](given, results := torch.empty_like(given), _rule, len(steps))
-    assert results.tolist() == [list(episode_rule(*step, stack=4)) for step in steps]

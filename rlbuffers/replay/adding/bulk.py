@@ -58,7 +58,7 @@ class Trajectory:
                 staging.steps, newest_rows, open_steps, opens[positions.start : positions.stop]
             )
             if fault != FINE:
-                staging.refuse(fault, step, part, positions, None)
+                raise staging.error(fault, step, part, positions, None)
             self.breaks += breaks
         return np.flatnonzero(opens[1:]) + 1
 
@@ -75,8 +75,7 @@ class Trajectory:
             for at in range(0, len(read), size):
                 chunk = pytree.tree_unflatten([leaf[at : at + size] for leaf in leaves], structure)
                 no_final, positions = chunk.pop(NO_FINAL), read[at : at + size]
-                step: list[Any] = [*(chunk.pop(name) for name in ARGUMENTS), chunk]
-                self._staging.fill(positions, *step)
+                self._staging.fill(positions, (*(chunk.pop(name) for name in ARGUMENTS), chunk))
                 self._staging.steps.flags["no_final"][: len(positions)] = no_final
                 yield self._staging, positions
         self._staged = range(start, stop) if stop - start <= size else range(0)

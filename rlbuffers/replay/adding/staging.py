@@ -1,18 +1,19 @@
 """`Staging`: checks the arguments of one `add`, and lays them out for the write kernel."""
 
-from collections.abc import Iterator, Mapping, Sized
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rlbuffers.memory.field import NUMPY_TYPES, Field
-from rlbuffers.memory.nest import leaf_values, require_keys
-from rlbuffers.memory.values import from_stored, to_stored, where
-from rlbuffers.replay.adding.steps_cpu import BAD_REWARD, OBS_LEAF, STEP_FLAGS, Steps
+from rlbuffers.memory.nest import leaf_values
+from rlbuffers.memory.values import as_array, checked_array, from_stored, narrowed, where
+from rlbuffers.replay.adding import step as arguments
+from rlbuffers.replay.adding.step import FLAG, Finals
+from rlbuffers.replay.adding.steps_cpu import BAD_REWARD, BAD_VALUE, OBS_LEAF, STEP_FLAGS, Steps
 from rlbuffers.replay.layout.schema import Schema
 
-_FLAG = Field((), "bool")
 _WORTH_BORROWING = 1 << 15  # bytes; copying less is quicker than asking for an address
 
 
@@ -22,7 +23,7 @@ class _Target(NamedTuple):
     name: str
     field: Field
     view: np.ndarray  # [n, *shape], or [n, outer, stack, inner] for a stack
-    stored_dtype: np.dtype | None  # the type of values that need no conversion
+    stored_dtype: np.dtype | None  # the type of values that need no conversion and no check
     address: np.ndarray | None  # [1]: the kernel's address for it, if the caller's can be used
 
 
@@ -54,7 +55,7 @@ class Staging:
                     label, leaf.field, leaf.typed(frames), address if can_borrow else None
                 )
 
-        self._final_obs = list(observations("final_obs", 'info["final_obs"]'))
+        self._final_obs = list(observations("final_obs", ""))
         self._targets = [*observations("obs", "obs"), *observations("next_obs", "next_obs")]
         for leaf in (leaf for name in ("action", *schema.extras) for leaf in schema.leaves[name]):
             part = steps.rest[:, None, leaf.offset : leaf.offset + leaf.frame_bytes]
@@ -62,52 +63,33 @@ class Staging:
         self._terminated, self._truncated = steps.flags["terminated"], steps.flags["truncated"]
         self._use_final_obs, self._no_final = steps.flags["use_final_obs"], steps.flags["no_final"]
         self._targets += [
-            _target("terminated", _FLAG, self._terminated),
-            _target("truncated", _FLAG, self._truncated),
+            _target("terminated", FLAG, self._terminated),
+            _target("truncated", FLAG, self._truncated),
             _target("reward", schema.reward, steps.reward.reshape(size, *schema.reward.shape)),
         ]
-        self._extras = dict.fromkeys(schema.extras)
-        self._flat = all(isinstance(nest, Field) for nest in schema.nests.values())
+        self._flag_bytes = steps.flags.view(np.uint8)
+        self._errors: dict[tuple[int, str], ValueError] = {}  # by position and flag
         self._leaf_words = steps.leaves.view(np.int64)  # quicker to copy than a struct
         self._own_leaf_words = self._leaf_words.copy()
         self._borrowed: list[np.ndarray] = []
 
-    def fill(
-        self,
-        envs: np.ndarray | range,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        extras: Mapping[str, Any],
-    ) -> None:
-        """Takes a step for each of `envs`, or raises `ValueError`.
+    def fill(self, envs: np.ndarray | range, step: tuple[Any, ...]) -> None:
+        """Takes a step for each of `envs`. A wrong shape raises, and a bad value marks its step.
 
         Large observations are not copied, but borrowed until `release` or the next `fill`.
         """
-        nests, count = self._schema.nests, len(envs)
-        if self._flat:
-            values = [obs, next_obs, action]
-        else:
-            values = leaf_values(nests["obs"], obs, "obs")
-            values += leaf_values(nests["obs"], next_obs, "next_obs")
-            values += leaf_values(nests["action"], action, "action")
-        if extras or self._extras:
-            require_keys(extras, self._extras, "add()")
-            for name in self._extras:
-                values += leaf_values(nests[name], extras[name], name)
-        values += (terminated, truncated, reward)
-
+        values, count = arguments.flat_values(self._schema, step), len(envs)
         self.release()
+        self._flag_bytes.fill(0)
+        self._errors.clear()
         batch_shape, named_envs = ((count,), envs) if self._batched else ((), None)
         whole = count == len(self._terminated)
         for value, (name, field, view, dtype, address) in zip(values, self._targets, strict=True):
             shape = batch_shape + field.shape
             if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
-                value = to_stored(value, field, name, shape, named_envs)
-                if dtype is None and name == "reward":  # rounded to bfloat16, and kept as float32
+                value = checked_array(value, field, name, shape, named_envs)
+                value = self._narrowed(value, field, name, named_envs)
+                if name == "reward" and field.store == torch.bfloat16:  # it is kept as float32
                     value = from_stored(value, field).float().numpy()
             if address is not None and value.flags.c_contiguous:
                 self._borrowed.append(value)
@@ -121,68 +103,88 @@ class Staging:
             self._leaf_words[...] = self._own_leaf_words
             self._borrowed.clear()
 
-    def refuse(
+    def error(
         self, fault: int, step: int, part: int, envs: np.ndarray | range, autoreset: str | None
-    ) -> NoReturn:
-        """Raises what `steps_cpu.check` found: a reward, or frames that do not slide."""
+    ) -> ValueError:
+        """For what `steps_cpu.check` found."""
         at = where(envs if self._batched else None, step)
+        if fault == BAD_VALUE:
+            return self._errors.get((step, "is_bad")) or self._errors[step, "bad_next_obs"]
         if fault == BAD_REWARD:
-            reward = self.steps.reward[step, part]
-            raise ValueError(f"reward{at} is {reward}, but it must be finite.")
-        leaf = self._schema.leaves["obs"][part]
-        raise ValueError(
-            f"The frames of {leaf.name}{at} do not slide: with stack={leaf.field.stack} on axis "
-            f"{leaf.field.stack_axis}, next_obs must be obs without its oldest frame, and one new "
-            f"frame. Check stack and stack_axis. If the environment has just been reset, next_obs "
-            f"must be the final observation: set autoreset (now {autoreset!r}) to its mode."
-        )
+            return arguments.bad_reward(at, self.steps.reward[step, part])
+        return arguments.not_sliding(self._schema.leaves["obs"][part], at, autoreset)
 
-    def take_final_observations(self, envs: np.ndarray, info: Any, required: bool) -> None:
+    def take_mask(self, mask: Any, count: int) -> None:
+        stepped, shape = as_array(mask, "mask"), (count,) if self._batched else ()
+        if stepped.dtype != bool or stepped.shape != shape:
+            raise arguments.bad_mask(stepped.shape, stepped.dtype, shape)
+        self.steps.flags["is_masked"][:count] = ~stepped
+        for flag in (self._terminated, self._truncated):
+            flag[:count] &= stepped
+
+    def take_final_observations(
+        self, envs: np.ndarray, final_obs: Any, info: Any, required: bool
+    ) -> None:
         """Same-step autoreset: where an episode ended, `next_obs` already belongs to the next."""
         self._use_final_obs[:] = self._no_final[:] = self._terminated | self._truncated
-        for i in self._use_final_obs[: len(envs)].nonzero()[0].tolist():
-            if (values := self._final_values(info, i, envs)) is None:
-                if not required:
-                    continue
-                raise ValueError(
-                    f'The episode of environment {envs[i]} ended, but info["final_obs"] does not '
-                    f'have its final observation. With autoreset="same_step", pass the step\'s '
-                    f'info to add(). If the environment gives none, set missing_final="drop".'
-                )
+        ended = self._use_final_obs.nonzero()[0].tolist()
+        if not ended and final_obs is None:
+            return
+        nest, count = self._schema.nests["obs"], len(envs) if self._batched else None
+        finals = arguments.finals_in(final_obs, info, nest, count)
+        for i, values in zip(ended, self._entries(finals, ended, envs), strict=True):
+            if finals is None or values is None:
+                if required:
+                    raise arguments.no_final(envs[i])
+                continue
             self._no_final[i] = False
-            for value, (name, field, view, *_) in zip(values, self._final_obs, strict=True):
-                label = name + where(envs if self._batched else None, i)
-                view[i] = to_stored(value, field, label, field.shape).reshape(view.shape[1:])
+            at = where(envs if self._batched else None, i)
+            for value, (part, field, view, *_) in zip(values, self._final_obs, strict=True):
+                name = finals.name + part + at
+                array = checked_array(value, field, name, field.shape)
+                view[i] = self._narrowed(array, field, name, None, i).reshape(view.shape[1:])
 
-    def _final_values(self, info: Any, i: int, envs: np.ndarray) -> list[Any] | None:
-        nest, name = self._schema.nests["obs"], 'info["final_obs"]'
+    def _entries(
+        self, finals: Finals | None, ended: list[int], envs: np.ndarray
+    ) -> list[list[Any] | None]:
+        """The leaves of the final observation of each of `ended`, where it is given."""
+        if finals is None:
+            return [None] * len(ended)
+        given = np.ones(len(envs), bool) if finals.given is None else as_array(finals.given, "info")
+        if (listed := finals.listed) is not None:
+            nests = (listed[i] if given[i] else None for i in ended)
+            nest = self._schema.nests["obs"]
+            return [None if n is None else leaf_values(nest, n, finals.name) for n in nests]
+        arrays = [
+            checked_array(value, field, finals.name + part, (len(envs), *field.shape), envs)
+            for value, (part, field, *_) in zip(finals.dense or [], self._final_obs, strict=True)
+        ]
+        return [[array[i] for array in arrays] if given[i] else None for i in ended]
 
-        def entry(each: Any, name: str) -> Any:
-            size = (
-                len(each)
-                if isinstance(each, Sized) and getattr(each, "shape", None) != ()
-                else None
-            )
-            if size != len(envs):
-                raise ValueError(f"{name} must have an entry for each of {len(envs)} environments.")
-            return each[i]
+    def _narrowed(
+        self, array: np.ndarray, field: Field, name: str, envs: Any, first: int = 0
+    ) -> np.ndarray:
+        """In the stored type. A step with a bad value is found by bisection, and gets zeros.
 
-        batched = self._batched
-        if isinstance(info, list | tuple) and batched:  # a dict for each environment
-            info, batched = entry(info, "info"), False
-        final = info.get("final_obs") if isinstance(info, Mapping) else None
-        if final is not None and batched:
-            if "_final_obs" in info and not entry(info["_final_obs"], 'info["_final_obs"]'):
-                final = None
-            elif isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
-                final = entry(final, name)
-            else:
-                return [entry(part, name) for part in leaf_values(nest, final, name)]
-        return None if final is None else leaf_values(nest, final, name)
+        `envs` is None if the array is one step's. `first` is the position of its first step.
+        """
+        try:
+            return narrowed(array, field, name, envs)
+        except ValueError as error:
+            if envs is None or len(envs) == 1:
+                flag = "bad_next_obs" if name.startswith("next_obs") else "is_bad"
+                self.steps.flags[flag][first] = True
+                self._errors.setdefault((first, flag), ValueError(*error.args))
+                return np.zeros(array.shape, NUMPY_TYPES[field.store])
+        half = len(envs) // 2
+        front = self._narrowed(array[:half], field, name, envs[:half], first)
+        back = self._narrowed(array[half:], field, name, envs[half:], first + half)
+        return np.concatenate([front, back])
 
 
 def _target(
     name: str, field: Field, view: np.ndarray, address: np.ndarray | None = None
 ) -> _Target:
-    dtype = None if field.store == torch.bfloat16 else np.dtype(NUMPY_TYPES[field.store])
+    needs_work = field.store == torch.bfloat16 or field.finite
+    dtype = None if needs_work else np.dtype(NUMPY_TYPES[field.store])
     return _Target(name, field, view, dtype, address)

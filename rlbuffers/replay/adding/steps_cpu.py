@@ -24,13 +24,16 @@ STEP_FLAGS = np.dtype(
         ("truncated", np.bool_),
         ("use_final_obs", np.bool_),  # in the place of next_obs
         ("no_final", np.bool_),  # the step ends its episode, and its next_obs is not known
+        ("is_masked", np.bool_),  # the environment did not step
+        ("bad_next_obs", np.bool_),  # it has a value that cannot be stored
+        ("is_bad", np.bool_),  # another argument has one, or `check` has found a fault
         ("is_filler", np.bool_),  # the step after an end, under next-step autoreset
         ("stand_in", np.bool_),  # found by `check`
     ]
 )
 
 # What `check` can find.
-FINE, BAD_REWARD, NOT_SLIDING = range(3)
+FINE, BAD_VALUE, BAD_REWARD, NOT_SLIDING = range(4)
 
 
 class Steps(NamedTuple):
@@ -44,26 +47,41 @@ class Steps(NamedTuple):
 
 @inlined
 def check(steps: Steps, count: int) -> tuple[int, int, int]:
-    """The first fault, the position of its step, and the number of its reward or leaf."""
+    """The first fault, the position of its step, and the number of its reward or leaf.
+
+    Afterwards, `is_bad` marks just the steps with a fault. One that is left out anyway has none.
+    """
+    first = (FINE, 0, 0)
     for i in range(count):
         flags = steps.flags[i]
-        if flags.is_filler or is_dropped(steps, i):
-            continue
-        for j in range(steps.reward.shape[1]):
-            if not np.isfinite(steps.reward[i, j]):
-                return BAD_REWARD, i, j
-        flags.stand_in = flags.no_final
-        for j in range(len(steps.leaves)):
-            shared = (steps.leaves[j].stack - 1) * steps.leaves[j].frame_bytes
-            if shared and not same_bytes(_obs(steps, j, i, 1), _next_obs(steps, j, i, 0), shared):
-                if not flags.terminated:
-                    return NOT_SLIDING, i, j
-                flags.stand_in = True
-    return FINE, 0, 0
+        matters = not (flags.is_masked or flags.is_filler or lacks_target(steps, i))
+        fault, part = _fault(steps, i) if matters else (FINE, 0)
+        flags.is_bad = fault != FINE
+        if flags.is_bad and first[0] == FINE:
+            first = (fault, i, part)
+    return first
 
 
 @inlined
-def is_dropped(steps: Steps, i: int) -> bool:
+def _fault(steps: Steps, i: int) -> tuple[int, int]:
+    flags = steps.flags[i]
+    if flags.is_bad or (flags.bad_next_obs and not flags.use_final_obs):
+        return BAD_VALUE, 0
+    for j in range(steps.reward.shape[1]):
+        if not np.isfinite(steps.reward[i, j]):
+            return BAD_REWARD, j
+    flags.stand_in = flags.no_final
+    for j in range(len(steps.leaves)):
+        shared = (steps.leaves[j].stack - 1) * steps.leaves[j].frame_bytes
+        if shared and not same_bytes(_obs(steps, j, i, 1), _next_obs(steps, j, i, 0), shared):
+            if not flags.terminated:
+                return NOT_SLIDING, j
+            flags.stand_in = True
+    return FINE, 0
+
+
+@inlined
+def lacks_target(steps: Steps, i: int) -> bool:
     """Without its next_obs, only a terminated step has a known target."""
     return steps.flags[i].no_final and not steps.flags[i].terminated
 

@@ -14,7 +14,7 @@ from rlbuffers.replay.adding.steps_cpu import (
     FINE,
     Steps,
     check,
-    is_dropped,
+    lacks_target,
     make_row,
     obs_is_newest,
     obs_is_previous_next_obs,
@@ -47,33 +47,36 @@ def write_steps(
     steps: Steps,
     envs: np.ndarray,
     next_step_reset: bool,
+    drop_bad: bool,
 ) -> tuple[int, int, int, int]:
-    """Checks all steps, and if they are fine, writes step i to the ring of `envs[i]`.
+    """Checks all steps, and writes step i to the ring of `envs[i]`. Unless `drop_bad`, one bad
+    step keeps all from being written.
 
     Returns what `check` found, and how many episodes were broken.
     """
     for i, env in enumerate(envs):
         steps.flags[i].is_filler = next_step_reset and rings[env].filler != 0
     fault, step, part = check(steps, len(envs))
-    if fault != FINE or len(envs) == 0:
+    if (fault != FINE and not drop_bad) or len(envs) == 0:
         return fault, step, part, 0
     stack, row_bytes = newest_rows.shape[1:]
     first_env, last_env, all_breaks = len(rings), 0, 0
     for i, env in enumerate(envs):
         ring, flags = rings[env], steps.flags[i]
-        if is_dropped(steps, i):
-            _close_episode(index, journal, ring, env)
+        if flags.is_masked:
             continue
         newest = address(newest_rows) + env * stack * row_bytes
         continues = ring.open_steps > 0 and obs_is_newest(steps, i, newest, ring.head, stack)
         ends = flags.terminated or flags.truncated
-        breaks, age, new_rows, ring.open_steps, ring.filler = _episode_rule(
-            ring.open_steps, flags.is_filler, continues, ends, next_step_reset, stack
+        is_dropped = flags.is_bad or lacks_target(steps, i)
+        closes, breaks, age, new_rows, ring.open_steps, ring.filler = _episode_rule(
+            ring.open_steps, flags.is_filler, is_dropped, continues, ends, next_step_reset, stack
         )
-        if breaks:
+        if closes:
             _truncate_newest(index, journal, ring, env)
-            ring.breaks += 1
-            all_breaks += 1
+        ring.breaks += breaks
+        ring.dropped += flags.is_bad
+        all_breaks += breaks
         for rows_back in range(new_rows - 1, -1, -1):
             made = newest + _divided(ring.head, stack)[1] * row_bytes
             make_row(made, steps, i, rows_back)
@@ -94,7 +97,9 @@ def write_steps(
 def end_episodes(index: np.ndarray, rings: np.ndarray, journal: Journal, envs: np.ndarray) -> None:
     """Closes the open episodes of `envs` as truncated. No filler step is then expected."""
     for env in envs:
-        _close_episode(index, journal, rings[env], env)
+        if rings[env].open_steps:
+            _truncate_newest(index, journal, rings[env], env)
+        rings[env].open_steps = rings[env].filler = 0
     _fill_in_patches(index, journal)
 
 
@@ -115,8 +120,8 @@ def check_and_find_episodes(
         else:
             continues = obs_is_previous_next_obs(steps, i)
         ends = steps.flags[i].terminated or steps.flags[i].truncated
-        breaks, age, _, open_steps, _ = _episode_rule(
-            open_steps, False, continues, ends, False, stack
+        _, breaks, age, _, open_steps, _ = _episode_rule(
+            open_steps, False, False, continues, ends, False, stack
         )
         opens[i] = age == 0
         all_breaks += breaks
@@ -124,13 +129,6 @@ def check_and_find_episodes(
         make_row(address(newest_rows) + j * row_bytes, steps, count - 1, stack - 1 - j)
     fault, step, part = check(steps, count)
     return fault, step, part, all_breaks, open_steps
-
-
-@inlined
-def _close_episode(index: np.ndarray, journal: Journal, ring: Any, env: int) -> None:
-    if ring.open_steps:
-        _truncate_newest(index, journal, ring, env)
-    ring.open_steps = ring.filler = 0
 
 
 @inlined

@@ -7,45 +7,51 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.checks import whole_number
-from rlbuffers.memory.values import as_array
+from rlbuffers.ops import faults
 from rlbuffers.replay.adding import write_cpu
 from rlbuffers.replay.adding.bulk import Pieces, Trajectory
 from rlbuffers.replay.adding.journal import Destination
 from rlbuffers.replay.adding.staging import Staging
+from rlbuffers.replay.adding.step import dropped, env_numbers
 from rlbuffers.replay.adding.steps_cpu import FINE
-from rlbuffers.replay.layout.schema import Schema
+from rlbuffers.replay.settings import Settings
 
 _BREAKS_BEFORE_WARNING = 16
 
 
 class Writer:
-    def __init__(
-        self,
-        schema: Schema,
-        storage: Destination,
-        num_envs: int | None,
-        autoreset: str | None,
-        missing_final: str,
-    ) -> None:
-        self._final_required = missing_final == "raise"
-        self._storage, self._index, self._autoreset = storage, storage.index, autoreset
-        self._staging = Staging(schema, storage.index.envs, batched=num_envs is not None)
-        self._all_envs = np.arange(storage.index.envs, dtype=np.int64)
+    """With `defers`, it stands in for the GPU's writer: a bad step is dropped, and raises later."""
+
+    def __init__(self, settings: Settings, storage: Destination, defers: bool) -> None:
+        self._final_required = settings.missing_final == "raise"
+        self._drops, self._defers = settings.on_bad_step == "drop", defers
+        self._storage, self._index, self._autoreset = storage, storage.index, settings.autoreset
+        self._staging = Staging(settings.schema, settings.envs, settings.num_envs is not None)
+        self._all_envs = np.arange(settings.envs, dtype=np.int64)
         self._warned = False
 
-    def add(self, step: tuple[Any, ...], info: Any, env_ids: Any) -> None:
-        """`step` is the arguments of `Staging.fill`."""
-        envs, staging = self._envs(env_ids), self._staging
-        staging.fill(envs, *step)
-        if self._autoreset == "same_step":
-            staging.take_final_observations(envs, info, self._final_required)
-        breaks = self._write(staging, envs, self._autoreset == "next_step")
+    def add(
+        self, step: tuple[Any, ...], info: Any, env_ids: Any, final_obs: Any, mask: Any
+    ) -> None:
+        """`step` is as `flat_values` takes it."""
+        envs, staging = self.checked_envs(env_ids), self._staging
+        next_step = self._autoreset == "next_step"
+        staging.fill(envs, step)
+        if mask is not None:
+            staging.take_mask(mask, len(envs))
+        if self._autoreset == "same_step" or final_obs is not None:
+            staging.take_final_observations(envs, final_obs, info, self._final_required)
+        breaks, error = self._write(staging, envs, next_step, self._drops or self._defers)
         staging.release()
+        if error and not self._drops:
+            if not self._defers:
+                raise error
+            faults.defer(dropped(error))
         if breaks and not self._warned:
             self.warn_of_breaks(*(self._index.rings[name].sum() for name in ("breaks", "added")))
 
-    def end_episodes(self, env_ids: Any) -> None:
-        envs, index = self._envs(env_ids), self._index
+    def end_episodes(self, envs: np.ndarray) -> None:
+        index = self._index
         write_cpu.end_episodes(index.words, index.rings, self._storage.journal(), envs)
         self._storage.commit()
 
@@ -87,7 +93,8 @@ class Writer:
                     lasts = bounds[stops[first : end + 1] <= chunk.stop] - 1
                     staging.steps.flags["truncated"][lasts] = True
                     ring_of_step = envs[first : end + 1].repeat(np.diff(bounds, prepend=0))
-                    self._write(staging, ring_of_step, next_step_reset=False)
+                    if error := self._write(staging, ring_of_step, False, False)[1]:
+                        raise error
                 done = totals[last]
 
         def add() -> None:
@@ -111,8 +118,10 @@ class Writer:
             return trajectory.chunk_steps
         return min(trajectory.chunk_steps, ring_rows // (stack + 1))
 
-    def _write(self, staging: Staging, envs: np.ndarray, next_step_reset: bool) -> int:
-        """Returns how many episodes the steps broke."""
+    def _write(
+        self, staging: Staging, envs: np.ndarray, next_step_reset: bool, drop_bad: bool
+    ) -> tuple[int, ValueError | None]:
+        """Returns how many episodes the steps broke, and the error of the first bad step."""
         storage, index = self._storage, self._index
         fault, step, part, breaks = write_cpu.write_steps(
             index.words,
@@ -123,27 +132,15 @@ class Writer:
             staging.steps,
             envs,
             next_step_reset,
+            drop_bad,
         )
         storage.commit()
-        if fault != FINE:
-            staging.refuse(fault, step, part, envs, self._autoreset)
-        return breaks
+        if fault == FINE:
+            return breaks, None
+        return breaks, staging.error(fault, step, part, envs, self._autoreset)
 
-    def _envs(self, env_ids: Any) -> np.ndarray:
-        if env_ids is None:
-            return self._all_envs
-        ids = as_array(list(env_ids) if isinstance(env_ids, range) else env_ids, "env_ids")
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise ValueError(
-                f"env_ids must be a list of environment numbers, but is {env_ids!r}. "
-                f"For a mask, pass np.flatnonzero(mask)."
-            )
-        numbers, count = ids.tolist(), len(self._all_envs)
-        if numbers and not 0 <= min(numbers) <= max(numbers) < count:
-            raise ValueError(f"env_ids is {numbers}, but the environments are 0 to {count - 1}.")
-        if len(set(numbers)) < len(numbers):
-            raise ValueError(f"env_ids is {numbers}, but an environment can step only once a call.")
-        return ids.astype(np.int64) if numbers else self._all_envs[:0]
+    def checked_envs(self, env_ids: Any) -> np.ndarray:
+        return self._all_envs if env_ids is None else env_numbers(env_ids, len(self._all_envs))
 
     def warn_of_breaks(self, breaks: int, added: int) -> None:
         """Once, and only if most steps break their episode."""

@@ -41,6 +41,9 @@ HEADER = np.dtype(
         ("eps", np.float64),
         ("min_priority", np.float64),
         ("relabel_ratio", np.float64),
+        # Where a draw reports that there was nothing to draw; 0 if the host sees to that.
+        ("fault_address", np.int64),
+        ("fault_site", np.int64),
     ]
 )
 HEADER_WORDS = HEADER.itemsize // 8
@@ -67,6 +70,7 @@ RING = np.dtype(
         ("evicted", np.int64),
         ("episodes", np.int64),
         ("breaks", np.int64),
+        ("dropped", np.int64),  # steps left out for a bad value
     ]
 )
 
@@ -101,7 +105,10 @@ def index_words(envs: int, ring_rows: int, rewards: int) -> int:
 
 
 class Index:
-    """The host's copy, which is the master. `words` is the array, and the tables are its views."""
+    """The host's copy. It is the master, unless the GPU writes the steps.
+
+    `words` is the array, and the tables are its views.
+    """
 
     def __init__(self, envs: int, ring_rows: int, stack: int, rewards: int) -> None:
         self.envs, self.ring_rows, self.rows = envs, ring_rows, envs * ring_rows

@@ -84,6 +84,7 @@ class Schema:
             name: checked_nest(fields[name], name) for name in ("obs", "action", *extras)
         }
         self.extras = tuple(extras)
+        self.is_flat = all(isinstance(nest, Field) for nest in self.nests.values())
 
         flat = [
             (group, _leaf(name, field, group))
@@ -108,10 +109,11 @@ class Schema:
         return {**nests, "reward": self.reward}
 
 
-def uncompressed(fields: Mapping[str, Nest]) -> dict[str, Nest]:
-    """For comparing fields: compression changes nothing that goes in or comes out."""
+def without(fields: Mapping[str, Nest], *switches: str) -> dict[str, Nest]:
+    """For comparing fields, apart from switches such as "compress"."""
+    off: dict[str, Any] = dict.fromkeys(switches, False)
     leaves = (field for name, nest in fields.items() for _, field in named_fields(nest, name))
-    return filled(fields, (dataclasses.replace(field, compress=False) for field in leaves))
+    return filled(fields, (dataclasses.replace(field, **off) for field in leaves))
 
 
 def _leaf(name: str, field: Field, group: str) -> Leaf:

@@ -17,6 +17,7 @@ class Spec(NamedTuple):
     draw: Draw  # that of `sample`
     goal: Leaf | None  # the leaf that hindsight takes its goals from
     normalize_batch: bool = False  # weights are relative to the lowest priority in their batch
+    writer: str = "host"
 
     @property
     def prioritized(self) -> bool:

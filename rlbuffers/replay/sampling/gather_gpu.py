@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlbuffers.ops.launch import Launcher, kernel, programs_for
+from rlbuffers.ops.launch import Launcher, kernel, nth, programs_for
 from rlbuffers.replay.layout.block import BlockLayout
 from rlbuffers.replay.layout.block_gpu import PLAN_WORDS, column, plan_word
 from rlbuffers.replay.layout.draw import GIVEN, Draw
 from rlbuffers.replay.layout.index_gpu import shifted, state_word
-from rlbuffers.replay.layout.jobs_gpu import TABLE_COLUMNS, TILE_ROWS, Job, Jobs
+from rlbuffers.replay.layout.jobs_gpu import TABLE_COLUMNS, TILE_ROWS, Jobs
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.layout.segments import TILE_BYTES
 from rlbuffers.replay.packing.records_gpu import unpacked_segment
@@ -59,7 +59,7 @@ def _gather(
     if PLANS:
         first, later = program * 0, program
         for j in tl.static_range(len(JOBS)):
-            first, later = _first_slot(first, slots, later, _nth(JOBS, j))
+            first, later = _first_slot(first, slots, later, nth(JOBS, j))
         if TABLE_ROWS > 0:
             first = tl.where(later >= 0, later // TABLE_ROWS * _TILE_ROWS, first)
         tables = (index_ptr, state_ptr, tree_ptr)
@@ -77,19 +77,13 @@ def _gather(
 
     memory = (arena_ptr, index_ptr, block_ptr, slots)
     for j in tl.static_range(len(JOBS)):
-        program = _compiled_job(memory, program, _nth(JOBS, j))
+        program = _compiled_job(memory, program, nth(JOBS, j))
     if TABLE_ROWS > 0:  # noqa: SIM102 - one condition is a constant, and the other is not
         if program >= 0:
             entry_ptr = table_ptr + 1 + program % TABLE_ROWS * _ENTRY_WORDS
             for k in tl.static_range(len(KINDS)):
                 if _entry(entry_ptr, "kind") == k:
-                    _listed_job(memory, program // TABLE_ROWS, entry_ptr, _nth(KINDS, k))
-
-
-@triton.constexpr_function
-def _nth(jobs: tuple[Job, ...], number: int) -> Job:
-    """A job as a constant. Triton 3.6 cannot pass on what indexing within a kernel gives."""
-    return jobs[number]
+                    _listed_job(memory, program // TABLE_ROWS, entry_ptr, nth(KINDS, k))
 
 
 @triton.constexpr_function

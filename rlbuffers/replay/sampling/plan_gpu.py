@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlbuffers.ops.fault_kernels import claim
 from rlbuffers.ops.launch import Launcher, kernel, programs_for
 from rlbuffers.replay.layout import draw as draws
 from rlbuffers.replay.layout.block_gpu import PLAN_WORDS, plan_word, store_column
@@ -80,11 +81,14 @@ def plan_tile(
         row = given % tl.load(index_ptr + header_word("rows"))
     else:
         row = pick_row(index_ptr, state_ptr, tree_ptr, DRAW.source, number)
-    last_mark = tl.load(record(index_ptr, row))
-    key = last_mark >> FLAG_BITS
+    found = tl.load(index_ptr + header_word("transitions")) > 0
+    if ~found:
+        _report_nothing_to_draw(index_ptr)
+    last_mark = tl.load(record(index_ptr, row), mask=found, other=0)
+    key = tl.where(found, last_mark >> FLAG_BITS, -1)
     gamma = setting(index_ptr, "gamma")
 
-    last, steps, going = row, row * 0, used
+    last, steps, going = row, row * 0, used & found
     discount = tl.full([TILE], 1.0, tl.float64)
     returns = tl.zeros([TILE, triton.next_power_of_2(REWARDS)], tl.float64)
     while tl.max(going.to(tl.int32), 0) > 0:
@@ -102,21 +106,30 @@ def plan_tile(
     goal_row = row * 0 - 1
     if DRAW.relabel:
         chosen = random_fraction(state_ptr, number + 1) < setting(index_ptr, "relabel_ratio")
-        found = _goal_row(index_ptr, row, DRAW.relabel, random_bits(state_ptr, number + 2))
-        goal_row = tl.where(chosen & ~stand_in, found, goal_row)
+        goal = _goal_row(index_ptr, row, DRAW.relabel, random_bits(state_ptr, number + 2))
+        goal_row = tl.where(chosen & ~stand_in & found, goal, goal_row)
     terminated = (last_mark & TERMINATED != 0) & (goal_row < 0)
 
     out = (block_ptr, slots, slot, used)
     ahead = steps - stand_in.to(tl.int64)
-    _store_plan(out, shifted(index_ptr, row, -1), row, goal_row, ahead, joined=row < 0)
+    obs_row, step_row = tl.where(found, shifted(index_ptr, row, -1), -1), tl.where(found, row, -1)
+    _store_plan(out, obs_row, step_row, goal_row, ahead, joined=row < 0)
     store_column(out, "key", key)
     store_column(out, "steps", steps)
-    store_column(out, "discount", tl.where(terminated, 0.0, discount))
+    store_column(out, "discount", tl.where(terminated | ~found, 0.0, discount))
     store_column(out, "terminated", terminated)
     store_column(out, "truncated", last_mark & TRUNCATED != 0)
     store_column(out, "mask", goal_row >= 0)
     _store_rewards(out, returns, REWARDS)
-    store_column(out, "weight", weight_of(index_ptr, tree_ptr, DRAW.source, row))
+    weight = weight_of(index_ptr, tree_ptr, DRAW.source, row)
+    store_column(out, "weight", tl.where(found, weight, 0.0))
+
+
+@triton.jit
+def _report_nothing_to_draw(index_ptr: tl.tensor) -> None:
+    address = tl.load(index_ptr + header_word("fault_address"))
+    if address != 0:
+        claim(address.to(tl.pointer_type(tl.int64)), tl.load(index_ptr + header_word("fault_site")))
 
 
 @kernel()
@@ -141,6 +154,9 @@ def _plan_sequences(
         row = sample * 0 + _pick_full_window(index_ptr, state_ptr, tree_ptr, DRAW, length, number)
     else:
         row = pick_row(index_ptr, state_ptr, tree_ptr, DRAW.source, sample)
+    row = tl.where(tl.load(index_ptr + header_word("transitions")) > 0, row, -1)
+    if tl.min(row, 0) < 0:
+        _report_nothing_to_draw(index_ptr)
     weight = weight_of(index_ptr, tree_ptr, DRAW.source, tl.maximum(row, 0))
     store_column((block_ptr, slots, sample, used), "weight", tl.where(row >= 0, weight, 0.0))
 

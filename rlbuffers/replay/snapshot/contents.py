@@ -69,6 +69,7 @@ def read_index_section(storage: Storage, header: Header, fill: Fill) -> None:
     fill(totals := np.empty(len(_TOTALS), np.int64))
     for name, total in zip(_TOTALS, totals, strict=True):
         index.rings[name][0] = total
+    index.rings["dropped"][0] = header.dropped
 
     fill(state := np.empty(len(storage.state), np.int64))
     storage.state.copy_(torch.from_numpy(state))

@@ -6,13 +6,18 @@ tests/released/features.py writes. Files hold these names, so they must stay.
 
 from collections.abc import Callable
 
+from rlbuffers.memory.nest import named_fields
 from rlbuffers.replay.samplers import normalizes_batch
 from rlbuffers.replay.settings import Settings
 
 FEATURES: dict[str, Callable[[Settings], bool]] = {
     "compress": lambda settings: any(leaf.field.compress for leaf in settings.schema.all_leaves),
+    "finite": lambda settings: any(
+        field.finite for _, field in named_fields(settings.schema.fields, "")
+    ),
     "missing_final": lambda settings: settings.missing_final != "raise",
     "normalize_batch": lambda settings: normalizes_batch(settings.sampler),
+    "on_bad_step": lambda settings: settings.on_bad_step != "raise",
 }
 
 

@@ -178,4 +178,6 @@ def _file_size(decoded: Header, header_bytes: int) -> int:
 
 
 def _encoded_header(settings: Settings, storage: Storage) -> bytes:
-    return header.encode(settings, storage.index.used_rows(), len(storage.index))
+    storage.fetch_index()
+    index = storage.index
+    return header.encode(settings, index.used_rows(), len(index), int(index.rings["dropped"].sum()))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rlbuffers.checks import whole_number
 from rlbuffers.memory.field import Field, type_name
 from rlbuffers.memory.nest import Nest, named_fields
-from rlbuffers.replay.layout.schema import Schema, uncompressed
+from rlbuffers.replay.layout.schema import Schema, without
 from rlbuffers.replay.samplers import LossAdjusted, Prioritized, Sampler, arguments_of
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.snapshot import features
@@ -25,9 +25,10 @@ class Header(NamedTuple):
     relabel: dict[str, Any] | None  # the other arguments of the `Hindsight`
     used_rows: int
     transitions: int
+    dropped: int
 
 
-def encode(settings: Settings, used_rows: int, transitions: int) -> bytes:
+def encode(settings: Settings, used_rows: int, transitions: int, dropped: int) -> bytes:
     sampler, relabel = settings.sampler, settings.relabel
     header: dict[str, Any] = {
         "capacity": settings.capacity,
@@ -46,6 +47,8 @@ def encode(settings: Settings, used_rows: int, transitions: int) -> bytes:
         header["features"] = used
     if "missing_final" in used:
         header["missing_final"] = settings.missing_final
+    if "on_bad_step" in used:
+        header |= {"on_bad_step": settings.on_bad_step, "dropped": dropped}
     data = json.dumps(header).encode()
     if len(data) > MAX_BYTES or _depth(data) > MAX_DEPTH:
         raise ValueError("This buffer's fields are too many, or nested too deeply, to be saved.")
@@ -72,12 +75,15 @@ def decode(data: bytes) -> Header:
             sampler=None if sampler is None else _SAMPLERS[sampler.pop("kind")](**sampler),
             relabel=None,
             missing_final=header.get("missing_final", "raise"),
+            on_bad_step=header.get("on_bad_step", "raise"),
         )
         if listed != (used := features.used_by(settings)):
             raise ValueError(f"its header lists the features {listed}, but uses {used}")
         used_rows = whole_number(header["used_rows"], "used_rows", 0)
         transitions = whole_number(header["transitions"], "transitions", 0)
-        return Header(settings, header["relabel"], used_rows, transitions)
+        if (dropped := whole_number(header.get("dropped", 0), "dropped", 0)) >= 2**56:
+            raise ValueError("its count of dropped steps is impossible")
+        return Header(settings, header["relabel"], used_rows, transitions, dropped)
     except (KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"its header is malformed ({type(error).__name__}: {error})") from None
 
@@ -97,7 +103,7 @@ def differences(saved: Settings, here: Settings) -> list[str]:
 
 def _fixed_settings(settings: Settings) -> dict[str, Any]:
     """Those that cannot change once a buffer is built, with each leaf of the fields by name."""
-    fields, sampler = uncompressed(settings.schema.fields), settings.sampler
+    fields, sampler = without(settings.schema.fields, "compress", "finite"), settings.sampler
     leaves = (leaf for name, nest in fields.items() for leaf in named_fields(nest, name))
     fixed = sampler and {k: v for k, v in arguments_of(sampler).items() if k != "beta"}
     return {
@@ -128,7 +134,8 @@ def _encode_nest(nest: Nest) -> dict[str, Any]:
             "stack": nest.stack,
             "stack_axis": nest.stack_axis,
         }
-        return {"field": field | ({"compress": True} if nest.compress else {})}
+        switches = {name: True for name in ("compress", "finite") if getattr(nest, name)}
+        return {"field": field | switches}
     if isinstance(nest, Mapping):
         return {"dict": [[key, _encode_nest(part)] for key, part in nest.items()]}
     return {"tuple": [_encode_nest(part) for part in nest]}

@@ -19,7 +19,11 @@ def open_storage(name: Any, spec: Spec, directory: Any = None) -> Storage:
     from rlbuffers.replay.storage.disk import DiskStorage  # loads Numba
     from rlbuffers.replay.storage.host import HostStorage
 
+    if spec.writer == "device" and spec.device.type != "cuda" and name in ("pinned", "device"):
+        name = "host"  # a program for a GPU simulator also runs without a GPU
     check_storage(name, spec.device, directory)
+    if spec.writer == "device" and spec.device.type == "cuda" and name in ("host", "disk"):
+        raise ValueError(f'writer="device" writes to "device" or "pinned" storage, not "{name}".')
     on_gpu = spec.device.type == "cuda" and name not in ("host", "disk")
     rows_on = {"device": spec.device, "disk": None}.get(name, _CPU)
     _require_room(spec, on_gpu, rows_on)
@@ -60,9 +64,10 @@ def check_storage(name: Any, device: torch.device, directory: Any = None) -> Non
 def _gpu_storage(spec: Spec, name: str) -> Storage:
     try:
         from rlbuffers.replay.storage.gpu import GpuStorage
+        from rlbuffers.replay.storage.gpu_written import GpuWrittenStorage
     except ImportError as error:
         raise KernelError(f"Triton cannot be imported ({error}).") from error
-    return GpuStorage(spec, name)
+    return (GpuWrittenStorage if spec.writer == "device" else GpuStorage)(spec, name)
 
 
 def _require_room(spec: Spec, on_gpu: bool, rows_on: torch.device | None) -> None:
@@ -75,6 +80,7 @@ def _require_room(spec: Spec, on_gpu: bool, rows_on: torch.device | None) -> Non
     needs = {_CPU: spec.index_bytes + staged_steps + (packed.tables if packed else 0)}
     if on_gpu:
         needs[spec.device] = spec.index_bytes + spec.tree_bytes
+        needs[spec.device] += staged_steps // 3 if spec.writer == "device" else 0
     else:
         needs[_CPU] += spec.tree_bytes
     if rows_on is not None:

@@ -2,7 +2,8 @@
 
 import sys
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -25,6 +26,13 @@ class KernelError(RuntimeError):
     """Triton is missing, or its kernels do not work on this machine."""
 
 
+def nothing_to_draw(*_: int) -> ValueError:
+    return ValueError(
+        "An earlier draw found no transition, or with full=True no run of its length. Its batch "
+        "was zeros, with key -1 and weight 0."
+    )
+
+
 def changes_on_host() -> None:
     works_on_host(
         "Adding to a buffer, like changing its settings,",
@@ -38,6 +46,7 @@ class Storage(ABC):
     name: str
     sets_priorities_at_once = sys.maxsize  # more keys than this take several launches
     writes_in_place: bool  # the writer puts rows in the arena itself, and not in a journal
+    writes_on_gpu = False
     arena: Tensor  # [rows, arena_row_bytes] uint8
     packer: "Packer | None" = None  # where a leaf is compressed
     directory: str | None = None  # of the files that hold the rows
@@ -149,6 +158,10 @@ class Storage(ABC):
     def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
         """The shape is (samples,) or (samples, length). `keys`, if given, name live transitions."""
 
+    def empty_batch(self, draw: Draw, batch_shape: tuple[int, ...]) -> Batch:
+        """For a draw with nothing to draw: zeros, with key -1, and an error for later."""
+        return self.batch(draw, batch_shape)
+
     @abstractmethod
     def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
         """Both are 1-D: int64, and float32 or float64."""
@@ -159,6 +172,28 @@ class Storage(ABC):
 
     def wait(self) -> None:  # noqa: B027
         """Returns once the host can read and write the tensors."""
+
+    # These are for a storage whose steps the GPU writes, so that `index` falls behind.
+
+    def own_writer(self, settings: Any) -> Callable[..., None] | None:
+        """What takes the place of `Writer.add`."""
+        return None
+
+    def size(self) -> int:
+        return len(self.index)
+
+    def rings(self) -> np.ndarray:
+        """The rings' current counters."""
+        return self.index.rings
+
+    def fetch_index(self) -> None:  # noqa: B027
+        """Brings `index` and `newest_rows` up to date."""
+
+    def lend_index(self) -> None:  # noqa: B027
+        """Lets the host write steps, until `return_index`."""
+
+    def return_index(self) -> None:  # noqa: B027
+        """Tells the GPU's writer what the host has written."""
 
     def index_changed(self) -> None:  # noqa: B027
         """To be called after `index` was rewritten without a journal."""

@@ -124,8 +124,8 @@ class GpuStorage(Storage):
             for ways in (kernels, kernels._replace(plan_and_gather=None)):
                 block = torch.zeros(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
                 self._fill(ways, block, (1,), 1, self.state, drawn=1)
-                steps, drawn = kernels.layout.batch(block, sized).steps, drawn + 1
-                if steps != 1 or self.read_state()["drawn"] != drawn:
+                key, drawn = kernels.layout.batch(block, sized).key, drawn + 1
+                if key != -1 or self.read_state()["drawn"] != drawn:
                     raise RuntimeError("the kernels of sample() gave a wrong result")
             if self.packer:
                 self._trial_of_packing(seed=n_step)

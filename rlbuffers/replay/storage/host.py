@@ -10,6 +10,7 @@ from torch import Tensor
 from rlbuffers.memory.graph_safety import works_on_host
 from rlbuffers.memory.pinning import host_bytes
 from rlbuffers.memory.recycling import Recycler
+from rlbuffers.ops import faults
 from rlbuffers.replay.adding.journal import PATCH, USED, Journal, journal_sizes, journal_steps
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout.block import COLUMN, BlockLayout
@@ -24,7 +25,7 @@ from rlbuffers.replay.packing.records_cpu import unpack_frames
 from rlbuffers.replay.samplers import not_finite
 from rlbuffers.replay.sampling import plan_cpu, priorities_cpu
 from rlbuffers.replay.sampling.batch_cpu import Batcher
-from rlbuffers.replay.storage.base import Storage
+from rlbuffers.replay.storage.base import Storage, nothing_to_draw
 from rlbuffers.replay.storage.slabs import host_slab
 
 Fill = Callable[[np.ndarray, np.ndarray, np.ndarray, int, int], None]  # as a `Batcher` is called
@@ -120,6 +121,15 @@ class HostStorage(Storage):
             block = torch.empty(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
             block[used].copy_(staging[used], non_blocking=self._pin)
         return layout.batch(block, sized)
+
+    def empty_batch(self, draw: Draw, batch_shape: tuple[int, ...]) -> Batch:
+        layout, _ = self._layouts.get(draw) or self._layout(draw)
+        sized = layout.sized(batch_shape)
+        block = torch.zeros(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
+        batch = layout.batch(block, sized)
+        batch.key.fill_(-1)
+        faults.defer(nothing_to_draw())
+        return batch
 
     def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
         _refuse_capture()

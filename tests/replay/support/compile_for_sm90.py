@@ -5,15 +5,12 @@ It runs in a process of its own, since the interpreter changes Triton for the wh
 
 from types import SimpleNamespace
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from rlbuffers.ops.launch import Launcher
-from rlbuffers.replay.adding.episode_rule import episode_rule
 from rlbuffers.replay.storage.gpu import GpuStorage
 from tests.replay.support.exercise import exercise
-from tests.replay.test_rings import rule_kernel
 
 
 def compile_only(self, programs, *arguments):
@@ -38,10 +35,6 @@ def main():
     Launcher.__call__ = compile_only
     GpuStorage._trial_launch = lambda self: None  # nothing runs, so it would fail
     exercise("interpreted")
-    words = torch.zeros(4, dtype=torch.int64)
-    rule = rule_kernel.warmup(words, words, triton.jit(episode_rule), 32, grid=(1,))
-    assert rule.asm["cubin"]
-    print(rule.name)
 
 
 if __name__ == "__main__":

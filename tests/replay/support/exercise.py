@@ -5,6 +5,7 @@ import torch
 
 from rlbuffers import Field, Hindsight, Prioritized
 from tests.replay.conftest import build
+from tests.replay.support.simulator import TYPED, Simulator
 from tests.replay.support.world import COMPRESSED, GOALS, LAYOUTS, Screen, World
 
 
@@ -28,6 +29,8 @@ def exercise(storage):
             packed.sample(size)
         packed.sample_sequences(2, 3)
         packed.state_dict()
+    Simulator(storage, TYPED["robot"], 0, "device", "same_step", 300).run(6)
+    Simulator(storage, TYPED["nested"], 1, "device", "next_step", sampler=Prioritized()).run(9)
     atari = build(
         storage, 6, {"obs": Field((4, 84, 84), "uint8", stack=4), "action": Field((), "int64")}
     )

@@ -1,0 +1,99 @@
+"""GPU storage whose steps the GPU writes. The index there is the master, and the host's a cache.
+
+Replays add steps without any Python running, so the host never knows that its copy is current. It
+compares the rings' counters, which every step changes, and fetches the rest if they differ.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from rlbuffers.memory.graph_safety import reads_memory_of, works_on_host
+from rlbuffers.ops import faults
+from rlbuffers.ops.launch import Launcher, programs_for
+from rlbuffers.replay.adding.journal import Journal
+from rlbuffers.replay.device_writer.index_gpu import update_starts
+from rlbuffers.replay.device_writer.writer import DeviceWriter, Tables
+from rlbuffers.replay.layout.index import RING
+from rlbuffers.replay.layout.spec import Spec
+from rlbuffers.replay.packing.copies_gpu import address_on
+from rlbuffers.replay.settings import Settings
+from rlbuffers.replay.storage.base import nothing_to_draw
+from rlbuffers.replay.storage.gpu import GpuStorage
+
+_NOTHING_TO_DRAW = faults.register(nothing_to_draw)
+_SCAN_TILE = 2048
+
+
+class GpuWrittenStorage(GpuStorage):
+    writes_on_gpu = True
+
+    def __init__(self, spec: Spec, name: str) -> None:
+        self._step = Journal(*[np.zeros(0)] * len(Journal._fields))  # stands for a step of the GPU
+        super().__init__(spec, name)
+        device, envs = spec.device, spec.envs
+        self._update_starts = Launcher(update_starts, device, num_warps=8, TILE=_SCAN_TILE)
+        self._is_lent = False
+        self.tables = Tables(
+            arena=self.arena,
+            mirror=self._mirror,
+            rings=torch.zeros(envs, RING.itemsize // 8, dtype=torch.int64, device=device),
+            newest_rows=torch.zeros(self.newest_rows.shape, dtype=torch.uint8, device=device),
+            sizes=torch.zeros(envs, dtype=torch.int32, device=device),
+            touched=torch.full((envs * (spec.schema.stack + 2),), -1, device=device),
+        )
+        self.set("fault_site", _NOTHING_TO_DRAW.number)
+        self.set("fault_address", address_on(device, faults.record(_NOTHING_TO_DRAW, device)))
+
+    def own_writer(self, settings: Settings) -> Callable[..., None]:
+        return DeviceWriter(settings, self)
+
+    def begin_step(self) -> None:
+        """The step is `pending` like a journal, so that the guard completes it after a Ctrl-C."""
+        reads_memory_of(self)
+        self.pending = self._step
+
+    def _apply(self, journal: Journal) -> None:
+        if journal is not self._step:
+            return super()._apply(journal)
+        tables = self.tables
+        self._update_starts(programs_for(self.spec.envs, _SCAN_TILE), tables.mirror, tables.sizes)
+        if self._priorities:
+            self._priorities.reset(tables.touched, len(tables.touched))
+            tables.touched.fill_(-1)
+
+    def size(self) -> int:
+        rings = self.rings()
+        return int((rings["added"] - rings["evicted"]).sum())
+
+    def rings(self) -> np.ndarray:
+        if self._is_lent:
+            return self.index.rings
+        works_on_host("Reading the buffer's index", "Do so outside the graph.")
+        return self.tables.rings.to("cpu", copy=True).numpy().view(RING)[:, 0]
+
+    def fetch_index(self) -> None:
+        if not np.array_equal(rings := self.rings(), self.index.rings):
+            torch.from_numpy(self.index.words).copy_(self._mirror)
+            torch.from_numpy(self.newest_rows).copy_(self.tables.newest_rows)
+            self.index.rings[:] = rings  # last, so that an interrupted fetch is made again
+
+    def lend_index(self) -> None:
+        self.fetch_index()
+        self._is_lent = True
+
+    def return_index(self) -> None:
+        if self._is_lent:
+            self._send_rings()
+            self._is_lent = False
+
+    def index_changed(self) -> None:
+        super().index_changed()
+        self._send_rings()
+
+    def _send_rings(self) -> None:
+        words = self.index.rings.view(np.int64).reshape(self.spec.envs, -1)
+        self.tables.rings.copy_(torch.from_numpy(words))
+        self.tables.newest_rows.copy_(torch.from_numpy(self.newest_rows))
+        self.tables.sizes.copy_(torch.from_numpy(np.diff(self.index.starts["rank"])))
