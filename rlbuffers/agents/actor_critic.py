@@ -1,6 +1,7 @@
 """What SAC and TD3 share: bounded continuous actions, an actor, and two critics with targets."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ class ActorCritic(Agent):
 
     The environment's action is `centre + radius * scaled`. The actor gives `outputs` numbers for
     each dimension of the action: 1 for a deterministic policy, 2 for a mean and a log std.
+    A critic gives `atoms` numbers. The other options are as for `TD3`.
     """
 
     centre: Tensor
@@ -34,6 +36,11 @@ class ActorCritic(Agent):
         outputs: int,
         learning_rate: float,
         tau: float,
+        *,
+        atoms: int = 1,
+        critic_hidden: Sequence[int] | None = None,
+        actor_keys: Sequence[str] | None = None,
+        weight_decay: float = 0,
     ) -> None:
         super().__init__()
         if not (
@@ -56,10 +63,14 @@ class ActorCritic(Agent):
         self.register_buffer("bounds", torch.stack([low, high]), persistent=False)
 
         critic_input = spaces.Tuple([observation_space, spaces.Box(-1, 1, (self.action_size,))])
-        self.actor = _with_head(network(observation_space), outputs * self.action_size)
-        self.critics = nn.ModuleList(_with_head(network(critic_input), 1) for _ in range(2))
+        seen = _Part(network, observation_space, actor_keys) if actor_keys else None
+        self.actor = _with_head(seen or network(observation_space), outputs * self.action_size)
+        critic: Any = network if critic_hidden is None else partial(network, hidden=critic_hidden)  # type: ignore[call-arg]
+        self.critics = nn.ModuleList(_with_head(critic(critic_input), atoms) for _ in range(2))
         self.target_critics = make_target(self.critics)
-        self.critic_optimizer = adam(self.critics.parameters(), learning_rate)
+        self.critic_optimizer = adam(
+            self.critics.parameters(), learning_rate, weight_decay=weight_decay
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -75,10 +86,25 @@ class ActorCritic(Agent):
         return ((action - self.centre) / self.radius.clamp(min=1e-30)).reshape(len(action), -1)
 
 
-def q_values(critics: nn.ModuleList, obs: Any, action: Tensor) -> Tensor:
-    """Q(obs, action) by each critic, [critics, B]."""
+def q_values(critics: Any, obs: Any, action: Tensor) -> Tensor:
+    """Q(obs, action) by each critic, [critics, B]; or their logits, [critics, B, atoms]."""
     values = run_in_parallel(*(partial(critic, (obs, action)) for critic in critics))
     return torch.stack(values).squeeze(2).float()
+
+
+class _Part(nn.Module):
+    """An encoder that sees only some keys of a dict observation."""
+
+    def __init__(self, network: Network, space: spaces.Space, keys: Sequence[str]) -> None:
+        super().__init__()
+        if not isinstance(space, spaces.Dict) or not set(keys) <= set(space):
+            raise ValueError(f"actor_keys is {keys!r}, which are not all keys of {space}.")
+        self.keys = list(keys)
+        self.encoder = network(spaces.Dict({key: space[key] for key in keys}))
+        self.out_features = self.encoder.out_features
+
+    def forward(self, obs: Any) -> Tensor:
+        return self.encoder({key: obs[key] for key in self.keys})
 
 
 def _with_head(encoder: Any, outputs: int) -> nn.Module:

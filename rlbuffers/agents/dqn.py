@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import QHead, acting, make_noisy
-from rlbuffers.agents.losses import categorical_loss, categorical_target, huber
+from rlbuffers.agents.losses import (
+    atoms_between,
+    categorical_loss,
+    categorical_target,
+    expected_values,
+    huber,
+)
 from rlbuffers.agents.q_learning import QLearner, gather_actions
 from rlbuffers.checks import whole_number
 from rlbuffers.graphs.branches import run_in_parallel
@@ -42,9 +48,7 @@ class DQN(QLearner):
     ) -> None:
         super().__init__(action_space, **options)
         self.atoms, self.noisy = whole_number(atoms, "atoms", 1), noisy
-        if not v_min < v_max:
-            raise ValueError(f"v_min must be below v_max, but they are {v_min} and {v_max}.")
-        self.register_buffer("support", torch.linspace(v_min, v_max, self.atoms), persistent=False)
+        self.register_buffer("support", atoms_between(v_min, v_max, self.atoms), persistent=False)
         encoder = network(observation_space)
         head = QHead(encoder.out_features, self.actions, self.atoms, dueling)
         online = nn.Sequential(encoder, head)
@@ -83,8 +87,7 @@ class DQN(QLearner):
         return {"td_loss": loss.detach(), "q_values": q, "td_error": td_error.detach()}
 
     def _q_values(self, values: Tensor) -> Tensor:
-        """Outputs [..., atoms] to Q-values [...]: for logits, the means of their distributions."""
-        return values[..., 0] if self.atoms == 1 else (values.softmax(-1) * self.support).sum(-1)
+        return expected_values(values, self.support)
 
 
 @torch.no_grad()

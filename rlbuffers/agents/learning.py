@@ -15,8 +15,13 @@ from rlbuffers.ops.torch_internals import foreach_lerp
 M = TypeVar("M", bound=nn.Module)
 
 
-def adam(parameters: Iterable[Tensor], learning_rate: float, eps: float = 1e-8) -> Optimizer:
+def adam(
+    parameters: Iterable[Tensor], learning_rate: float, eps: float = 1e-8, weight_decay: float = 0
+) -> Optimizer:
+    """With `weight_decay`, it is AdamW."""
     learning_rate = real_number(learning_rate, "learning_rate", 0)
+    if decay := real_number(weight_decay, "weight_decay", 0):
+        return torch.optim.AdamW(parameters, learning_rate, eps=eps, weight_decay=decay, fused=True)
     return torch.optim.Adam(parameters, learning_rate, eps=eps, fused=True)
 
 

@@ -19,10 +19,26 @@ def categorical_target(
 
     reward and discount are [B], support is [atoms], and the probabilities are [B, atoms].
     """
-    returns = (reward[:, None] + discount[:, None] * support).clamp(support[0], support[-1])
+    returns = torch.addcmul(reward[:, None], discount[:, None], support)
+    last = len(support) - 1
+    place = ((returns - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
     # Each return gives its mass to the two nearest atoms, in proportion to how near they are.
-    distance = (returns[:, :, None] - support).abs() / (support[1] - support[0])
-    return (next_probabilities[:, :, None] * (1 - distance).clamp(min=0)).sum(1)
+    lower = place.long().clamp(0, last - 1)  # NaN, too, becomes an index that exists
+    upper_mass = next_probabilities * (place - lower)
+    target = torch.zeros_like(upper_mass).scatter_add_(1, lower, next_probabilities - upper_mass)
+    return target.scatter_add_(1, lower + 1, upper_mass)
+
+
+def atoms_between(v_min: float, v_max: float, atoms: int) -> Tensor:
+    """The support of a distribution of returns."""
+    if not v_min < v_max:
+        raise ValueError(f"v_min must be below v_max, but they are {v_min} and {v_max}.")
+    return torch.linspace(v_min, v_max, atoms)
+
+
+def expected_values(outputs: Tensor, support: Tensor) -> Tensor:
+    """Outputs [..., atoms] to Q-values [...]: for logits, the means of their distributions."""
+    return outputs[..., 0] if len(support) == 1 else (outputs.softmax(-1) * support).sum(-1)
 
 
 def categorical_loss(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -395,3 +395,37 @@ def test_td3_explores_with_noise_that_stays_in_the_box(td3, fix_noise):
     fix_noise(2.0, -7.0)
     action, _ = td3.act(torch.tensor([[1.0], [-1]]), None, None, explore=True)
     assert_close((action[:, 0] - 3) / 2, [0.5 + 0.1 * 2, -1])  # -0.5 - 0.1 * 7 is cut
+
+
+@pytest.mark.parametrize(
+    ("clipped", "target"), [(True, [0.25, 0.5, 0.25]), (False, [0.15625, 0.5625, 0.28125])]
+)
+def test_distributional_td3_learns_the_projected_target(clipped, target):
+    options = {"atoms": 3, "v_min": 0, "v_max": 2, "clipped_double_q": clipped}
+    agent = TD3(SCALAR, TORQUE, network=identity, **options)
+    for critic in agent.critics:
+        set_linear(critic[1], torch.zeros(3, 2))
+    # At the next obs 1, the target critics give (1, 2, 5) / 8 and (1, 0, 1) / 2: means 1.5 and 1.
+    for critic, odds in zip(agent.target_critics, [[1, 2, 5], [1, 1e-30, 1]], strict=True):
+        set_linear(critic[1], [[log(each), 0] for each in odds])
+    # The atoms 0, 1 and 2 move to 0.5, 1 and 1.5.
+    step = {"obs": [[1.0]], "action": [[3.0]], "next_obs": [[1.0]], "weight": [1.0]}
+    outputs = agent.update(batch_of(**step, reward=[0.5], discount=[0.5]))
+    assert_close(outputs["critic_loss"], log(3))
+    assert_close(outputs["td_error"], [sum(p * log(3 * p) for p in target)])
+    for critic in agent.critics:
+        assert_close(critic[1].weight.grad[:, 0], [(1 / 3 - p) / 2 for p in target])
+
+
+def test_td3_spreads_its_noise_over_the_environments(fix_noise):
+    fix_noise(1.0, 1.0, -1.0)
+    agent = TD3(SCALAR, SCALAR, network=identity, exploration_noise=0.1, exploration_noise_max=0.5)
+    set_linear(agent.actor[1], [[0]])
+    assert_close(agent.act(torch.ones(3, 1), None, None, True)[0], [[0.1], [0.3], [-0.5]])
+
+
+def test_td3s_critics_see_more_than_its_actor():
+    space = spaces.Dict({"own": SCALAR, "secret": spaces.Box(-1, 1, (4,))})
+    agent = TD3(space, SCALAR, actor_keys=["own"], critic_hidden=[7])
+    assert agent.act({"own": torch.ones(2, 1)}, None, None, False)[0].shape == (2, 1)
+    assert agent.critics[0][0].hidden[0].weight.shape == (7, 6)
