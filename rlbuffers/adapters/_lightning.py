@@ -14,7 +14,9 @@ import torch
 from rlbuffers.adapters._buffer_files import STATE_KEY, BufferFiles
 from rlbuffers.checks import whole_number
 from rlbuffers.envs.rollout import Rollout, episode_charts, seed_for
-from rlbuffers.envs.spaces import autoreset_of, fields_of
+from rlbuffers.envs.spaces import autoreset_of, fields_of, is_batched
+from rlbuffers.envs.tensor_rollout import RandomActions, TensorRollout, device_of
+from rlbuffers.envs.vector import AsVectorEnv
 from rlbuffers.memory.nest import filled, leaf_values, named_fields
 from rlbuffers.memory.transfer import transfer
 from rlbuffers.memory.values import as_array
@@ -39,17 +41,18 @@ def batches_before_this(trainer: Any) -> int | None:
         return None
 
 
+def logs_after_this_batch(trainer: Any) -> bool:
+    """Only then is it worth waiting for the GPU. Without the count of batches it is always true,
+    which is slower but misses nothing."""
+    every, batches = trainer.log_every_n_steps, batches_before_this(trainer)
+    return bool(every) and (batches is None or (batches + 1) % every == 0)
+
+
 class CheckIndices:
     """Raises a bad index that a GPU has recorded, before the trainer logs, saves or ends."""
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        every = trainer.log_every_n_steps
-        if not every:
-            return
-        # A check waits for the GPU, so it runs only after the batches that are logged. Without the
-        # count it runs after every batch, which is slower but misses nothing.
-        batches = batches_before_this(trainer)
-        if batches is None or (batches + 1) % every == 0:
+        if logs_after_this_batch(trainer):
             check()
 
     def _check(self, *_: Any, **__: Any) -> None:
@@ -67,6 +70,9 @@ class Collect:
     warmup_steps: before the first batch, random steps bring the buffer up to this many transitions.
     steps_per_batch: vector steps after each batch.
     seed: of the environments; each rank, and each resume, gets another from it.
+
+    Environments that give tensors get their actions as tensors. Their episodes are charted as a
+    mean every `log_every_n_steps` batches, since reading them waits for the GPU.
     """
 
     def __init__(
@@ -78,7 +84,9 @@ class Collect:
         steps_per_batch: int = 1,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(envs, gym.vector.VectorEnv):  # EnvPool's are an Env too
+        if not isinstance(envs, gym.vector.VectorEnv) and is_batched(envs):
+            envs = AsVectorEnv(envs)
+        elif not isinstance(envs, gym.vector.VectorEnv):  # EnvPool's are an Env too
             if autoreset_of(envs):
                 raise ValueError("Collect resets a single environment itself. Drop its Autoreset.")
             envs = gym.vector.SyncVectorEnv([lambda env=envs: env], autoreset_mode="Disabled")
@@ -89,7 +97,8 @@ class Collect:
                 f"Make it with ReplayBuffer.for_env."
             )
         self.buffer, self.env_steps = buffer, 0
-        self._rollout, self._seed = Rollout(envs), seed
+        self._rollout: Rollout | TensorRollout = Rollout(envs)
+        self._seed = seed
         self._warmup_steps = whole_number(warmup_steps, "warmup_steps", 0)
         self._steps_per_batch = whole_number(steps_per_batch, "steps_per_batch", 1)
         self._nest = fields_of(envs.single_observation_space, "obs")
@@ -107,9 +116,10 @@ class Collect:
         self._reset_and_warm_up(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        for _step in range(self._steps_per_batch):
+        for step in range(self._steps_per_batch):
             action = self._act(trainer, pl_module)
-            for name, value in self._step(trainer, action).items():  # for monitors and the bar
+            is_logged = step == 0 and logs_after_this_batch(trainer)
+            for name, value in self._step(trainer, action, is_logged).items():  # for monitors
                 pl_module.log(name, value, logger=False, prog_bar=name.endswith("return"))
 
     def state_dict(self) -> dict[str, int]:
@@ -122,19 +132,34 @@ class Collect:
         base = int(torch.randint(2**30, (), device="cpu")) if self._seed is None else self._seed
         envs, seed = self._rollout.envs, seed_for(base, trainer.global_rank, self.env_steps)
         self._rollout.reset(seed)
-        # EnvPool's own `action_space` is that of one environment.
-        actions = gym.vector.utils.batch_space(envs.single_action_space, envs.num_envs)
-        actions.seed(seed)
+        draw: Callable[[], Any]
+        if device := device_of(self._rollout.obs):
+            draw, self._device = (
+                RandomActions(envs.single_action_space, envs.num_envs, device),
+                device,
+            )
+            if self.buffer.autoreset is None:
+                raise ValueError("Collect needs environments on tensors to reset themselves.")
+            if isinstance(self._rollout, Rollout):
+                self._rollout = TensorRollout(envs, self.buffer, device)
+                self._rollout.reset(seed)
+        else:
+            # EnvPool's own `action_space` is that of one environment.
+            actions = gym.vector.utils.batch_space(envs.single_action_space, envs.num_envs)
+            actions.seed(seed)
+            draw = actions.sample
         self.buffer.end_episodes()
         # A buffer that has begun to evict is as warm as it will get.
         while len(self.buffer) < max(self._warmup_steps, 1) and not self.buffer.stats()["full"]:
-            self._step(trainer, actions.sample())
+            self._step(trainer, draw(), False)
 
     def _act(self, trainer: Any, pl_module: Any) -> Any:
         values = leaf_values(self._nest, self._rollout.obs, "obs")
         fields = (field for _, field in named_fields(self._nest, "obs"))
         tensors = (
-            torch.tensor(v, dtype=f.dtype, device="cpu")
+            v.to(f.dtype, copy=True)
+            if torch.is_tensor(v)
+            else torch.tensor(v, dtype=f.dtype, device="cpu")
             for v, f in zip(values, fields, strict=True)
         )
         precision = trainer.precision_plugin
@@ -143,12 +168,21 @@ class Collect:
         is_mixed = trainer.precision.endswith("mixed")
         with torch.no_grad(), contextlib.nullcontext() if is_mixed else precision.forward_context():
             action = pl_module.act(obs)
-        parts = (as_array(a, "action") for a in leaf_values(self._actions, action, "action"))
-        return filled(self._actions, parts)
+        parts = leaf_values(self._actions, action, "action")
+        if isinstance(self._rollout, Rollout):
+            return filled(self._actions, (as_array(part, "action") for part in parts))
+        kinds = zip(parts, named_fields(self._actions, "action"), strict=True)
+        moved = (torch.as_tensor(a, dtype=f.dtype, device=self._device) for a, (_, f) in kinds)
+        return filled(self._actions, moved)
 
-    def _step(self, trainer: Any, action: Any) -> dict[str, float]:
-        charts = episode_charts(self._rollout.step(action))
-        self._rollout.add_to(self.buffer)
+    def _step(self, trainer: Any, action: Any, may_wait: bool) -> dict[str, float]:
+        if isinstance(rollout := self._rollout, Rollout):
+            charts = episode_charts(rollout.step(action))
+            rollout.add_to(self.buffer)
+        else:
+            rollout.send(action)
+            rollout.store(rollout.receive())
+            charts = rollout.take_charts() if may_wait else {}
         self.env_steps += self._rollout.envs.num_envs * trainer.world_size
         for logger in trainer.loggers if charts else []:
             logger.log_metrics(charts, step=self.env_steps)

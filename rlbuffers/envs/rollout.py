@@ -32,8 +32,8 @@ class Rollout:
         self._lost_life: list[int] = []  # the environments, in the latest step
         self._mode = autoreset_of(envs)
         # An environment may write its next observation over the last. ALE's makes a new array.
-        self._may_overwrite = not _is_ale(envs)
-        self._send, self._receive = _step_in_halves(envs)
+        self._may_overwrite = not is_ale(envs)
+        self._send, self._receive = step_in_halves(envs)
         self._last_step: tuple[Any, ...] = ()
         self._info: Any = None
 
@@ -136,21 +136,23 @@ def seed_for(*numbers: int) -> int:
 
 def episode_charts(episodes: list[Episode]) -> dict[str, float]:
     """The means of the episodes that ended at one step, under their tags."""
-    if not episodes:
+    returns, lengths = sum(e.total_reward for e in episodes), sum(e.length for e in episodes)
+    return episode_means(len(episodes), returns, lengths)
+
+
+def episode_means(count: float, returns: float, lengths: float) -> dict[str, float]:
+    if not count:
         return {}
-    return {
-        "charts/episodic_return": sum(e.total_reward for e in episodes) / len(episodes),
-        "charts/episodic_length": sum(e.length for e in episodes) / len(episodes),
-    }
+    return {"charts/episodic_return": returns / count, "charts/episodic_length": lengths / count}
 
 
-def _is_ale(envs: gym.vector.VectorEnv) -> bool:
+def is_ale(envs: gym.vector.VectorEnv) -> bool:
     return type(envs).__module__ == "ale_py.vector_env"
 
 
-def _step_in_halves(envs: Any) -> tuple[Callable[[Any], None], Callable[[], tuple[Any, ...]]]:
+def step_in_halves(envs: Any) -> tuple[Callable[[Any], None], Callable[[], tuple[Any, ...]]]:
     """A call that takes the actions, and one that returns what `step` would."""
-    if _is_ale(envs):
+    if is_ale(envs) or type(envs).__module__ == "rlbuffers.envs.jax_envs":
         return envs.send, envs.recv
     if type(envs) is gym.vector.AsyncVectorEnv and envs.copy:
         return envs.step_async, envs.step_wait

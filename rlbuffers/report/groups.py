@@ -31,6 +31,7 @@ _SAME_AS_ABSENT = {
     "env.action_repeat": None,
     "network.normalize": False,
     "buffer.compress": False,
+    **{f"buffer.{key}": None for key in ("writer", "finite", "on_bad_step", "missing_final")},
 }
 _MOST_SETTINGS_IN_A_LABEL = 3
 

@@ -19,6 +19,7 @@ from rlbuffers.training.errors import UsageError
 from rlbuffers.training.loop.actor import state_fields
 
 _FIXED_COLUMN_BYTES = 50  # keys, flags and the like
+_FOR_TENSORS = {"writer": "device", "finite": True, "on_bad_step": "drop", "missing_final": "raise"}
 
 
 def build_agent(
@@ -59,23 +60,40 @@ def _with_own_parts(space: gym.Space) -> gym.Space:
 
 
 def build_buffer(
-    config: RunConfig, agent: Agent, envs: VectorEnv, device: torch.device, seed: int
+    config: RunConfig,
+    agent: Agent,
+    envs: VectorEnv,
+    device: torch.device,
+    seed: int,
+    on_device: bool = False,
 ) -> ReplayBuffer:
     for group in ("sampler", "relabel"):
         if isinstance(name := config.buffer.get(group), str):
             raise UsageError(f"A {group} is chosen with a slash: buffer/{group}={name}")
     state = state_fields(agent) if agent.sequence_length else None
     extras = None if state is None else {"state": state}
-    buffer = typed.build(config.buffer, "buffer", envs, extras=extras, device=device, seed=seed)
+    node = _buffer_node(config, on_device)
+    buffer = typed.build(node, "buffer", envs, extras=extras, device=device, seed=seed)
     if agent.sequence_length and buffer.relabel:
         raise UsageError(f"{type(agent).__name__} learns from sequences: use buffer/relabel=none.")
-    if (agent.sequence_length or 0) > buffer.capacity // envs.num_envs:
-        raise UsageError(f"buffer.capacity is too small for sequences of {agent.sequence_length}.")
+    if (agent.sequence_length or 0) > (rows := buffer.capacity // envs.num_envs):
+        raise UsageError(
+            f"buffer.capacity is too small for sequences of {agent.sequence_length}: it leaves "
+            f"each of {envs.num_envs:,} environments a ring of {rows:,} rows."
+        )
     leaves = named_fields({**buffer.fields, "next_obs": buffer.fields["obs"]}, "")
     step_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for _, field in leaves)
     nbytes = config.batch_size * (agent.sequence_length or 1) * (step_bytes + _FIXED_COLUMN_BYTES)
     require_free(nbytes, device, f"batch_size={config.batch_size:,}", "Lower it.")
     return buffer
+
+
+def _buffer_node(config: RunConfig, on_device: bool) -> dict[str, Any]:
+    """A key of `_FOR_TENSORS` that is null is the buffer's default, or ours for a simulator."""
+    node = {k: v for k, v in config.buffer.items() if k not in _FOR_TENSORS or v is not None}
+    needs_host = node.get("compress") or node.get("storage") in ("host", "disk")
+    ours = _FOR_TENSORS | ({"writer": "host"} if needs_host else {})
+    return ours | node if on_device else node
 
 
 def check_environments(config: RunConfig, envs: VectorEnv, eval_envs: VectorEnv | None) -> None:

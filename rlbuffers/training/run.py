@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from omegaconf import DictConfig
@@ -18,12 +19,14 @@ from omegaconf import DictConfig
 from rlbuffers.adapters.lightning import CheckIndices
 from rlbuffers.agents import Agent
 from rlbuffers.envs.rollout import seed_for
+from rlbuffers.envs.spaces import autoreset_of
+from rlbuffers.envs.vector import AsNumpy
 from rlbuffers.ops import check, debug_enabled, set_debug
 from rlbuffers.training.checkpoints import run_folder, slurm
 from rlbuffers.training.checkpoints.folder import CheckpointFolder
 from rlbuffers.training.checkpoints.savable import require_savable
 from rlbuffers.training.checkpoints.saving import Saving
-from rlbuffers.training.config.envs import has_long_episodes, opened
+from rlbuffers.training.config.envs import has_long_episodes, opened, tensor_device
 from rlbuffers.training.config.loggers import log_config
 from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
 from rlbuffers.training.config.trainer_options import strategy_of, trainer_options
@@ -33,6 +36,7 @@ from rlbuffers.training.loop.evaluator import Evaluator
 from rlbuffers.training.loop.learner import Learner
 from rlbuffers.training.loop.lockstep import Lockstep
 from rlbuffers.training.loop.module import OffPolicy
+from rlbuffers.training.loop.on_device import OnDevice
 from rlbuffers.training.parts import build_agent, build_buffer, check_environments
 from rlbuffers.training.ranks import Ranks, RanksStrategy
 from rlbuffers.training.report import Charts, StepBar
@@ -164,15 +168,18 @@ def _assemble(
             )
 
     envs = stack.enter_context(opened(config.env, config.env.num_envs))
+    envs, on_device = _in_steppable_form(config, envs, device)
     _seed_everything(seed_for(config.seed, ranks.rank))
     spaces = envs.single_observation_space, envs.single_action_space
     agent, normalizer = build_agent(config, *spaces, device)
     require_savable(agent)
-    buffer = build_buffer(config, agent, envs, device, seed_for(config.seed, ranks.rank, 0, 0, 0))
+    buffer_seed = seed_for(config.seed, ranks.rank, 0, 0, 0)
+    buffer = build_buffer(config, agent, envs, device, buffer_seed, on_device)
     stack.callback(buffer.close)
     capture = will_capture(config, agent, device)
     learner = Learner(agent, buffer, config.batch_size, capture)
-    collector = Lockstep(config, agent, buffer, envs, learner, ranks.size, capture, normalizer)
+    kind = OnDevice if on_device else Lockstep
+    collector = kind(config, agent, buffer, envs, learner, ranks.size, capture, normalizer)
     run = OffPolicy(config, agent, buffer, learner, collector, ranks)
     evaluator = eval_envs = None
     if ranks.rank == 0:
@@ -194,6 +201,18 @@ def _assemble(
     callbacks += [StepBar(run)] if options.get("enable_progress_bar", True) else []
     callbacks += options.pop("callbacks", [])
     return Trainer(**options, strategy=strategy_of(config), callbacks=callbacks), run
+
+
+def _in_steppable_form(
+    config: RunConfig, envs: VectorEnv, device: torch.device
+) -> tuple[VectorEnv, bool]:
+    """The environments, and whether their tensors can stay on the device."""
+    if (theirs := tensor_device(config.env, envs)) is None:
+        return envs, False
+    # Resetting some by hand, and counting lives, both need the host to see each step.
+    if theirs == device and autoreset_of(envs) and not config.env.life_loss:
+        return envs, True
+    return AsNumpy(envs, theirs), False
 
 
 def _seed_everything(seed: int) -> None:

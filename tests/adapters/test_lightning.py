@@ -6,6 +6,7 @@ import gymnasium as gym
 import pytest
 import torch
 
+from examples.torch_simulator import Pendulums
 from rlbuffers import ReplayBuffer
 from rlbuffers.ops import BadIndexError, SafeEmbedding
 from tests.replay.conftest import SCALARS
@@ -63,6 +64,27 @@ def test_a_batch_sees_the_previous_steps_add_and_is_not_copied(host, device):
     data = host.plugin.ReplayDataModule(buffer, batch_size=4, steps_per_epoch=3)
     host.trainer(max_epochs=2, accelerator=device.type).fit(host.Module(on_step), datamodule=data)
     assert newest == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("writer", ["host", "device"])
+def test_collect_takes_a_batched_env_on_tensors(host, writer, device):
+    class Batched(gym.Env):
+        def __init__(self):
+            inner = Pendulums(3, device.type, episode_steps=4)
+            self.reset, self.step, self.num_envs = inner.reset, inner.step, 3
+            self.single_observation_space = inner.single_observation_space
+            self.single_action_space = inner.single_action_space
+
+    env, module = gym.Wrapper(Batched()), host.Module()
+    module.act = lambda obs: torch.full_like(obs[:, :1], 1.5)
+    buffer = ReplayBuffer.for_env(env, 99, writer=writer, device=device)
+    collect = host.plugin.Collect(env, buffer, warmup_steps=6)
+    trainer = host.trainer(callbacks=[collect], log_every_n_steps=3, accelerator=device.type)
+    trainer.fit(module, datamodule=host.plugin.ReplayDataModule(buffer, 4, steps_per_epoch=6))
+    held = buffer.get(buffer.keys())
+    assert (held.action.view(3, 8) == 1.5).tolist() == [[False] * 2 + [True] * 6] * 3
+    assert held.truncated.tolist() == [False, False, False, True] * 6
+    assert trainer.callback_metrics["charts/episodic_length"] == 4
 
 
 @pytest.mark.parametrize("mode", [None, "NextStep", "SameStep", "Disabled"])

@@ -9,8 +9,9 @@ from rlbuffers.training import train
 from tests.training.conftest import charts, compose
 
 ATARI = (
-    "experiment=pong_dqn env.id=ALE/Breakout-v5 env.num_envs=2 network.hidden=[] network.convolutions=[[1,8,8]] "
-    "eval.max_episode_steps=5 eval.every=null eval.final_episodes=1"
+    "experiment=pong_dqn env.id=ALE/Breakout-v5 env.num_envs=2 network.hidden=[] "
+    "network.convolutions=[[1,8,8]] eval.max_episode_steps=5 eval.every=null "
+    "eval.final_episodes=1"
 )
 
 

@@ -9,9 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
+import torch
 from gymnasium.envs import registration
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from rlbuffers.envs.rollout import is_ale
+from rlbuffers.envs.tensor_rollout import device_of
+from rlbuffers.envs.vector import ForScoring
 from rlbuffers.envs.wrappers import (
     GiveScore,
     KeepScore,
@@ -29,6 +33,8 @@ _PLUGINS = {
     "ale_py": (("ALE/", "NoFrameskip-"), "atari"),
     "minigrid": (("MiniGrid-", "BabyAI-"), "minigrid"),
 }
+# Namespaces of ids, such as Brax/ant: the name of their function in `jax_envs`, and of our extra.
+_SIMULATORS = {"Brax": "brax", "Playground": "playground"}
 # What ALE's vector environment does to episodes and rewards, the last of them by default.
 _ALE_UNSHAPED = {"episodic_life": False, "life_loss_info": False, "reward_clipping": False}
 _NORMALIZERS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
@@ -60,6 +66,8 @@ def make_envs(
         for i, node in enumerate(nodes)
     }
     native = config.vectorization == "native"
+    if not native and spec.entry_point is None:
+        raise UsageError(f"{config.id} exists only as a vector. Use env.vectorization=native.")
     if native:
         kwargs |= _native_options(config, spec, bool(wrappers), scoring is not None)
     else:
@@ -71,6 +79,8 @@ def make_envs(
         with _ignoring_stop_signals():
             envs = gym.make_vec(spec, count, **kwargs | (scoring.kwargs if scoring else {}) | more)
     except (ImportError, gym.error.DependencyNotInstalled) as error:
+        if spec.namespace in _SIMULATORS:
+            raise _missing_extra(config.id, _SIMULATORS[spec.namespace], error) from None
         if is_mujoco(config):
             raise _missing_extra(config.id, "mujoco", error) from None
         raise UsageError(f"{config.id} needs a package that is missing: {error}") from None
@@ -78,7 +88,16 @@ def make_envs(
         given = "env.kwargs and eval.env.kwargs" if scoring and scoring.kwargs else "env.kwargs"
         raise UsageError(f"{config.id} cannot be made with {given}: {error}") from None
     _refuse_normalizers(envs, config)
-    return without_shaping(envs) if native and scoring is not None else envs
+    if not native or scoring is None:
+        return envs
+    device = tensor_device(config, envs := without_shaping(envs))
+    return envs if device is None else ForScoring(envs, device)
+
+
+def tensor_device(config: EnvConfig, envs: VectorEnv) -> torch.device | None:
+    """Where the environments' observations are, if they are tensors. It may reset them."""
+    may_be = config.vectorization == "native" and not is_ale(envs.unwrapped)
+    return device_of(envs.reset(seed=0)[0]) if may_be else None
 
 
 def _native_options(
@@ -89,15 +108,15 @@ def _native_options(
             "env.vectorization=native needs an environment with a vector form of its own, and no "
             "wrappers. For Atari, use an id like ALE/Breakout-v5; else, use env=gymnasium."
         )
-    is_ale = "ale_py" in str(spec.vector_entry_point)
+    of_ale = "ale_py" in str(spec.vector_entry_point)
     options: dict[str, Any] = {"vectorization_mode": "vector_entry_point"}
-    if is_ale and config.action_repeat is not None:
+    if of_ale and config.action_repeat is not None:
         if config.kwargs.get("frameskip", config.action_repeat) != config.action_repeat:
             raise UsageError("env.action_repeat is ALE's env.kwargs.frameskip. Give one of them.")
         options["frameskip"] = config.action_repeat
     elif (config.action_repeat or 1) > 1:
         raise UsageError("env.action_repeat needs env.vectorization=sync or async.")
-    return options | _ALE_UNSHAPED if is_ale and scoring else options
+    return options | _ALE_UNSHAPED if of_ale and scoring else options
 
 
 def _wrapped(
@@ -131,6 +150,10 @@ def _refuse_normalizers(env: Any, config: EnvConfig) -> None:
 
 
 def find_spec(name: str) -> registration.EnvSpec:
+    namespace, _, task = name.partition("/")
+    if namespace in _SIMULATORS:
+        entry_point = f"rlbuffers.envs.jax_envs:{_SIMULATORS[namespace]}"
+        return registration.EnvSpec(name, vector_entry_point=entry_point, kwargs={"name": task})
     module, _, own_name = name.rpartition(":")
     for package, (markers, extra) in _PLUGINS.items():
         if module == package or any(marker in own_name for marker in markers):
@@ -141,10 +164,10 @@ def find_spec(name: str) -> registration.EnvSpec:
     try:
         if module:
             importlib.import_module(module)
-        namespace, base_name, version = registration.parse_env_id(own_name)
+        space, base_name, version = registration.parse_env_id(own_name)
         if version is None:
-            version = registration.find_highest_version(namespace, base_name)
-        return gym.spec(registration.get_env_id(namespace, base_name, version))
+            version = registration.find_highest_version(space, base_name)
+        return gym.spec(registration.get_env_id(space, base_name, version))
     except (ImportError, gym.error.Error) as error:
         raise UsageError(
             f"env.id={name} is not an environment: {str(error).rstrip(' .')}\n"
@@ -157,7 +180,8 @@ def is_mujoco(config: EnvConfig) -> bool:
 
 
 def has_long_episodes(config: EnvConfig) -> bool:
-    return is_mujoco(config) or "ale_py" in str(find_spec(config.id).entry_point)
+    spec = find_spec(config.id)
+    return is_mujoco(config) or "ale_py" in str(spec.entry_point) or spec.namespace in _SIMULATORS
 
 
 def _missing_extra(name: str, extra: str, error: Exception) -> UsageError:

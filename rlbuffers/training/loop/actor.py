@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -22,7 +21,8 @@ from rlbuffers.training.errors import RunFailed
 class Actor:
     """Acts for `count` environments, and carries their recurrent state.
 
-    `observe` gets each batch of observations first, on the device.
+    `observe` gets each batch of observations first, on the device. With `on_device`, observations
+    and actions are tensors there, and nothing waits.
     """
 
     def __init__(
@@ -36,43 +36,45 @@ class Actor:
         capture: bool,
         report_state: bool = False,
         observe: Callable[[Any], None] | None = None,
+        on_device: bool = False,
     ) -> None:
         self._agent, self._explore, self._observe = agent, explore, observe
         self._norms_in_eval_mode = dict.fromkeys(running_norms(agent), False)
         self._obs_nest, self._action_nest = map(fields_of, env_spaces, ("obs", "action"))
         self._state = self._initial_state(count, device)
         self._count, self._device = count, device
-        on_gpu = device.type == "cuda"
+        self._on_device, pin = on_device, device.type == "cuda" and not on_device
 
         fields = {"obs": _batched(self._obs_nest, count), "is_first": Field((count,), "bool")}
-        self._host_inputs = Arena(fields, pin=on_gpu)
-        self._device_inputs = self._host_inputs.to(device) if on_gpu else self._host_inputs
-        self._obs, self._is_first = self._device_inputs["obs"], self._device_inputs["is_first"]
-        # No queued copy can be reading these when they are written, since `wait` comes between
+        given = Arena(fields, pin=pin)
+        self._inputs = given.to(device) if device.type == "cuda" else given
+        self._given = given = self._inputs if on_device else given
+        self._obs, self._is_first = self._inputs["obs"], self._inputs["is_first"]
+        # No queued copy can be reading the arrays when they are written, since `wait` comes between
         # each request and the next.
-        self._obs_arrays = [view.numpy() for view in self._leaves(self._host_inputs["obs"])]
-        self._is_first_array = self._host_inputs["is_first"].numpy()
+        views = [*self._leaves(given["obs"]), given["is_first"]]
+        self._targets = views if on_device else [view.numpy() for view in views]
 
         fields = {"action": _batched(self._action_nest, count)}
         if report_state:
             fields["state"] = _batched(state_fields(agent), count)
-        outputs = Arena(fields, pin=on_gpu)
+        outputs = Arena(fields, pin=pin)
+        outputs = outputs.to(device) if on_device and device.type == "cuda" else outputs
         self._actions = leaf_values(self._action_nest, outputs["action"], "action")
-        self._action_arrays = [view.numpy() for view in self._actions]
+        self._action_arrays = [] if on_device else [view.numpy() for view in self._actions]
         self.input_state = outputs["state"] if report_state else None
 
         name = f"{type(agent).__name__}.act"
         self._act = Captured(self._run, device, name=name) if capture else self._run
-        self._done_event = torch.cuda.Event() if on_gpu else None
+        self._done_event = torch.cuda.Event() if pin else None
 
     def reset(self) -> None:
         _copy_state(self._state, self._initial_state(self._count, self._device))
 
-    def request(self, obs: Any, is_first: np.ndarray, unchanged: bool = False) -> None:
+    def request(self, obs: Any, is_first: Any, unchanged: bool = False) -> None:
         """Queues the work without waiting for a GPU. `unchanged` is as for `Learner`."""
-        for array, value in zip(self._obs_arrays, self._leaves(obs), strict=True):
-            array[...] = value
-        self._is_first_array[...] = is_first
+        for target, value in zip(self._targets, [*self._leaves(obs), is_first], strict=True):
+            target[...] = value
         if unchanged and isinstance(self._act, Captured):
             self._act.repeat_unchecked()
         else:
@@ -81,15 +83,20 @@ class Actor:
             self._done_event.record()
 
     def wait(self) -> Any:
-        """The actions as NumPy arrays. It does not wait for work queued after the request."""
+        """The actions as NumPy arrays. It does not wait for work queued after the request.
+
+        With `on_device` they are tensors, which the next request overwrites.
+        """
+        if self._on_device:
+            return filled(self._action_nest, iter(self._actions))
         if self._done_event is not None:
             self._done_event.synchronize()
         return filled(self._action_nest, (array.copy() for array in self._action_arrays))
 
     @torch.no_grad()
     def _run(self) -> None:
-        if self._device_inputs is not self._host_inputs:
-            self._device_inputs.block.copy_(self._host_inputs.block, non_blocking=True)
+        if self._inputs is not self._given:
+            self._inputs.block.copy_(self._given.block, non_blocking=True)
         if self.input_state is not None:
             _copy_state(self.input_state, self._state)
         if self._observe:

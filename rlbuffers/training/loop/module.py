@@ -16,7 +16,7 @@ from lightning.pytorch import LightningModule
 from rlbuffers.agents import Agent
 from rlbuffers.envs.rollout import seed_for
 from rlbuffers.graphs.optimizers import make_plain
-from rlbuffers.ops import check
+from rlbuffers.ops import BadIndexError, check
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import RunFailed
@@ -134,4 +134,9 @@ class OffPolicy(LightningModule):
                 f"At step {self.progress.env_steps:,}, {', '.join(bad)}. All was finite at step "
                 f"{self.stretch.first_step:,}, and no checkpoint was written since."
             ) from None
-        check()
+        try:
+            check()
+        except BadIndexError:
+            raise
+        except ValueError as error:  # of a step or a draw that the GPU has refused
+            raise RunFailed(f"By step {self.progress.env_steps:,}: {error}") from None

@@ -1,0 +1,7 @@
+defaults:
+  - tensors
+  - _self_
+
+id: Brax/ant
+kwargs:
+  backend: spring

@@ -1,0 +1,5 @@
+defaults:
+  - tensors
+  - _self_
+
+id: Playground/CheetahRun

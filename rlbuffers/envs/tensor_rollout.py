@@ -1,0 +1,154 @@
+"""`TensorRollout`: steps environments that give tensors, without reading one on the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from rlbuffers.envs.rollout import episode_means, step_in_halves
+from rlbuffers.envs.spaces import autoreset_of, fields_of, leaves_of_space
+from rlbuffers.graphs.captured import Captured
+from rlbuffers.memory.field import kept_as
+from rlbuffers.memory.nest import filled, leaf_values
+from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.replay.adding.step import final_name
+from rlbuffers.replay.buffer import ReplayBuffer
+
+
+class TensorRollout:
+    """`obs` and `is_first` are what to act on next. They are rewritten in place.
+
+    The environments must reset themselves. With `capture`, adding and counting are one graph.
+    """
+
+    def __init__(
+        self,
+        envs: gym.vector.VectorEnv,
+        buffer: ReplayBuffer,
+        device: torch.device,
+        *,
+        clip_rewards: bool = False,
+        capture: bool = False,
+    ) -> None:
+        self.envs, self._buffer, self._clip_rewards = envs, buffer, clip_rewards
+        self._nest = fields_of(envs.single_observation_space, "obs")
+        self._next_step = autoreset_of(envs) == "next_step"
+        self._send, self.receive = step_in_halves(envs)
+        self._store: Callable[..., None] = self._add_and_count
+        if capture and buffer.writer == "device":
+            self._store = Captured(self._store, device, name="Adding a step")
+        self.obs: Any = None
+        self.is_first, self._ended = torch.ones(2, envs.num_envs, dtype=torch.bool, device=device)
+        # For each open episode: 1, its return and its length. Then their sums over ended ones.
+        self._open = torch.zeros(3, envs.num_envs, dtype=torch.float64, device=device)
+        self._totals = torch.zeros(3, dtype=torch.float64, device=device)
+
+    def reset(self, seed: int | None) -> None:
+        obs, _ = self.envs.reset(seed=seed)
+        if self.obs is None:
+            self.obs = filled(self._nest, map(torch.empty_like, self._leaves(obs)))
+        self._keep(obs)
+        self.is_first.fill_(True)
+        self._ended.zero_()
+        self._open.zero_()
+        self._open[0] = 1
+
+    def send(self, action: Any) -> None:
+        """`receive` then gives the result of the step. A simulator may work in between."""
+        self._action = action
+        # A robot that has exploded gets NaN from its policy, and would never come back from that.
+        self._send(pytree.tree_map(torch.nan_to_num, action))
+
+    def store(self, result: tuple[Any, ...], **extras: Any) -> None:
+        """Adds what `receive` gave to the buffer, and moves on to the next observation."""
+        next_obs, reward, terminated, truncated, info = result
+        name = final_name(info)
+        finals = {key: info[key] for key in (name, f"_{name}") if name and key in info}
+        next_obs = filled(self._nest, iter(self._leaves(next_obs)))
+        self._store(self._action, reward, next_obs, terminated, truncated, finals, extras)
+
+    def take_charts(self) -> dict[str, float]:
+        """The means of the episodes that have ended since the last call. It waits for the GPU."""
+        totals = self._totals.tolist()
+        self._totals.zero_()
+        return episode_means(*totals)
+
+    @torch.no_grad()
+    def _add_and_count(
+        self,
+        action: Any,
+        reward: Tensor,
+        next_obs: Any,
+        terminated: Tensor,
+        truncated: Tensor,
+        info: dict[str, Any],
+        extras: dict[str, Any],
+    ) -> None:
+        stored = (
+            reward.clamp(-1, 1).where(reward.isfinite(), reward) if self._clip_rewards else reward
+        )
+        self._buffer.add(
+            self.obs, action, stored, next_obs, terminated, truncated, info=info, **extras
+        )
+        ended = torch.logical_or(terminated, truncated)
+        self._open[1] += reward.nan_to_num(0, 0, 0).reshape(len(ended), -1).sum(1)
+        if self._next_step:  # after an end comes a step that only resets
+            self._open[2] += ~self._ended
+            self.is_first.copy_(self._ended)
+            self._ended.copy_(ended)
+        else:
+            self._open[2] += 1
+            self.is_first.copy_(ended)
+        self._totals += (self._open * ended).sum(1)
+        self._open[1:].masked_fill_(ended, 0)
+        self._keep(next_obs)
+
+    def _keep(self, obs: Any) -> None:
+        for own, given in zip(self._leaves(self.obs), self._leaves(obs), strict=True):
+            own.copy_(given)
+
+    def _leaves(self, obs: Any) -> list[Tensor]:
+        return leaf_values(self._nest, obs, "obs")
+
+
+def device_of(obs: Any) -> torch.device | None:
+    """Where an observation's tensors are; None if it has none."""
+    parts = list(obs.values()) if hasattr(obs, "keys") else obs  # a TensorDict is no pytree
+    leaves = (leaf for leaf in pytree.tree_leaves(parts) if isinstance(leaf, Tensor))
+    return next((leaf.device for leaf in leaves), None)
+
+
+class RandomActions:
+    """Uniformly random actions on a device. Where a Box has no bounds, they lie within ±1."""
+
+    def __init__(self, space: gym.Space, count: int, device: torch.device) -> None:
+        self._nest, self._ranges = fields_of(space, "action"), []
+        for _, leaf in leaves_of_space(space, "action"):
+            low, high = (
+                torch.as_tensor(x, dtype=torch.float64, device=device) for x in _range(leaf)
+            )
+            self._ranges.append((low, high - low, (count, *leaf.shape), kept_as(leaf.dtype)))
+
+    def __call__(self) -> Any:
+        def draw(low: Tensor, span: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            value = low + span * torch.rand(shape, dtype=torch.float64, device=low.device)
+            return (value if dtype.is_floating_point else value.floor()).to(dtype)
+
+        return filled(self._nest, (draw(*each) for each in self._ranges))
+
+
+def _range(space: Any) -> tuple[Any, Any]:
+    """From the first, up to but without the second."""
+    if isinstance(space, spaces.Box):
+        low = np.where(space.bounded_below, space.low, np.minimum(space.high, 1) - 2.0)
+        high = np.where(space.bounded_above, space.high, np.maximum(space.low, -1) + 2.0)
+        return low, high + float(space.dtype.kind != "f")
+    if isinstance(space, spaces.MultiBinary):
+        return 0, 2
+    return space.start, space.start + (
+        space.n if isinstance(space, spaces.Discrete) else space.nvec
+    )
