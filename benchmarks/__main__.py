@@ -17,7 +17,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU then leave
 
 import torch
 
-from benchmarks import adding, sampling, training
+from benchmarks import adding, sampling, simulators, training
 from benchmarks.frames import compression, disk
 from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
@@ -37,6 +37,7 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "packed-speed": partial(compression.speed, rows),
         "disk": partial(isolated, disk.against_torchrl, rows),
         "disk-large": partial(isolated, disk.beyond_memory),
+        "simulator-memory": partial(isolated, simulators.memory),
         "train-cpu": partial(training.against_sb3, "cartpole_dqn", "cpu", 8_000, 2),
         "sb3-cpu": partial(isolated, sb3.speeds, "cpu"),
     }
@@ -48,6 +49,9 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "eager-layers": partial(isolated, layers.eager_layers),
         "train-pong": partial(training.against_sb3, "pong_dqn", "cuda", 32_000, 1),
         "train-sac": partial(training.against_sb3, "halfcheetah_sac", "cuda", 8_000, 1),
+        "simulator-speed": partial(isolated, simulators.speeds, rows),
+        "learn-ant": partial(training.learning, "ant_fasttd3", range(3), goal=3500),
+        "learn-cheetah": partial(training.learning, "cheetah_fasttd3", range(3), goal=800),
         "ablation": training.ablation,
         "start-up": training.start_up,
         "learn-pong": partial(

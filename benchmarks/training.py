@@ -82,6 +82,7 @@ def learning(
     With a `goal`, also the seconds of training until an evaluation first reached it.
     """
     for seed in seeds:
+        start = time.perf_counter()
         result, charts = isolated(_run, [f"experiment={experiment}", f"seed={seed}", *overrides])
         steps, returns = np.array(charts["charts/episodic_return"]).T
         curve = np.column_stack(binned(Curve(steps, returns), result["env_steps"])).tolist()
@@ -90,6 +91,7 @@ def learning(
         extra["bytes a step"] = round(charts["buffer/bytes"][-1][1] / charts["buffer/size"][-1][1])
         clock = _training_clock(charts)
         extra["seconds of training"] = clock[result["env_steps"]]
+        extra["other seconds"] = time.perf_counter() - start - extra["seconds of training"]
         if goal is not None:
             times = [clock[step] for step, value in charts["eval/return"] if value >= goal]
             extra["seconds to the goal"] = min(times, default=math.inf)

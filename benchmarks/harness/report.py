@@ -20,6 +20,9 @@ _TITLES = {
     "peer-memory": "Resident bytes for each step in other libraries' compressed storages",
     "packed-sample": "Sampling frames of games, in microseconds",
     "packed-add": "One add of 32 games, in microseconds",
+    "simulator-add": "One add of CUDA tensors, in microseconds",
+    "simulator-sample": "A large draw within the GPU, in microseconds",
+    "simulator-memory": "Bytes for each step, against FastTD3's layout",
     "disk": "Sampling from a disk, in microseconds",
     "plugin": "With one import or two lines changed: steps a second",
     "plugin-learning": "Learning with our classes for SB3",
@@ -80,6 +83,6 @@ def _row(record: Record) -> dict[str, Any]:
     if record["kind"] == "learning":
         row["steps"] = f"{record['env_steps']:,}"
         row["training return, last quarter"] = f"{record['last_quarter']:,.1f}"
-        keys = ("eval_return", "seconds of training", "seconds to the goal")
+        keys = ("eval_return", "seconds of training", "seconds to the goal", "other seconds")
         row |= {key: f"{record[key]:,.1f}" for key in keys if key in record}
     return row

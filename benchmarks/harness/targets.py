@@ -44,6 +44,12 @@ def all_cells(records: list[Record]) -> list[Cell]:
     pong = [r for r in records if (r["kind"], r["name"]) == ("learning", "pong_dqn")]
     if seconds := [r["seconds to the goal"] for r in pong]:
         found += _median_and_most(f"Pong to 19, of {len(pong)} seeds", seconds, " s", 30, 45)
+    for name, goal, most in (("ant_fasttd3", "3,500", 30), ("cheetah_fasttd3", "800", 90)):
+        if runs := [r for r in records if (r["kind"], r["name"]) == ("learning", name)]:
+            value = statistics.median(run["seconds to the goal"] for run in runs)
+            found.append(
+                Cell(f"`{name}` to {goal}: {most} s", "median", value, " s", value <= most)
+            )
     if held := [r["bytes a step"] for r in records if r["kind"] == "packed-memory"]:
         found += _median_and_most(f"a compressed step, of {len(held)} games", held, " B", 900, 3000)
     return found
@@ -105,6 +111,16 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
         yield "ratio", at_most("compressed, on the CPU", took["packed"] / took["raw"], 1.2)
     elif kind == "packed-add":
         yield "ratio", at_most("compressed, `add`", took["packed"] / took["raw"], 1.5)
+    elif kind in ("simulator-add", "simulator-sample"):
+        peer = min(time for name, time in took.items() if not name.startswith("ours"))
+        adds = kind == "simulator-add"
+        title, least = ("`add` on the GPU", 1) if adds else ("a draw of 32,768 on the GPU", 2)
+        yield "gain", gain(title, peer / took["ours"], least)
+        if "ours, captured" in took:
+            yield "gain, captured", gain(f"{title}, captured", peer / took["ours, captured"], 3)
+    elif kind == "simulator-memory":
+        least = {"float32": 1.65, "float16": 2.5}[record["name"]]
+        yield "gain", gain(f"bytes against FastTD3's, {case}", record["times less"], least)
     elif kind == "disk" and "TorchRL" in took:
         yield "gain", gain("`disk`, out of the page cache", took["TorchRL"] / took["ours"], 2)
     elif kind == "training":
