@@ -150,7 +150,12 @@ class Collect:
             draw = actions.sample
         self.buffer.end_episodes()
         # A buffer that has begun to evict is as warm as it will get.
-        while len(self.buffer) < max(self._warmup_steps, 1) and not self.buffer.stats()["full"]:
+        wanted, first = max(self._warmup_steps, 1), self.buffer.stats().get("dropped", 0)
+        while (stats := self.buffer.stats())["size"] < wanted and not stats["full"]:
+            if stats.get("dropped", 0) - first > max(wanted, 100 * envs.num_envs):
+                raise ValueError(
+                    'Most steps are dropped. With on_bad_step="raise", add() says why.'
+                )
             self._step(trainer, draw(), False)
 
     def _act(self, trainer: Any, pl_module: Any) -> Any:

@@ -34,11 +34,17 @@ class Standardize(nn.Module):
         return ((value - self.mean) * (self.var + _EPS).rsqrt()).clamp(-_CLIP, _CLIP).float()
 
     @torch.no_grad()
-    def observe(self, values: Tensor, over_ranks: bool) -> None:
-        """Merges [N, ...] into the statistics (Chan et al. 1979). It skips what is not finite."""
+    def observe(self, values: Tensor, over_ranks: bool, robust: bool = False) -> None:
+        """Merges [N, ...] into the statistics (Chan et al. 1979). It skips what is not finite.
+
+        If `robust`, a value counts as at most 10 deviations from the mean, or 10 if that is more.
+        """
         offsets = values - self.mean
         finite = offsets.isfinite()
         offsets = offsets.where(finite, 0)
+        if robust:
+            limit = (_CLIP * self.var.sqrt().clamp(min=1)).where(self.count > 0, torch.inf)
+            offsets = offsets.clamp(-limit, limit)
         sums = torch.stack([finite.to(offsets.dtype), offsets, offsets.square()]).sum(1)
         if over_ranks:
             dist.all_reduce(sums)
@@ -78,7 +84,7 @@ class Normalizer:
                 f"in that space which is no image of bytes. The space is {observation_space}."
             )
 
-    def observe(self, obs: Any, over_ranks: bool = False) -> None:
+    def observe(self, obs: Any, over_ranks: bool = False, robust: bool = False) -> None:
         values = leaf_values(self._nest, obs, "obs")
         for i, layer in self._layers.items():
-            layer.observe(values[i], over_ranks)
+            layer.observe(values[i], over_ranks, robust)

@@ -21,7 +21,9 @@ from gymnasium.vector.utils import batch_space
 from rlbuffers.checks import whole_number
 
 
-def brax(name: str, num_envs: int, *, episode_length: int = 1000, **options: Any) -> "JaxEnvs":
+def brax(
+    name: str, num_envs: int, *, episode_length: int = 1000, action_repeat: int = 1, **options: Any
+) -> "JaxEnvs":
     """`options` go to the environment's class, as `backend` does."""
     from brax import envs
 
@@ -29,7 +31,7 @@ def brax(name: str, num_envs: int, *, episode_length: int = 1000, **options: Any
         env = envs.get_environment(name, **options)
     except KeyError:
         raise ValueError(f"Brax has no environment {name!r}. Its names are like 'ant'.") from None
-    return JaxEnvs(env, num_envs, episode_length)
+    return JaxEnvs(env, num_envs, episode_length, action_repeat)
 
 
 def playground(name: str, num_envs: int, **options: Any) -> "JaxEnvs":
@@ -38,10 +40,10 @@ def playground(name: str, num_envs: int, **options: Any) -> "JaxEnvs":
 
     config = registry.get_default_config(name)
     try:
-        config.update_from_flattened_dict(options)
+        config.lock().update_from_flattened_dict(options)
     except KeyError as error:
         raise ValueError(f"{name} has no such option: {error}") from None
-    env = registry.load(name, config)
+    env = registry.load(name, config.unlock())
     return JaxEnvs(env, num_envs, config.episode_length, config.action_repeat)
 
 
@@ -84,7 +86,9 @@ class JaxEnvs(gym.vector.VectorEnv):
 
     def send(self, actions: torch.Tensor) -> None:
         """Queues a step on JAX's stream, after the torch work that is queued so far."""
-        given = jnp.from_dlpack(actions.detach().float().contiguous(), device=self._jax_device)
+        # Kept until the next step, or torch could use its memory again before JAX has read it.
+        self._actions = actions.detach().float().contiguous()
+        given = jnp.from_dlpack(self._actions, device=self._jax_device)
         self._state, self._steps, self._result = self._step(
             self._first, self._state, self._steps, given
         )

@@ -65,11 +65,12 @@ class TensorRollout:
 
     def store(self, result: tuple[Any, ...], **extras: Any) -> None:
         """Adds what `receive` gave to the buffer, and moves on to the next observation."""
-        next_obs, reward, terminated, truncated, info = result
+        next_obs, *outcome, info = result
+        outcome = [torch.as_tensor(part, device=self.is_first.device) for part in outcome]
         name = final_name(info)
         finals = {key: info[key] for key in (name, f"_{name}") if name and key in info}
         next_obs = filled(self._nest, iter(self._leaves(next_obs)))
-        self._store(self._action, reward, next_obs, terminated, truncated, finals, extras)
+        self._store(self._action, next_obs, *outcome, finals, extras)
 
     def take_charts(self) -> dict[str, float]:
         """The means of the episodes that have ended since the last call. It waits for the GPU."""
@@ -81,8 +82,8 @@ class TensorRollout:
     def _add_and_count(
         self,
         action: Any,
-        reward: Tensor,
         next_obs: Any,
+        reward: Tensor,
         terminated: Tensor,
         truncated: Tensor,
         info: dict[str, Any],

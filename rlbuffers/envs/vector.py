@@ -26,6 +26,9 @@ class AsVectorEnv(gym.vector.VectorEnv):
     def step(self, actions: Any) -> Any:
         return self._env.step(actions)
 
+    def close_extras(self, **_: Any) -> None:
+        self._env.close()
+
 
 class AsNumpy(gym.vector.VectorWrapper):
     """Environments that take and give tensors on `device`, with arrays. Each step waits."""

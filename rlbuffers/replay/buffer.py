@@ -296,6 +296,7 @@ class ReplayBuffer:
             counts["dropped"] = int(rings["dropped"].sum())
         if self._storage.writes_on_gpu:  # `add` cannot know
             self._writer.warn_of_breaks(counts["breaks"], counts["added"])
+            self._writer.warn_of_drops(rings, ' With on_bad_step="raise", the cause is named.')
         full = bool(rings["head"].min() >= self._spec.ring_rows)
         return {"size": counts["added"] - counts["evicted"], **counts, "full": full}
 

@@ -111,7 +111,7 @@ class Guard:
             )
         try:
             self.under_way = (frame, outer, kinds | kind)
-            if kind != LOOKS:  # those read only the host's index, which is never behind
+            if kind != LOOKS:  # those read an index that a pending journal leaves as it is
                 self.storage.catch_up()
             return call()
         finally:

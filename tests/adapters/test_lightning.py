@@ -66,6 +66,15 @@ def test_a_batch_sees_the_previous_steps_add_and_is_not_copied(host, device):
     assert newest == [0, 1, 2, 3, 4, 5]
 
 
+@pytest.mark.filterwarnings("ignore:.*steps were dropped")
+def test_collect_gives_up_a_warm_up_whose_steps_are_all_dropped(host):
+    env = gym.wrappers.TransformReward(Steps(), lambda _: torch.nan)
+    buffer = ReplayBuffer.for_env(env, 99, on_bad_step="drop", device="cpu")
+    trainer = host.trainer(callbacks=[host.plugin.Collect(env, buffer, warmup_steps=5)])
+    with pytest.raises(ValueError, match="Most steps are dropped"):
+        trainer.fit(host.Module(), datamodule=host.plugin.ReplayDataModule(buffer))
+
+
 @pytest.mark.parametrize("writer", ["host", "device"])
 def test_collect_takes_a_batched_env_on_tensors(host, writer, device):
     class Batched(gym.Env):

@@ -163,7 +163,7 @@ def test_a_later_add_raises_the_error_and_keeps_its_own_step(storage):
     check()
 
 
-@on_kernels
+@everywhere
 def test_frames_that_jump_and_a_missing_final_observation_are_reported(storage):
     fields = {**SCALARS, "obs": Field((2,), "float32", stack=2)}
     buffer = build(storage, 64, fields, num_envs=2, writer="device", autoreset="same_step")

@@ -131,6 +131,20 @@ def test_masked_entries_are_not_looked_at(make):
     assert (held.next_obs, any(held.truncated)) == ([1, 2, 1, 2, 3], False)
 
 
+def test_dropping_most_steps_is_warned_of(make):
+    buffer = make(on_bad_step="drop")
+    with pytest.warns(RuntimeWarning, match="18 steps were dropped for bad values, and 0 kept"):
+        for _ in range(9):
+            buffer.add([0, 0], [0, 0], [math.nan] * 2, [1, 1], [0, 0], [0, 0])
+        buffer.stats()
+
+
+def test_listed_final_observations_may_differ_in_type(make):
+    buffer, ends = make(), [True, True]
+    buffer.add([0, 0], [0, 0], [0, 0], [9, 9], ends, ends, final_obs=[70_000, np.float16(0.5)])
+    assert transitions(buffer).next_obs == [70_000, 0.5]
+
+
 def test_dropping_never_hides_a_wrong_shape(make):
     with pytest.raises(ValueError, match=r"obs has shape \(2, 1\)"):
         make(on_bad_step="drop").add([[0], [0]], [0, 0], [0, 0], [1, 1], [0, 0], [0, 0])

@@ -7,14 +7,32 @@ from examples.torch_simulator import Pendulums
 
 
 class Exploding(Pendulums):
-    """At every tenth step, the first robot has a NaN, huge numbers beside it, and a NaN reward."""
+    """Every ten steps, the first robot shows huge numbers, and then a NaN with a NaN reward."""
 
     def step(self, actions):
         assert actions.isfinite().all()
         obs, reward, *rest = super().step(actions)
+        if self.steps[0] % 10 == 4:
+            obs[0] = 1e18
         if self.steps[0] % 10 == 5:
             obs[0], reward[0] = torch.tensor([torch.nan, 1e30, 1e30]), torch.nan
         return obs, reward, *rest
+
+
+class Switches(Exploding):
+    """It has two actions, and flags on the host."""
+
+    def step(self, actions):
+        obs, reward, terminated, *rest = super().step(actions[:, None] * 4.0 - 2)
+        return obs, reward, terminated.numpy(force=True), *rest
+
+
+class Batched(gym.Env):
+    def __init__(self, num_envs):
+        inner = Switches(num_envs, "cpu")
+        self.reset, self.step, self.num_envs = inner.reset, inner.step, num_envs
+        self.single_observation_space = inner.single_observation_space
+        self.single_action_space, self.metadata = gym.spaces.Discrete(2), inner.metadata
 
 
 class Counting(gym.vector.VectorEnv):
@@ -54,4 +72,5 @@ class Counting(gym.vector.VectorEnv):
 
 
 gym.register("Exploding-v1", vector_entry_point=Exploding)
+gym.register("Batched-v1", vector_entry_point=Batched)
 gym.register("Counting-v1", vector_entry_point=Counting)

@@ -71,6 +71,13 @@ def test_an_exploding_robot_costs_only_the_steps_that_hold_it(run, tmp_path):
     assert max(value.abs().max() for value in agent.state_dict().values()) < 1000
 
 
+def test_a_nan_does_not_stay_in_a_recurrent_state(run, tmp_path):
+    batched = ["env=tensors", "env.id=tests.training.simulators:Batched-v1", "env.num_envs=4"]
+    run(*batched, "agent=drqn", "network.normalize=true", "eval.every=null")
+    assert charts(tmp_path)["buffer/dropped"][-1] == (200, 10)
+    assert held(tmp_path).state.isfinite().all()
+
+
 def test_a_run_resumes(run, tmp_path, device):
     run(*SMALL, PENDULUMS, *on(device))
     before = held(tmp_path)

@@ -122,20 +122,19 @@ class Staging:
         for flag in (self._terminated, self._truncated):
             flag[:count] &= stepped
 
-    def take_final_observations(
-        self, envs: np.ndarray, final_obs: Any, info: Any, required: bool
-    ) -> None:
-        """Same-step autoreset: where an episode ended, `next_obs` already belongs to the next."""
+    def take_final_observations(self, envs: np.ndarray, final_obs: Any, info: Any) -> list[int]:
+        """Same-step autoreset: where an episode ended, `next_obs` already belongs to the next.
+
+        Returns the positions of the steps whose final observation is missing.
+        """
         self._use_final_obs[:] = self._no_final[:] = self._terminated | self._truncated
         ended = self._use_final_obs.nonzero()[0].tolist()
         if not ended and final_obs is None:
-            return
+            return []
         nest, count = self._schema.nests["obs"], len(envs) if self._batched else None
         finals = arguments.finals_in(final_obs, info, nest, count)
         for i, values in zip(ended, self._entries(finals, ended, envs), strict=True):
             if finals is None or values is None:
-                if required:
-                    raise arguments.no_final(envs[i])
                 continue
             self._no_final[i] = False
             at = where(envs if self._batched else None, i)
@@ -143,6 +142,11 @@ class Staging:
                 name = finals.name + part + at
                 array = checked_array(value, field, name, field.shape)
                 view[i] = self._narrowed(array, field, name, None, i).reshape(view.shape[1:])
+        return [i for i in ended if self._no_final[i]]
+
+    def leave_out(self, missing: list[int]) -> None:
+        """These steps lack their final observation, and not even a terminated one is kept."""
+        self._terminated[missing], self._truncated[missing] = False, True
 
     def _entries(
         self, finals: Finals | None, ended: list[int], envs: np.ndarray

@@ -12,11 +12,11 @@ from rlbuffers.replay.adding import write_cpu
 from rlbuffers.replay.adding.bulk import Pieces, Trajectory
 from rlbuffers.replay.adding.journal import Destination
 from rlbuffers.replay.adding.staging import Staging
-from rlbuffers.replay.adding.step import dropped, env_numbers
+from rlbuffers.replay.adding.step import dropped, env_numbers, no_final
 from rlbuffers.replay.adding.steps_cpu import FINE
 from rlbuffers.replay.settings import Settings
 
-_BREAKS_BEFORE_WARNING = 16
+_FEW_STEPS = 16  # too few to warn of
 
 
 class Writer:
@@ -28,7 +28,7 @@ class Writer:
         self._storage, self._index, self._autoreset = storage, storage.index, settings.autoreset
         self._staging = Staging(settings.schema, settings.envs, settings.num_envs is not None)
         self._all_envs = np.arange(settings.envs, dtype=np.int64)
-        self._warned = False
+        self._warned = self._warned_of_drops = False
 
     def add(
         self, step: tuple[Any, ...], info: Any, env_ids: Any, final_obs: Any, mask: Any
@@ -40,15 +40,23 @@ class Writer:
         if mask is not None:
             staging.take_mask(mask, len(envs))
         if self._autoreset == "same_step" or final_obs is not None:
-            staging.take_final_observations(envs, final_obs, info, self._final_required)
+            missing = staging.take_final_observations(envs, final_obs, info)
+            if missing and self._final_required:
+                self._refuse(no_final(envs[missing[0]]))
+                staging.leave_out(missing)
         breaks, error = self._write(staging, envs, next_step, self._drops or self._defers)
         staging.release()
         if error and not self._drops:
-            if not self._defers:
-                raise error
-            faults.defer(dropped(error))
+            self._refuse(error)
+        elif error:
+            self.warn_of_drops(self._index.rings, f" The latest: {error}")
         if breaks and not self._warned:
             self.warn_of_breaks(*(self._index.rings[name].sum() for name in ("breaks", "added")))
+
+    def _refuse(self, error: ValueError) -> None:
+        if not self._defers:
+            raise error
+        faults.defer(dropped(error))
 
     def end_episodes(self, envs: np.ndarray) -> None:
         index = self._index
@@ -142,9 +150,17 @@ class Writer:
     def checked_envs(self, env_ids: Any) -> np.ndarray:
         return self._all_envs if env_ids is None else env_numbers(env_ids, len(self._all_envs))
 
+    def warn_of_drops(self, rings: np.ndarray, cause: str) -> None:
+        """Once, and only if most steps are dropped, which no exploding robot explains."""
+        drops, added = rings["dropped"].sum(), rings["added"].sum()
+        if self._drops and not self._warned_of_drops and drops > max(added, _FEW_STEPS):
+            self._warned_of_drops = True
+            message = f"{drops:,} steps were dropped for bad values, and {added:,} kept.{cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
+
     def warn_of_breaks(self, breaks: int, added: int) -> None:
         """Once, and only if most steps break their episode."""
-        if not self._warned and breaks >= _BREAKS_BEFORE_WARNING and 2 * breaks > added:
+        if not self._warned and breaks >= _FEW_STEPS and 2 * breaks > added:
             self._warned = True
             warnings.warn(
                 f"In {breaks} of {added} steps, obs was not the previous next_obs. Each such break "

@@ -175,6 +175,9 @@ class DeviceWriter:
         ranks, dense = (given.cumsum() - 1).clip(0).tolist(), []
         for j, (name, field) in enumerate(self._named[self._usual :]):
             parts = [self._tensor(entry[j], name, field, ()) for entry in entries]
+            if len({part.dtype for part in parts}) > 1:  # torch would round them to a narrow float
+                wide = torch.float64 if any(p.is_floating_point() for p in parts) else torch.int64
+                parts = [part.to(wide) for part in parts]
             dense.append(torch.stack(parts)[ranks])
         return Finals(finals.name, dense=dense, given=given)
 

@@ -29,7 +29,8 @@ class KernelError(RuntimeError):
 def nothing_to_draw(*_: int) -> ValueError:
     return ValueError(
         "An earlier draw found no transition, or with full=True no run of its length. Its batch "
-        "was zeros, with key -1 and weight 0."
+        "was zeros, with key -1 and weight 0. If steps were dropped, "
+        'on_bad_step="raise" names the cause.'
     )
 
 

@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlbuffers.envs.rollout import is_ale
 from rlbuffers.envs.tensor_rollout import device_of
-from rlbuffers.envs.vector import ForScoring
+from rlbuffers.envs.vector import AsVectorEnv, ForScoring
 from rlbuffers.envs.wrappers import (
     GiveScore,
     KeepScore,
@@ -66,6 +66,8 @@ def make_envs(
         for i, node in enumerate(nodes)
     }
     native = config.vectorization == "native"
+    if "render_mode" in more and spec.entry_point is None:
+        raise UsageError(f"eval.video cannot film {config.id}, which exists only as a vector.")
     if not native and spec.entry_point is None:
         raise UsageError(f"{config.id} exists only as a vector. Use env.vectorization=native.")
     if native:
@@ -88,6 +90,7 @@ def make_envs(
         given = "env.kwargs and eval.env.kwargs" if scoring and scoring.kwargs else "env.kwargs"
         raise UsageError(f"{config.id} cannot be made with {given}: {error}") from None
     _refuse_normalizers(envs, config)
+    envs = envs if isinstance(envs, VectorEnv) else AsVectorEnv(envs)
     if not native or scoring is None:
         return envs
     device = tensor_device(config, envs := without_shaping(envs))
@@ -114,6 +117,8 @@ def _native_options(
         if config.kwargs.get("frameskip", config.action_repeat) != config.action_repeat:
             raise UsageError("env.action_repeat is ALE's env.kwargs.frameskip. Give one of them.")
         options["frameskip"] = config.action_repeat
+    elif spec.namespace in _SIMULATORS and config.action_repeat is not None:
+        options["action_repeat"] = config.action_repeat
     elif (config.action_repeat or 1) > 1:
         raise UsageError("env.action_repeat needs env.vectorization=sync or async.")
     return options | _ALE_UNSHAPED if of_ale and scoring else options

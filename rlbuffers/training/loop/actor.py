@@ -115,6 +115,8 @@ class Actor:
             target.copy_(part, non_blocking=self._done_event is not None)
         if self._state is not None:
             _copy_state(self._state, result[1])
+        if self._on_device:  # a NaN would stay in the state, and spoil the steps after its own
+            pytree.tree_map_only(Tensor, lambda state: state.nan_to_num_(0, 0, 0), self._state)
 
     def _leaves(self, obs: Any) -> list[Any]:
         return leaf_values(self._obs_nest, obs, "obs")

@@ -58,7 +58,8 @@ class Stepper(ABC):
 
     def _observe(self, obs: Any) -> None:
         assert self._normalizer is not None
-        self._normalizer.observe(obs, over_ranks=self._world_size > 1)
+        # A simulation that diverges passes through huge numbers before it reaches NaN.
+        self._normalizer.observe(obs, over_ranks=self._world_size > 1, robust=self._on_device)
 
     def _request(self, obs: Any, is_first: Any, steps: int, stretch: Stretch) -> None:
         """Begins a vector step, by queueing the agent's `act`."""
