@@ -314,7 +314,7 @@ class ReplayBuffer:
         extras: Mapping[str, Nest] | None = None,
         overflow: str = "raise",
         compress: bool | Mapping[Any, Any] = False,
-        finite: bool = False,
+        finite: bool | None = False,
         **options: Any,
     ) -> Self:
         """A buffer with the spaces, `num_envs` and `autoreset` of a Gymnasium Env or VectorEnv.
@@ -327,6 +327,11 @@ class ReplayBuffer:
         """
         from rlbuffers.envs import spaces  # loads Gymnasium
 
+        # Our Hydra config has null for these, where the trainer is to choose.
+        finite = False if finite is None else finite
+        for name in ("writer", "on_bad_step", "missing_final"):
+            if name in options and options[name] is None:
+                del options[name]
         read = spaces.read_env(
             env, extras, store, frame_stack, stack_axis, overflow, compress, finite
         )

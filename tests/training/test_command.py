@@ -251,7 +251,8 @@ def test_a_full_disk_under_the_charts_gets_a_short_message(tmp_path):
     launcher = ("-c", f"import sys; del sys.argv[1]; {program}")
     output = finish(start(*steps, launcher=launcher), 1)
     assert "a file cannot be written" in output
-    assert len(output.splitlines()) == 2, output
+    ours = [line for line in output.splitlines() if "[HYDRA]" not in line]  # others' log records
+    assert len(ours) == 2, output
 
 
 def test_a_checkpoint_of_a_later_format_is_never_pruned(command, tmp_path):

@@ -145,7 +145,7 @@ def test_multirun_gives_each_job_a_folder(command, tmp_path):
         ("buffer.nstep=3", "buffer.nstep is not a setting. Did you mean buffer.n_step"),
         ("+agent.learning_rat=1", "Did you mean agent.learning_rate"),
         ("+trainer.max_stepz=1", "Did you mean trainer.max_steps"),
-        ("experiment=pong", "There is no experiment/pong. Choose from: bitflip_dqn"),
+        ("experiment=pong", "There is no experiment/pong. Choose from: ant_fasttd3"),
         ("env.id=CartPol-v1", "Did you mean: `CartPole`"),
         ("env.id=nowhere:Thing-v0", "No module named 'nowhere'"),
         ("+env.kwargs.mass=1", "unexpected keyword argument 'mass'"),
