@@ -55,7 +55,7 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "ablation": training.ablation,
         "start-up": training.start_up,
         "learn-pong": partial(
-            training.learning, "pong_dqn", range(5), "eval.every=48_000", goal=19
+            training.learning, "pong_dqn", range(5), "eval.every=72_000", goal=19
         ),
         "learn-halfcheetah": partial(training.learning, "halfcheetah_sac", range(3)),
         "learn-breakout": partial(training.learning, "breakout_dqn", range(1)),

@@ -8,6 +8,7 @@ num_envs: 32
 vectorization: native
 frame_stack: 4
 clip_rewards: true
+compressible: true
 kwargs:
   repeat_action_probability: 0.0
   num_threads: ${env.num_envs} # more than cores, so that none idles at the end of a step

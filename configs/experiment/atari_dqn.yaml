@@ -18,6 +18,6 @@ agent:
 buffer:
   capacity: 131_072
   n_step: 3
-  compress: true
+  compress: ${oc.select:env.compressible,false}
 eval:
   every: 384_000

@@ -3,7 +3,7 @@
 defaults:
   - atari_dqn
 
-total_steps: ${oc.select:env.total_steps,288_000}
+total_steps: ${oc.select:env.total_steps,432_000}
 learning_starts: 4_000
 overlap_add: true
 agent:
@@ -16,4 +16,4 @@ network:
 buffer:
   n_step: 8
 eval:
-  every: 288_000
+  every: 432_000

@@ -16,7 +16,7 @@ _IGNORED = {
     *("trainer.logger", "trainer.enable_progress_bar", "trainer.enable_model_summary"),
     *("trainer.enable_checkpointing", "trainer.profiler", "trainer.detect_anomaly"),
     # These act only through the settings that refer to them.
-    *("agent_defaults", "env.total_steps"),
+    *("agent_defaults", "env.total_steps", "env.compressible"),
 }
 # These matter only where an evaluation can end the run.
 _PERIODIC_EVALUATION = {"eval.every", "eval.episodes"}

@@ -236,3 +236,8 @@ def test_capture_changes_nothing_that_is_learned(tmp_path, overrides, device):
 def test_an_agent_that_cannot_be_captured_is_told_so(tmp_path):
     process = start(*agent("Waiting"), "trainer.accelerator=cuda", f"hydra.run.dir={tmp_path}")
     assert "Waiting.update is not captured, and runs eagerly: it reads" in finish(process, 0)
+
+
+@pytest.mark.parametrize(("env", "compress"), [("atari", True), ("gymnasium", False)])
+def test_the_atari_experiments_compress_only_atari_frames(env, compress):
+    assert compose("experiment=pong_dqn", f"env={env}").buffer.compress is compress

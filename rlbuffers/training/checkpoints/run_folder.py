@@ -18,7 +18,7 @@ from rlbuffers.training.errors import UsageError
 
 CONFIG, RESULT = "config.yaml", "result.json"
 _REFERENCE = re.compile(r"\$\{(oc\.select:)?(?!hydra)[\w.,]+\}")
-_DEFAULT = re.compile(r"\$\{oc\.select:(agent_defaults|env\.total_steps)")
+_DEFAULT = re.compile(r"\$\{oc\.select:(agent_defaults|env\.total_steps|env\.compressible)")
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ class EnvConfig:
     clip_rewards: bool = False
     life_loss: bool = False
     total_steps: int | None = None  # a protocol's, which the run's own default refers to
+    compressible: bool = False  # what the Atari experiments' buffer.compress refers to
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: list[Node] = field(default_factory=list)
 
