@@ -35,7 +35,7 @@ def test_every_kernel_compiles_for_sm90():
     plans = {"_plan_transitions", "_plan_sequences"}
     writes = {"_write_journal", "_rewrite", "_set_priorities", "_normalize_weights"}
     packing = {"_make_copies", "_address_of", "_unpack_frames"}
-    assert built == {*plans, *writes, *packing, "_gather", "write_steps", "update_starts"}
+    assert built == {*plans, *writes, *packing, "_gather", "write_steps", "index_steps"}
 
 
 @pytest.mark.parametrize(

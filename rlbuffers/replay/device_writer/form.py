@@ -13,13 +13,15 @@ from rlbuffers.replay.settings import Settings
 
 ABSENT = -1  # in the place of an argument's number
 
-# A fault's detail is the number of the argument with a bad value, or one of these.
+# A step's fault is the number of the argument with a bad value, or one of these. Of several, the
+# largest is kept. Any that is negative stands for none.
+NO_FAULT = -2
 NO_FINAL = 1 << 20
 NOT_SLIDING = NO_FINAL + 1  # plus the number of the leaf
 
-_TILE_ELEMENTS = 1024
+_WARP_ELEMENTS = 256
 _WARP = 32
-_ENOUGH_PROGRAMS = 256
+_MOST_WARPS = 4
 _WORD_BYTES = 4
 
 
@@ -60,6 +62,7 @@ class Form(NamedTuple):
     final_given: int
     positions: int  # for each ring, where its step is in the arguments, or -1
     tile: int  # rings in a program
+    warps: int
     stack: int
     rewards: int
     has_final: bool
@@ -67,7 +70,6 @@ class Form(NamedTuple):
     next_step: bool
     final_required: bool
     reports_bad_steps: bool
-    prioritized: bool
 
 
 class Present(NamedTuple):
@@ -130,10 +132,7 @@ def described(
             members = [number, *sources, *(size // width for size in sizes), leaf.field.stack, 0]
             moves.append(Move(*members))
     widest = _power_of_two(max((move.frame_elements for move in moves), default=1))
-    # Each warp repeats the episode rule for all rings of its program, so a tile has many rings and
-    # few columns, as long as enough programs remain.
-    tile = min(_power_of_two(-(-settings.envs // _ENOUGH_PROGRAMS)), _TILE_ELEMENTS // _WARP)
-    tile = max(tile, min(_TILE_ELEMENTS // widest, _WARP // 4))
+    warps = min(max(widest // _WARP_ELEMENTS, 1), _MOST_WARPS)
     form = Form(
         terminated=reward - 2,
         truncated=reward - 1,
@@ -141,7 +140,8 @@ def described(
         mask=mask,
         final_given=final_given,
         positions=positions,
-        tile=tile,
+        tile=min(max(_WARP_ELEMENTS // widest, 1), _WARP),
+        warps=warps,
         stack=schema.stack,
         rewards=schema.rewards,
         has_final=present.final,
@@ -149,9 +149,8 @@ def described(
         next_step=settings.autoreset == "next_step",
         final_required=settings.missing_final == "raise",
         reports_bad_steps=settings.on_bad_step == "raise",
-        prioritized=settings.sampler is not None,
     )
-    columns = (min(_power_of_two(move.frame_elements), _TILE_ELEMENTS // tile) for move in moves)
+    columns = (min(_power_of_two(move.frame_elements), warps * _WARP_ELEMENTS) for move in moves)
     tiled = tuple(move._replace(columns=n) for move, n in zip(moves, columns, strict=True))
     return form, tuple(arguments), tiled
 

@@ -1,9 +1,18 @@
-"""What a step changes in the index: marks, its record, its ring's queue, and the running sum."""
+"""Enters the steps that `write_gpu` has written in the index: marks, queues and the running sum."""
 
 import triton
 import triton.language as tl
 
 from rlbuffers.ops.launch import kernel
+from rlbuffers.replay.device_writer.rings_gpu import (
+    BAD,
+    apply_rule,
+    dependents,
+    has,
+    ring_at,
+    ring_word,
+    row_and_key,
+)
 from rlbuffers.replay.layout.index_gpu import (
     FLAG_BITS,
     LIVE,
@@ -15,109 +24,128 @@ from rlbuffers.replay.layout.index_gpu import (
     start_word,
 )
 
+_FLAGS = tl.constexpr((1 << FLAG_BITS.value) - 1)
+_SUMMED = tl.constexpr(4096)
 
-@triton.jit
-def append_marks(
+
+@kernel()
+def index_steps(
     index_ptr: tl.tensor,
+    rings_ptr: tl.tensor,
+    outcomes_ptr: tl.tensor,
+    sizes_ptr: tl.tensor,
     touched_ptr: tl.tensor,
-    ring: tl.tuple,
-    new_rows: tl.tensor,
-    closes: tl.tensor,
-    FORM: tl.constexpr,
-) -> tl.tensor:
-    """Closes the open episode, evicts, and marks an episode's first rows. Counts the evictions.
-
-    In a short ring, each of these may write the mark that the one before did. Several threads read
-    each value, so the barriers also keep this program's reads before the writes that change them.
-    """
-    env, lap, place, ring_rows = ring
-    newest = row_and_key(index_ptr, ring, -1)[0]
-    tl.atomic_or(record(index_ptr, newest), TRUNCATED, mask=closes, sem="relaxed")
-    tl.debug_barrier()
-
-    n = tl.arange(0, triton.next_power_of_2(FORM.stack + 1))[None, :]
-    rings = (env[:, None], lap[:, None], place[:, None], ring_rows)
-    # The obs of the transition `stack` rows on begins with the frame that a new row overwrites.
-    dependent = row_and_key(index_ptr, rings, n + FORM.stack)[0]
-    mark = tl.load(record(index_ptr, dependent), mask=n < new_rows[:, None], other=0)
-    evicts = mark & LIVE != 0
-    tl.debug_barrier()
-    tl.store(record(index_ptr, dependent), mark - LIVE, mask=evicts)
-    tl.debug_barrier()
-
-    rows, keys = row_and_key(index_ptr, rings, n)
-    tl.store(record(index_ptr, rows), keys << FLAG_BITS, mask=n < new_rows[:, None] - 1)
-    if FORM.prioritized:
-        list_ptr = touched_ptr + env[:, None] * (FORM.stack + 2) + 1
-        tl.store(list_ptr + n, dependent, mask=evicts)
-    return tl.sum(evicts.to(tl.int64), 1)
-
-
-@triton.jit
-def row_and_key(index_ptr: tl.tensor, ring: tl.tuple, ahead: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Of the row that is `ahead` of a ring's head: from -1 up to two laps."""
-    env, lap, place, ring_rows = ring
-    to = place + ahead
-    laps = (to >= ring_rows).to(tl.int64) + (to >= 2 * ring_rows).to(tl.int64)
-    laps -= (to < 0).to(tl.int64)
-    row = (env - laps) * ring_rows + to
-    return row, (lap + laps) * tl.load(index_ptr + header_word("rows")) + row
-
-
-@triton.jit
-def fill_record(
-    index_ptr: tl.tensor,
-    row: tl.tensor,
-    kept: tl.tensor,
-    mark: tl.tensor,
-    age: tl.tensor,
-    reward: tl.tensor,
-    REWARDS: tl.constexpr,
+    envs: tl.int64,
+    ring_rows: tl.int64,
+    STACK: tl.constexpr,
+    PRIORITIZED: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    record_ptr = record(index_ptr, row)
-    tl.store(record_ptr, mark, mask=kept)
-    age_ptr = record_ptr.to(tl.pointer_type(tl.int32)) + record_word("age")
-    tl.store(age_ptr, age.to(tl.int32), mask=kept)
-    j = tl.arange(0, triton.next_power_of_2(REWARDS))[None, :]
-    reward_ptr = record_ptr.to(tl.pointer_type(tl.float32)) + record_word("reward")
-    tl.store(reward_ptr[:, None] + j, reward, mask=kept[:, None] & (j < REWARDS))
-    longest = tl.max(tl.where(kept, age + 1, 0), 0)
-    tl.atomic_max(index_ptr + header_word("longest_episode"), longest, sem="relaxed")
+    """A lane is a ring. It clears the outcomes, so a second launch changes nothing."""
+    first = tl.program_id(0).to(tl.int64) * TILE
+    env = first + tl.arange(0, TILE)
+    exists = env < envs
+    outcome = tl.load(outcomes_ptr + env, mask=exists, other=0)
+    head = tl.load(ring_word(rings_ptr, env, "head"), mask=exists, other=0)
+    open_steps = tl.load(ring_word(rings_ptr, env, "open_steps"), mask=exists, other=0)
+    added = tl.load(ring_word(rings_ptr, env, "added"), mask=exists, other=0)
+    size = tl.load(sizes_ptr + env, mask=exists, other=0)
+    _update_starts(index_ptr, sizes_ptr, first, env, envs, size)
 
-
-@triton.jit
-def enqueue(
-    index_ptr: tl.tensor,
-    env: tl.tensor,
-    row: tl.tensor,
-    kept: tl.tensor,
-    added: tl.tensor,
-    evicted: tl.tensor,
-) -> None:
-    ring_rows = tl.load(index_ptr + header_word("ring_rows"))
+    closes, breaks, age, new_rows, open_steps, filler = apply_rule(outcome, open_steps, STACK)
+    stepped, kept = has(outcome, LIVE), new_rows > 0
+    ring = ring_at(env, head, ring_rows)
+    row, key = row_and_key(index_ptr, ring, new_rows - 1)
+    touched_ptr += env * (STACK + 2)
+    _append_marks(index_ptr, touched_ptr, ring, new_rows, closes, STACK, PRIORITIZED)
+    if PRIORITIZED:
+        tl.store(touched_ptr, row, mask=kept)
+    _fill_record(index_ptr, row, kept, key << FLAG_BITS | outcome & _FLAGS, age)
+    evicted = added + 1 - size
     order_ptr = _table(index_ptr, "order_word") + env * ring_rows + added % ring_rows
     tl.store(order_ptr, row.to(tl.int32), mask=kept)
     oldest_ptr = _table(index_ptr, "starts_word") + START_WORDS * env + start_word("oldest")
     tl.store(oldest_ptr, (evicted % ring_rows).to(tl.int32), mask=kept)
 
+    tl.store(outcomes_ptr + env, 0, mask=stepped)
+    tl.store(ring_word(rings_ptr, env, "head"), head + new_rows, mask=kept)
+    tl.store(ring_word(rings_ptr, env, "open_steps"), open_steps, mask=stepped)
+    tl.store(ring_word(rings_ptr, env, "filler"), filler, mask=stepped)
+    tl.store(ring_word(rings_ptr, env, "added"), added + 1, mask=kept)
+    tl.store(ring_word(rings_ptr, env, "evicted"), evicted, mask=kept)
+    _count(ring_word(rings_ptr, env, "episodes"), kept & (age == 0))
+    _count(ring_word(rings_ptr, env, "breaks"), breaks)
+    _count(ring_word(rings_ptr, env, "dropped"), has(outcome, BAD))
+
+
+@triton.jit
+def _append_marks(
+    index_ptr: tl.tensor,
+    touched_ptr: tl.tensor,
+    ring: tl.tuple,
+    new_rows: tl.tensor,
+    closes: tl.tensor,
+    STACK: tl.constexpr,
+    PRIORITIZED: tl.constexpr,
+) -> None:
+    """Closes the open episode, evicts, and marks an episode's first rows.
+
+    In a short ring, each of these may write the mark that the one before did. Several threads read
+    each value, so the barriers also keep this program's reads before the writes that change them.
+    """
+    newest = row_and_key(index_ptr, ring, -1)[0]
+    tl.atomic_or(record(index_ptr, newest), TRUNCATED, mask=closes, sem="relaxed")
+    tl.debug_barrier()
+    n, rings, dependent, mark = dependents(index_ptr, ring, new_rows, STACK)
+    tl.debug_barrier()
+    tl.store(record(index_ptr, dependent), mark - LIVE, mask=has(mark, LIVE))
+    tl.debug_barrier()
+
+    rows, keys = row_and_key(index_ptr, rings, n)
+    tl.store(record(index_ptr, rows), keys << FLAG_BITS, mask=n < new_rows[:, None] - 1)
+    if PRIORITIZED:
+        tl.store(touched_ptr[:, None] + 1 + n, dependent, mask=has(mark, LIVE))
+
+
+@triton.jit
+def _fill_record(
+    index_ptr: tl.tensor, row: tl.tensor, kept: tl.tensor, mark: tl.tensor, age: tl.tensor
+) -> None:
+    record_ptr = record(index_ptr, row)
+    tl.store(record_ptr, mark, mask=kept)
+    age_ptr = record_ptr.to(tl.pointer_type(tl.int32)) + record_word("age")
+    tl.store(age_ptr, age.to(tl.int32), mask=kept)
+    longest = tl.max(tl.where(kept, age + 1, 0), 0)
+    tl.atomic_max(index_ptr + header_word("longest_episode"), longest, sem="relaxed")
+
+
+@triton.jit
+def _update_starts(
+    index_ptr: tl.tensor,
+    sizes_ptr: tl.tensor,
+    first: tl.tensor,
+    env: tl.tensor,
+    envs: tl.tensor,
+    size: tl.tensor,
+) -> None:
+    """starts[e + 1].rank = sum(sizes[: e + 1]). A program adds up the rings before its own."""
+    before, start = tl.zeros([_SUMMED], tl.int32), first * 0
+    while start < first:
+        earlier = start + tl.arange(0, _SUMMED)
+        before += tl.load(sizes_ptr + earlier, mask=earlier < first, other=0)
+        start += _SUMMED
+    rank = tl.sum(before, 0) + tl.cumsum(size, 0)
+    rank_ptr = _table(index_ptr, "starts_word") + START_WORDS * (env + 1) + start_word("rank")
+    tl.store(rank_ptr, rank, mask=env < envs)
+    total_ptr = index_ptr + header_word("transitions") + env * 0
+    tl.store(total_ptr, rank.to(tl.int64), mask=env == envs - 1)
+
+
+@triton.jit
+def _count(counter_ptr: tl.tensor, happened: tl.tensor) -> None:
+    tl.atomic_add(counter_ptr, 1, mask=happened, sem="relaxed")
+
 
 @triton.jit
 def _table(index_ptr: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     return (index_ptr + tl.load(index_ptr + header_word(NAME))).to(tl.pointer_type(tl.int32))
-
-
-@kernel()
-def update_starts(index_ptr: tl.tensor, sizes_ptr: tl.tensor, TILE: tl.constexpr) -> None:
-    """starts[e + 1].rank = sum(sizes[: e + 1]). A program adds up the tiles before its own."""
-    envs, lane = tl.load(index_ptr + header_word("envs")), tl.arange(0, TILE)
-    first = tl.program_id(0).to(tl.int64) * TILE
-    before, start = tl.zeros([TILE], tl.int32), first * 0
-    while start < first:
-        before += tl.load(sizes_ptr + start + lane)
-        start += TILE
-    env = first + lane
-    rank = tl.sum(before, 0) + tl.cumsum(tl.load(sizes_ptr + env, mask=env < envs, other=0), 0)
-    rank_ptr = _table(index_ptr, "starts_word") + START_WORDS * (env + 1) + start_word("rank")
-    tl.store(rank_ptr, rank, mask=env < envs)
-    total_ptr = index_ptr + header_word("transitions") + lane * 0
-    tl.store(total_ptr, rank.to(tl.int64), mask=env == envs - 1)

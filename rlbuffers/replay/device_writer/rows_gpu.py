@@ -5,27 +5,11 @@ import triton.language as tl
 
 from rlbuffers.ops.launch import nth
 from rlbuffers.replay.device_writer import form
-from rlbuffers.replay.device_writer.values_gpu import (
-    bits_type,
-    can_be_bad,
-    load_stored,
-)
+from rlbuffers.replay.device_writer.values_gpu import bits_type, load_stored
 
 ABSENT = tl.constexpr(form.ABSENT)
-
-# A problem is (detail + 1) * DETAIL + element, and 0 for none. Of several, the largest is kept.
-DETAIL = tl.constexpr(1 << 32)
-
-
-@triton.jit
-def problem_of(bad: tl.tensor, element: tl.tensor, ARG: tl.constexpr) -> tl.tensor:
-    """For a tile, [rings, elements], of one argument: the problem of each ring."""
-    if can_be_bad(ARG):
-        last = tl.max(tl.where(bad, element, -1), 1).to(tl.int64)
-        problem = tl.where(last >= 0, ((ARG.number + 1) * DETAIL) + last, 0)
-    else:
-        problem = tl.zeros([bad.shape[0]], tl.int64)
-    return problem
+_DIFFERS = tl.constexpr(form.NO_FAULT + 1)
+_NO_FAULT = tl.constexpr(form.NO_FAULT)
 
 
 @triton.jit
@@ -38,14 +22,14 @@ def _frame(
     column: tl.tensor,
     MOVE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Columns of one frame of an argument, [rings, columns], and each ring's problem."""
+    """Columns of one frame of an argument, [rings, columns], and a fault for each element."""
     RUN: tl.constexpr = MOVE.run_elements
     element = column + frame * RUN
     if MOVE.stack > 1 and MOVE.frame_elements > RUN:
         element += column // RUN * ((MOVE.stack - 1) * RUN)
     inside = wanted[:, None] & (column < MOVE.frame_elements)
     bits, bad = load_stored(addresses, ARG, at[:, None] * ARG.elements + element, inside)
-    return bits, problem_of(bad, element, ARG)
+    return bits, tl.where(bad, ARG.number, _NO_FAULT)
 
 
 @triton.jit
@@ -60,16 +44,16 @@ def _next_frame(
     """`_frame` of the step's own value. For obs, that is next_obs, the final one, or a stand-in."""
     addresses, at, has_final, no_final = step
     usual = wanted if MOVE.obs == ABSENT else wanted & ~has_final & ~no_final
-    bits, problem = _frame(addresses, nth(ARGS, MOVE.new), at, usual, frame, column, MOVE)
+    bits, fault = _frame(addresses, nth(ARGS, MOVE.new), at, usual, frame, column, MOVE)
     if MOVE.final != ABSENT:  # what is not loaded is zero
         final, found = _frame(
             addresses, nth(ARGS, MOVE.final), at, wanted & has_final, frame, column, MOVE
         )
-        bits, problem = bits | final, tl.maximum(problem, found)
+        bits, fault = bits | final, tl.maximum(fault, found)
     if MOVE.stand_in != ABSENT:
         own, _ = _frame(addresses, nth(ARGS, MOVE.obs), at, wanted & no_final, frame, column, MOVE)
         bits |= own
-    return bits, problem
+    return bits, fault
 
 
 @triton.jit
@@ -81,13 +65,12 @@ def check_leaf(
     STACK: tl.constexpr,
     ARGS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """For one leaf and each ring: its problem, whether obs differs from the ring's newest frames,
+    """For one leaf and each ring: its fault, whether obs differs from the ring's newest frames,
     and whether next_obs fails to slide."""
     newest_ptr, env, head = newest
     addresses, at, _, _ = step
-    problem = env * 0
-    differs = _zeros(env, MOVE, ARGS) != 0
-    jumps = differs
+    fault = _zeros(env, MOVE, ARGS).to(tl.int32) + _NO_FAULT
+    jumps = fault > 0
     for start in range(0, MOVE.frame_elements, MOVE.columns):
         column = start + tl.arange(0, MOVE.columns)[None, :]
         earlier = _zeros(env, MOVE, ARGS)
@@ -97,12 +80,13 @@ def check_leaf(
                 row = env * STACK + (head + STACK - MOVE.stack + frame) % STACK
                 inside = read[:, None] & (column < MOVE.frame_elements)
                 held = tl.load(_in_rows(newest_ptr, row, column, obs, MOVE), mask=inside, other=0)
-                problem = tl.maximum(problem, found)
-                differs |= obs != held
+                fault = tl.maximum(fault, tl.where(obs != held, tl.maximum(found, _DIFFERS), found))
                 jumps |= (obs != earlier) & (frame > 0)
             earlier, found = _next_frame(step, read, frame, column, MOVE, ARGS)
-            problem = tl.maximum(problem, found)
-    return problem, tl.max(differs.to(tl.int32), 1) > 0, tl.max(jumps.to(tl.int32), 1) > 0
+            fault = tl.maximum(fault, found)
+    worst = tl.max(fault, 1)
+    jumped = tl.max(jumps.to(tl.int32), 1) > 0 if MOVE.stack > 1 else env < 0
+    return worst, worst == _DIFFERS, jumped
 
 
 @triton.jit

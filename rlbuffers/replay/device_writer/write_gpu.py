@@ -1,6 +1,7 @@
-"""Checks one step of each ring and writes it, as `adding.write_cpu` does. A lane is a ring.
+"""Checks one step of each ring and writes its rows, as `adding.write_cpu` does.
 
-Rings share nothing but the running sum of their sizes, which a second kernel renews.
+Its tiles have few rings and many columns. So it leaves the index to `index_gpu`, whose lanes are
+rings: here, each warp would repeat that work for each of its rings.
 """
 
 import triton
@@ -8,14 +9,23 @@ import triton.language as tl
 
 from rlbuffers.ops.fault_kernels import claim, report
 from rlbuffers.ops.launch import kernel, nth
-from rlbuffers.replay.adding.episode_rule import episode_rule
 from rlbuffers.replay.device_writer import form
-from rlbuffers.replay.device_writer.index_gpu import append_marks, enqueue, fill_record, row_and_key
+from rlbuffers.replay.device_writer.rings_gpu import (
+    BAD,
+    CONTINUES,
+    DROPPED,
+    FILLER,
+    NEXT_STEP_RESET,
+    apply_rule,
+    dependents,
+    has,
+    ring_at,
+    ring_word,
+    row_and_key,
+)
 from rlbuffers.replay.device_writer.rows_gpu import (
     ABSENT,
-    DETAIL,
     check_leaf,
-    problem_of,
     write_first_row,
     write_own_row,
 )
@@ -25,39 +35,33 @@ from rlbuffers.replay.device_writer.values_gpu import (
     load_given,
     load_stored,
 )
-from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout.index_gpu import (
-    FLAG_BITS,
     LIVE,
     STAND_IN,
     TERMINATED,
     TRUNCATED,
-    header_word,
-    words_of,
+    record,
+    record_word,
 )
 
+_NO_FAULT = tl.constexpr(form.NO_FAULT)
 _NO_FINAL = tl.constexpr(form.NO_FINAL)
 _NOT_SLIDING = tl.constexpr(form.NOT_SLIDING)
-_RING = words_of(ix.RING)
-_RING_WORDS = tl.constexpr(ix.RING.itemsize // 8)
-
-# The interpreter runs a plain function as it is, and asks that any other sees Triton's language.
-_episode_rule = episode_rule if triton.knobs.runtime.interpret else triton.jit(episode_rule)
+_SEARCHED = tl.constexpr(32)
 
 
-@triton.constexpr_function
-def _ring_word(name: str) -> int:
-    return dict(_RING.value)[name]
-
-
-@kernel(unaligned=("fault_ptr",))
+# Knowing rows to be aligned, Triton would give a thread four neighbouring words, and then store
+# them one by one, since the arguments' rows are not.
+@kernel(unaligned=("arena_ptr", "newest_ptr", "fault_ptr"))
 def write_steps(
     arena_ptr: tl.tensor,
     index_ptr: tl.tensor,
     rings_ptr: tl.tensor,
     newest_ptr: tl.tensor,
+    outcomes_ptr: tl.tensor,
     sizes_ptr: tl.tensor,
-    touched_ptr: tl.tensor,
+    envs: tl.int64,
+    ring_rows: tl.int64,
     fault_ptr: tl.tensor,
     site: tl.int64,
     addresses: tl.tuple,
@@ -65,22 +69,21 @@ def write_steps(
     ARGS: tl.constexpr,
     MOVES: tl.constexpr,
 ) -> None:
-    """Reads all of a step to see what the episode rule needs, then writes its rows and records.
+    """Reads all of a step to see what the episode rule needs, then writes its rows and reward.
 
-    `newest` has each ring's last rows, as on the host. `sizes` and `touched` are results.
+    `newest` has each ring's last rows, as on the host. `outcomes` and `sizes` are results.
     """
     env = tl.program_id(0).to(tl.int64) * FORM.tile + tl.arange(0, FORM.tile)
-    exists = env < tl.load(index_ptr + header_word("envs"))
+    exists = env < envs
     at, stepped = _positions(addresses, env, exists, FORM, ARGS)
-    ring_ptr = rings_ptr + env * _RING_WORDS
-    head = tl.load(ring_ptr + _ring_word("head"), mask=exists, other=0)
-    open_steps = tl.load(ring_ptr + _ring_word("open_steps"), mask=exists, other=0)
-    is_filler = tl.load(ring_ptr + _ring_word("filler"), mask=exists, other=0) != 0
+    head = tl.load(ring_word(rings_ptr, env, "head"), mask=exists, other=0)
+    open_steps = tl.load(ring_word(rings_ptr, env, "open_steps"), mask=exists, other=0)
+    is_filler = tl.load(ring_word(rings_ptr, env, "filler"), mask=exists, other=0) != 0
     is_filler &= tl.full([], FORM.next_step, tl.int1)
     read = stepped & ~is_filler
 
-    terminated, problem = _flag(addresses, nth(ARGS, FORM.terminated), at, read)
-    truncated, other_problem = _flag(addresses, nth(ARGS, FORM.truncated), at, read)
+    terminated, fault = _flag(addresses, nth(ARGS, FORM.terminated), at, read)
+    truncated, other_fault = _flag(addresses, nth(ARGS, FORM.truncated), at, read)
     ends = terminated | truncated
     wants_final = ends & tl.full([], FORM.same_step, tl.int1)
     has_final = wants_final & tl.full([], FORM.has_final, tl.int1)
@@ -92,58 +95,41 @@ def write_steps(
     read &= ~lacks_target
     step = (addresses, at, has_final, no_final)
 
-    reward, reward_problem = _reward(addresses, nth(ARGS, FORM.reward), at, read, FORM.rewards)
-    problem = tl.maximum(tl.maximum(problem, other_problem), reward_problem)
+    reward, reward_fault = _reward(addresses, nth(ARGS, FORM.reward), at, read, FORM.rewards)
+    fault = tl.maximum(tl.maximum(fault, other_fault), reward_fault)
     continues, stand_in = open_steps > 0, no_final
     for j in tl.static_range(len(MOVES)):
         newest = (newest_ptr, env, head)
         found, differs, jumps = check_leaf(step, read, newest, nth(MOVES, j), FORM.stack, ARGS)
-        jumped = (_NOT_SLIDING + nth(MOVES, j).number + 1) * DETAIL
-        problem = tl.maximum(problem, found)
-        problem = tl.where((problem == 0) & jumps & ~terminated, jumped, problem)
+        jumped = _NOT_SLIDING + nth(MOVES, j).number
+        fault = tl.maximum(fault, found)
+        fault = tl.where((fault < 0) & jumps & ~terminated, jumped, fault)
         continues &= ~differs
         stand_in |= jumps
-    is_bad = read & (problem != 0)
+    is_bad = read & (fault >= 0)
 
-    closes, breaks, age, new_rows, next_open_steps, filler = _episode_rule(
-        open_steps,
-        is_filler.to(tl.int64),
-        (is_bad | lacks_target).to(tl.int64),
-        continues.to(tl.int64),
-        ends.to(tl.int64),
-        int(FORM.next_step),
-        FORM.stack,
-    )
-    new_rows = tl.where(stepped, new_rows, 0)
-    kept = new_rows > 0
-    added = tl.load(ring_ptr + _ring_word("added"), mask=exists, other=0)
-    evicted = tl.load(ring_ptr + _ring_word("evicted"), mask=exists, other=0)
-    ring_rows = tl.load(index_ptr + header_word("ring_rows"))
-    lap = head // ring_rows
-    ring = (env, lap, head - lap * ring_rows, ring_rows)
-    row, key = row_and_key(index_ptr, ring, new_rows - 1)
-    evictions = append_marks(index_ptr, touched_ptr, ring, new_rows, stepped & (closes != 0), FORM)
-    if FORM.prioritized:
-        tl.store(touched_ptr + env * (FORM.stack + 2), row, mask=kept)
-    end = tl.where(terminated, TERMINATED, tl.where(truncated, TRUNCATED, 0))
-    flags = LIVE | end | tl.where(stand_in, STAND_IN, 0)
-    fill_record(index_ptr, row, kept, key << FLAG_BITS | flags, age, reward, FORM.rewards)
-    enqueue(index_ptr, env, row, kept, added, evicted + evictions)
+    outcome = tl.where(terminated, TERMINATED, tl.where(truncated, TRUNCATED, 0))
+    outcome |= tl.where(stand_in, STAND_IN, 0) | tl.where(continues, CONTINUES, 0)
+    outcome |= tl.where(is_filler, FILLER, 0) | tl.where(is_bad, BAD, 0)
+    outcome |= tl.where(is_bad | lacks_target, DROPPED, 0) | NEXT_STEP_RESET * int(FORM.next_step)
+    outcome = tl.where(stepped, outcome | LIVE, 0)
+    new_rows = apply_rule(outcome, open_steps, FORM.stack)[3]
+    kept, ring = new_rows > 0, ring_at(env, head, ring_rows)
+    marks = dependents(index_ptr, ring, new_rows, FORM.stack)[3]
+    added = tl.load(ring_word(rings_ptr, env, "added"), mask=kept, other=0)
+    size = added - tl.load(ring_word(rings_ptr, env, "evicted"), mask=kept, other=0)
 
-    tl.store(ring_ptr + _ring_word("head"), head + new_rows, mask=kept)
-    tl.store(ring_ptr + _ring_word("open_steps"), next_open_steps, mask=stepped)
-    tl.store(ring_ptr + _ring_word("filler"), filler, mask=stepped)
-    tl.store(ring_ptr + _ring_word("added"), added + 1, mask=kept)
-    tl.store(ring_ptr + _ring_word("evicted"), evicted + evictions, mask=kept)
-    _count(ring_ptr + _ring_word("episodes"), kept & (age == 0))
-    _count(ring_ptr + _ring_word("breaks"), stepped & (breaks != 0))
-    _count(ring_ptr + _ring_word("dropped"), is_bad)
-    size = added + kept.to(tl.int64) - evicted - evictions
-    tl.store(sizes_ptr + env, size.to(tl.int32), mask=exists)
-
+    row = row_and_key(index_ptr, ring, new_rows - 1)[0]
+    tl.debug_barrier()  # all threads have read `newest`
     newest_row = env * FORM.stack + (head + new_rows - 1) % FORM.stack
     for j in tl.static_range(len(MOVES)):
         write_own_row((arena_ptr, row, newest_ptr, newest_row, kept), step, nth(MOVES, j), ARGS)
+    part = tl.arange(0, reward.shape[1])[None, :]
+    reward_ptr = record(index_ptr, row).to(tl.pointer_type(tl.float32)) + record_word("reward")
+    tl.store(reward_ptr[:, None] + part, reward, mask=kept[:, None] & (part < FORM.rewards))
+    size += 1 - tl.sum(has(marks, LIVE).to(tl.int32), 1)
+    tl.store(sizes_ptr + env, size.to(tl.int32), mask=kept)
+    tl.store(outcomes_ptr + env, outcome, mask=exists)
     if tl.max(new_rows, 0) > 1:
         for n in range(FORM.stack):
             row = row_and_key(index_ptr, ring, n)[0]
@@ -153,10 +139,10 @@ def write_steps(
             for j in tl.static_range(len(MOVES)):
                 write_first_row(rows, step, FORM.stack - n, nth(MOVES, j), ARGS)
 
-    problem = tl.where(is_bad & tl.full([], FORM.reports_bad_steps, tl.int1), problem, 0)
-    problem = tl.where(is_missing, (_NO_FINAL + 1) * DETAIL, problem)
-    if tl.max(problem, 0) > 0:
-        _report_first(fault_ptr, site, addresses, env, at, problem, ARGS)
+    fault = tl.where(is_bad & tl.full([], FORM.reports_bad_steps, tl.int1), fault, _NO_FAULT)
+    fault = tl.where(is_missing, _NO_FINAL, fault)
+    if tl.max(fault, 0) >= 0:
+        _report_first(fault_ptr, site, addresses, env, at, fault, ARGS)
 
 
 @triton.jit
@@ -178,7 +164,7 @@ def _flag(
     addresses: tl.tuple, ARG: tl.constexpr, at: tl.tensor, read: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     bits, bad = load_stored(addresses, ARG, at, read)
-    return bits != 0, tl.where(bad, (ARG.number + 1) * DETAIL, at * 0)
+    return bits != 0, tl.where(bad, ARG.number, _NO_FAULT)
 
 
 @triton.jit
@@ -188,12 +174,7 @@ def _reward(
     j = tl.arange(0, triton.next_power_of_2(REWARDS))[None, :]
     inside = read[:, None] & (j < REWARDS)
     bits, bad = load_stored(addresses, ARG, at[:, None] * REWARDS + j, inside)
-    return from_bits(bits, ARG).to(tl.float32), problem_of(bad, j, ARG)
-
-
-@triton.jit
-def _count(counter_ptr: tl.tensor, happened: tl.tensor) -> None:
-    tl.atomic_add(counter_ptr, 1, mask=happened, sem="relaxed")
+    return from_bits(bits, ARG).to(tl.float32), tl.max(tl.where(bad, ARG.number, _NO_FAULT), 1)
 
 
 @triton.jit
@@ -203,18 +184,31 @@ def _report_first(
     addresses: tl.tuple,
     env: tl.tensor,
     at: tl.tensor,
-    problem: tl.tensor,
+    fault: tl.tensor,
     ARGS: tl.constexpr,
 ) -> None:
-    """Records the ring, the value as the bits of a float64, and the detail."""
-    first = tl.min(tl.where(problem > 0, env, tl.max(env, 0)), 0)
+    """Records the ring, its first bad value as the bits of a float64, and its fault."""
+    first = tl.min(tl.where(fault >= 0, env, tl.max(env, 0)), 0)
     position = tl.sum(tl.where(env == first, at, 0), 0)
-    its_problem = tl.sum(tl.where(env == first, problem, 0), 0)
-    detail, element = (its_problem // DETAIL) - 1, its_problem % DETAIL
-    value = tl.zeros([], tl.float64)
-    for k in tl.static_range(len(ARGS)):
-        if can_be_bad(nth(ARGS, k)):
-            place = position * nth(ARGS, k).elements + element
-            value += load_given(addresses, nth(ARGS, k), place, detail == k).to(tl.float64)
+    detail = tl.sum(tl.where(env == first, fault, 0), 0).to(tl.int64)
     if claim(fault_ptr, site):
+        value = tl.zeros([], tl.float64)
+        for k in tl.static_range(len(ARGS)):
+            if can_be_bad(nth(ARGS, k)):
+                value += _first_bad(addresses, nth(ARGS, k), position, detail == k)
         report(fault_ptr, first, value.to(tl.int64, bitcast=True), detail)
+
+
+@triton.jit
+def _first_bad(
+    addresses: tl.tuple, ARG: tl.constexpr, position: tl.tensor, has_one: tl.tensor
+) -> tl.tensor:
+    place, searching = position * ARG.elements, has_one
+    end = place + ARG.elements
+    while searching:
+        places = place + tl.arange(0, _SEARCHED)
+        bad = load_stored(addresses, ARG, places, places < end)[1]
+        step = tl.min(tl.where(bad, places - place, _SEARCHED), 0)
+        place += step
+        searching = (step == _SEARCHED) & (place < end)
+    return load_given(addresses, ARG, place, has_one & (place < end)).to(tl.float64)

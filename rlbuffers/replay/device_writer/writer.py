@@ -34,18 +34,20 @@ _POSITION = Field((), "int64")
 
 
 class Tables(NamedTuple):
-    """What the write kernel changes, in the order of its parameters."""
+    """What the write kernel works on, in the order of its parameters."""
 
     arena: Tensor
     mirror: Tensor  # of the index
     rings: Tensor  # [envs, words of a RING]
     newest_rows: Tensor
+    outcomes: Tensor  # [envs] int32: of the steps that the index does not have yet, else 0
     sizes: Tensor  # [envs] int32: the transitions in each ring
-    touched: Tensor  # [envs, stack + 2]: rows that gained or lost a transition, or -1
+    envs: int
+    ring_rows: int
 
 
 class Destination(Protocol):
-    """What the writer needs of a storage. `commit` renews what follows from the rings."""
+    """What the writer needs of a storage. `commit` enters the steps in the index."""
 
     tables: Tables
 
@@ -129,7 +131,8 @@ class DeviceWriter:
     def _compile(self, key: tuple[Any, ...]) -> tuple[Launcher, int]:
         *dtypes, present, aligned = key
         shape, args, moves = form.described(self._settings, dtypes, form.Present(*present), aligned)
-        launch = Launcher(write_steps, self._device, FORM=shape, ARGS=args, MOVES=moves)
+        constants = {"FORM": shape, "ARGS": args, "MOVES": moves}
+        launch = Launcher(write_steps, self._device, num_warps=shape.warps, **constants)
         self._launchers[key] = launch, programs_for(self._settings.envs, shape.tile)
         return self._launchers[key]
 

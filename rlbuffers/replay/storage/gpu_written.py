@@ -13,7 +13,7 @@ from rlbuffers.memory.graph_safety import reads_memory_of, works_on_host
 from rlbuffers.ops import faults
 from rlbuffers.ops.launch import Launcher, programs_for
 from rlbuffers.replay.adding.journal import Journal
-from rlbuffers.replay.device_writer.index_gpu import update_starts
+from rlbuffers.replay.device_writer.index_gpu import index_steps
 from rlbuffers.replay.device_writer.writer import DeviceWriter, Tables
 from rlbuffers.replay.layout.index import RING
 from rlbuffers.replay.layout.spec import Spec
@@ -23,7 +23,7 @@ from rlbuffers.replay.storage.base import nothing_to_draw
 from rlbuffers.replay.storage.gpu import GpuStorage
 
 _NOTHING_TO_DRAW = faults.register(nothing_to_draw)
-_SCAN_TILE = 2048
+_TILE = 128  # rings, one for each thread of a program
 
 
 class GpuWrittenStorage(GpuStorage):
@@ -33,15 +33,22 @@ class GpuWrittenStorage(GpuStorage):
         self._step = Journal(*[np.zeros(0)] * len(Journal._fields))  # stands for a step of the GPU
         super().__init__(spec, name)
         device, envs = spec.device, spec.envs
-        self._update_starts = Launcher(update_starts, device, num_warps=8, TILE=_SCAN_TILE)
+        stack = spec.schema.stack
+        self._index_steps = Launcher(
+            index_steps, device, STACK=stack, PRIORITIZED=spec.prioritized, TILE=_TILE
+        )
+        # Rows that gained or lost a transition, or -1.
+        self._touched = torch.full((envs * (stack + 2),), -1, device=device)
         self._is_lent = False
         self.tables = Tables(
             arena=self.arena,
             mirror=self._mirror,
             rings=torch.zeros(envs, RING.itemsize // 8, dtype=torch.int64, device=device),
             newest_rows=torch.zeros(self.newest_rows.shape, dtype=torch.uint8, device=device),
+            outcomes=torch.zeros(envs, dtype=torch.int32, device=device),
             sizes=torch.zeros(envs, dtype=torch.int32, device=device),
-            touched=torch.full((envs * (spec.schema.stack + 2),), -1, device=device),
+            envs=envs,
+            ring_rows=self.index.ring_rows,
         )
         self.set("fault_site", _NOTHING_TO_DRAW.number)
         self.set("fault_address", address_on(device, faults.record(_NOTHING_TO_DRAW, device)))
@@ -57,11 +64,12 @@ class GpuWrittenStorage(GpuStorage):
     def _apply(self, journal: Journal) -> None:
         if journal is not self._step:
             return super()._apply(journal)
-        tables = self.tables
-        self._update_starts(programs_for(self.spec.envs, _SCAN_TILE), tables.mirror, tables.sizes)
+        _, mirror, rings, _, outcomes, sizes, envs, ring_rows = self.tables
+        tables = (mirror, rings, outcomes, sizes, self._touched)
+        self._index_steps(programs_for(envs, _TILE), *tables, envs, ring_rows)
         if self._priorities:
-            self._priorities.reset(tables.touched, len(tables.touched))
-            tables.touched.fill_(-1)
+            self._priorities.reset(self._touched, len(self._touched))
+            self._touched.fill_(-1)
 
     def size(self) -> int:
         rings = self.rings()
