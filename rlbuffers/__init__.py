@@ -7,11 +7,12 @@ from rlbuffers.memory.transfer import transfer
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.replay.hindsight import Hindsight
-from rlbuffers.replay.samplers import LossAdjusted, Prioritized
+from rlbuffers.replay.samplers import ByEpisode, LossAdjusted, Prioritized
 
 __all__ = [
     "Arena",
     "Batch",
+    "ByEpisode",
     "Field",
     "Hindsight",
     "LossAdjusted",

@@ -1,6 +1,7 @@
 """The buffer interface that Stable-Baselines3 defined, and CleanRL's scripts use too."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,12 +19,15 @@ from rlbuffers.memory.values import as_array
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.replay.layout.schema import Schema
+from rlbuffers.replay.samplers import picks
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.storage import check_storage
 
 
 class Classic:
     """`arena` is the `ReplayBuffer` inside. `buffer_size` counts its rows, for each environment."""
+
+    _has_seen_weights = False
 
     def __init__(
         self,
@@ -95,6 +99,14 @@ class Classic:
         self._add(obs, action, reward, next_obs, terminated, truncated)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
+
+    def _warn_of_weights(self, weights: Tensor) -> None:
+        """This interface has no place for them. Looking waits for the GPU, so it is done once."""
+        if not self._has_seen_weights and picks(sampler := self.arena.sampler):
+            self._has_seen_weights = True
+            if (weights != 1).any():
+                message = f"{type(sampler).__name__}.pick gives weights, but sample() drops them."
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def _columns(self, batch: Batch) -> tuple[Any, Tensor, Any, Tensor, Tensor]:
         """Observations, actions, next observations, dones and rewards. The last two are [B, 1]."""

@@ -211,7 +211,7 @@ class ReplayDataModule:
         *,
         length: int | None = None,
         save_buffer: bool = True,
-        **options: bool,
+        **options: Any,
     ) -> None:
         super().__init__()
         if options and length is None:

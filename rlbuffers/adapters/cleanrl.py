@@ -12,7 +12,7 @@ from torch import Tensor
 from rlbuffers.adapters._classic import Classic
 from rlbuffers.memory.field import Field
 from rlbuffers.replay import buffer
-from rlbuffers.replay.samplers import Prioritized
+from rlbuffers.replay.samplers import AnySampler, Prioritized, keeps_priorities
 
 
 class ReplayBufferSamples(NamedTuple):
@@ -46,8 +46,11 @@ class ReplayBuffer(Classic):
         compress: bool | Mapping[str, bool] = False,
         storage: str = "auto",
         directory: buffer.PathLike | None = None,
+        sampler: AnySampler | None = None,
         seed: int | None = None,
     ) -> None:
+        if keeps_priorities(sampler):
+            raise ValueError("This interface sets no priorities. Use PrioritizedReplayBuffer.")
         if frame_stack is None:
             is_bytes = observation_space.dtype == np.uint8
             frame_stack = _frames_in(observation_space.shape or ()) if is_bytes else 1
@@ -64,6 +67,7 @@ class ReplayBuffer(Classic):
             compress=compress,
             storage=storage,
             directory=directory,
+            sampler=sampler,
             seed=seed,
         )
         len(self.arena)  # takes the memory now, so that a lack of it shows at once
@@ -82,7 +86,8 @@ class ReplayBuffer(Classic):
         super().add(obs, next_obs, action, reward, done, infos)
 
     def sample(self, batch_size: int) -> ReplayBufferSamples:
-        return ReplayBufferSamples(*self._columns(self.arena.sample(batch_size)))
+        self._warn_of_weights((batch := self.arena.sample(batch_size)).weight)
+        return ReplayBufferSamples(*self._columns(batch))
 
 
 class PrioritizedBatch(NamedTuple):

@@ -78,6 +78,8 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, **options: Any) -> Any:
     The options go to `minari.create_dataset_from_buffers`, which needs `env`, or both spaces.
     An open episode is written as truncated. Extras become infos.
     """
+    if "discount" in buffer.fields:
+        raise ValueError("This buffer has the environment's discounts, which Minari cannot hold.")
     episodes = [_episode(*data) for data in episodes_of(buffer)]
     options = {"jpeg_encoding": False, **options}  # Minari's default for images is lossy
     return minari.create_dataset_from_buffers(dataset_id, episodes, **options)

@@ -13,6 +13,7 @@ from rlbuffers.envs.spaces import with_options
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.values import as_array
 from rlbuffers.replay.buffer import ReplayBuffer, saved_settings
+from rlbuffers.replay.samplers import keeps_priorities
 
 with needs_extra("torchrl"):
     from tensordict import TensorDict, TensorDictBase
@@ -131,7 +132,7 @@ class ArenaReplayBuffer:
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """From the `priority_key` that a loss wrote. Of several values, the largest counts."""
-        if self._options.get("sampler") is None:
+        if not keeps_priorities(self._options.get("sampler")):
             return  # TorchRL's trainers call this whatever the sampler is
         error = data[self.priority_key].reshape(len(data), -1).abs().amax(1)
         self.update_priority(data["index"], error)

@@ -1,10 +1,13 @@
 """`Agent`: what the trainer asks of an algorithm."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rlbuffers.memory.nest import Nest
 from rlbuffers.replay.batch import Batch
 
 
@@ -25,6 +28,12 @@ class Agent(nn.Module):
     # field `state` is what `act` was given at each step.
     sequence_length: int | None = None
 
+    # The keywords of `ReplayBuffer.sample_sequences`, such as {"layout": "arrival"}.
+    sequence_options: Mapping[str, Any] = MappingProxyType({})
+
+    # Fields to keep beside each step, by name. `act` may give their values; else they are zeros.
+    extra_fields: Mapping[str, Nest] = MappingProxyType({})
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         nearest = next(c for c in cls.__mro__ if {"act", "update", "capturable"} & vars(c).keys())
@@ -35,19 +44,21 @@ class Agent(nn.Module):
         """The recurrent state before any step, a tensor [N, ...] or a nest of them; else None."""
         return None
 
-    def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Any, Any]:
+    def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Any, ...]:
         """Actions [N, ...] for the observations [N, ...], and the next state. Runs without grad.
 
         `is_first` [N] is true where an episode starts. `state` still holds what the last episode
-        left there, so the agent decides what to forget.
+        left there, so the agent decides what to forget. A third result may be a dict with values
+        [N, ...] for some of the `extra_fields`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define act().")
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
+    def update(self, batch: Batch) -> dict[str, Any]:
         """Takes one learning step, optimisers included, and returns tensors by name.
 
         Scalars are charted under `losses/`. `td_error`, [B], gives priorities; for a sequence,
-        that of its first step.
+        that of its first step. `write_back` is a dict of new values for extras, `state` or
+        `reward`, each shaped as in the batch, for the buffer to keep under the batch's keys.
         """
         raise NotImplementedError(f"{type(self).__name__} must define update().")
 

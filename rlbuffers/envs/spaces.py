@@ -1,5 +1,6 @@
-"""Reads a buffer's fields and autoreset mode from a Gymnasium environment."""
+"""Reads a buffer's fields and autoreset mode from an environment."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,17 +17,52 @@ _MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": None}
 
 def read_env(env: Any, extras: Mapping[str, Any] | None, *options: Any) -> dict[str, Any]:
     """The `fields`, `num_envs` and `autoreset` for `env`. The options are `with_options`'s."""
+    if _has_agents(env):
+        return _read_agents(env, extras, *options)
     if is_batched(env):
         obs, action, num_envs = batched_parts(env)
     elif isinstance(env, gym.Env):
         obs, action, num_envs = env.observation_space, env.action_space, None
     else:
-        raise ValueError(f"for_env needs a Gymnasium Env or VectorEnv, but got {env!r}.")
+        raise ValueError(
+            f"for_env needs a Gymnasium Env or VectorEnv, or a PettingZoo ParallelEnv, but got "
+            f"{env!r}."
+        )
     fields = {"obs": fields_of(obs, "obs"), "action": fields_of(action, "action")}
+    fields = _with_extras(with_options(fields, *options), extras)
+    return {"fields": fields, "num_envs": num_envs, "autoreset": autoreset_of(env)}
+
+
+def _with_extras(fields: dict[str, Any], extras: Mapping[str, Any] | None) -> dict[str, Any]:
     if taken := sorted(fields.keys() & (extras or {}).keys()):
         raise ValueError(f"extras may not have {taken}, which the environment's spaces give.")
-    fields = with_options(fields, *options) | dict(extras or {})
-    return {"fields": fields, "num_envs": num_envs, "autoreset": autoreset_of(env)}
+    return fields | dict(extras or {})
+
+
+def _has_agents(env: Any) -> bool:
+    """Whether it is PettingZoo's."""
+    return not isinstance(env, gym.Env | gym.vector.VectorEnv) and hasattr(env, "possible_agents")
+
+
+def _read_agents(env: Any, extras: Mapping[str, Any] | None, *options: Any) -> dict[str, Any]:
+    """The options are for one agent's spaces."""
+    if hasattr(type(env), "agent_iter"):
+        raise ValueError("These agents take turns. Pass PettingZoo's parallel_env() instead.")
+    agents, own = list(env.possible_agents), {}
+    for name, space_of in (("obs", env.observation_space), ("action", env.action_space)):
+        own[name] = fields_of(space_of(agents[0]), name)
+        for agent in agents:
+            if (other := fields_of(space_of(agent), name)) != own[name]:
+                raise ValueError(
+                    f"The agents need equal spaces, but {name} is {own[name]} for {agents[0]!r} "
+                    f"and {other} for {agent!r}. Pad them, as SuperSuit's wrappers do."
+                )
+    own = with_options(own, *options) | dict.fromkeys(("reward", "discount"), Field((), "float32"))
+    stacked = (
+        dataclasses.replace(one, shape=(len(agents), *one.shape), stack_axis=one.stack_axis + 1)
+        for _, one in named_fields(own, "")
+    )
+    return {"fields": _with_extras(filled(own, stacked), extras), "agents": agents}
 
 
 def is_batched(env: Any) -> bool:
@@ -46,7 +82,7 @@ def batched_parts(env: Any) -> tuple[gym.Space, gym.Space, int]:
 
 def longest_episode(env: Any) -> int | None:
     first = env.unwrapped.envs[0] if isinstance(env.unwrapped, gym.vector.SyncVectorEnv) else env
-    return getattr(first.spec, "max_episode_steps", None)
+    return getattr(getattr(first, "spec", None), "max_episode_steps", None)
 
 
 def with_options(

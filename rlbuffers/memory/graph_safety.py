@@ -29,6 +29,11 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def is_recorded() -> bool:
+    """Whether this call is being captured, or watched by `capture` beforehand."""
+    return this_thread.recorder is not None or capturing()
+
+
 def works_on_host(what: str, remedy: str) -> None:
     """To be called before work that no graph can replay. It raises during a CUDA capture."""
     if capturing():

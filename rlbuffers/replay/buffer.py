@@ -3,7 +3,7 @@
 import copy
 import multiprocessing.context
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -12,20 +12,22 @@ from torch import Tensor
 
 from rlbuffers.checks import whole_number
 from rlbuffers.files import MemoryFile, replace
-from rlbuffers.memory.free import require_free
 from rlbuffers.memory.nest import Nest
 from rlbuffers.memory.pinning import resolve_device
 from rlbuffers.ops import faults
-from rlbuffers.replay import by_key, hindsight, snapshot
+from rlbuffers.replay import by_key, drawing, hindsight, snapshot, walks
+from rlbuffers.replay.adding.by_agent import ByAgent
 from rlbuffers.replay.adding.step import final_name, resets_within_a_step
+from rlbuffers.replay.attributes import Attributes
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.guard import CHANGES, DRAWS, LOOKS, SAVES, Change, Guard, guarded
 from rlbuffers.replay.hindsight import Hindsight
-from rlbuffers.replay.layout.draw import GIVEN, NO_RELABEL, Draw
+from rlbuffers.replay.layout.draw import GIVEN, Draw
+from rlbuffers.replay.layout.index import filled_rows
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.samplers import (
+    AnySampler,
     Prioritized,
-    Sampler,
     formula_of,
     note_beta,
     set_beta,
@@ -41,22 +43,24 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
-_ALWAYS_FITS = 1 << 28  # bytes of a batch; asking how much is free takes longer than a sample
 _COUNTERS = ("added", "evicted", "episodes", "breaks")
 
 
-class ReplayBuffer:
+class ReplayBuffer(Attributes):
     """Transitions in one byte arena, each frame stored once, drawn as views of one block.
 
     capacity: rows, over all environments. An episode of T steps takes T + stack rows.
-    fields: "obs", "action", optionally "reward", and any extras; each a `Field` or a nest of them.
+    fields: "obs", "action" and any extras, each a `Field` or a nest of them; optionally "reward",
+        and "discount" for the environment's own.
     num_envs: None for one environment, whose `add` takes no leading axis.
     n_step, gamma: returns are worked out at sample time, so both can be set later.
     autoreset: None if `add` gets true transitions, else Gymnasium's "next_step" or "same_step".
     missing_final: "raise", or "drop" for a same-step environment that gives no final observation.
     on_bad_step: "raise", or "drop" to leave out an environment's step that has a bad value.
     writer: "host", or "device" for an `add` that takes CUDA tensors without waiting for them.
-    sampler: None for uniform draws with replacement, `Prioritized` or `LossAdjusted`.
+    agents: their names, for an `add` that takes dicts by agent.
+    sampler: None for uniform draws with replacement, `Prioritized`, `LossAdjusted`, `ByEpisode`,
+        or any object whose `pick(buffer, count)` returns keys, and their weights or None.
     relabel: a `Hindsight`.
     device: where batches arrive; by default CUDA where there is one.
     storage: "pinned", "device", "host" or "disk"; "auto" is pinned for CUDA, else host.
@@ -78,7 +82,8 @@ class ReplayBuffer:
         missing_final: str = "raise",
         on_bad_step: str = "raise",
         writer: str = "host",
-        sampler: Sampler | None = None,
+        agents: Sequence[str | int] | None = None,
+        sampler: AnySampler | None = None,
         relabel: Hindsight | None = None,
         device: Any = None,
         storage: str = "auto",
@@ -98,6 +103,7 @@ class ReplayBuffer:
             relabel,
             missing_final,
             on_bad_step,
+            agents,  # type: ignore[arg-type]
         )
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
@@ -107,19 +113,20 @@ class ReplayBuffer:
             self._storage = open_storage(storage, self._spec, directory)
         self._writer = Writer(settings, self._storage, defers=writer == "device")
         self._add = self._storage.own_writer(settings) or self._writer.add
+        if settings.agents:
+            self._add = ByAgent(settings.agents, settings.schema, self._add)
+        self._drawer = drawing.Drawer(self._storage)
         # Where the errors of earlier calls arrive; None if each call raises its own.
         self._faults_on = self._storage.state.device if writer == "device" else None
-        self._full_window_row = -1  # where a sequence without padding was last found
         self._storage_name, self._directory = self._storage.name, self._storage.directory
-        self._slots_that_fit = _ALWAYS_FITS // settings.schema.step_bytes
         self._guard = Guard(self._storage)
 
         self._storage.seed(seed)
         self.n_step, self.gamma = settings.n_step, settings.gamma
-        if sampler:
-            for name, value in formula_of(sampler)._asdict().items():
+        if settings.priorities is not None:
+            for name, value in formula_of(settings.priorities)._asdict().items():
                 self._set(name, value)
-            watch_beta(sampler, self._set_beta)
+            watch_beta(settings.priorities, self._set_beta)
         if relabel:
             self._set("relabel_ratio", relabel.ratio)
         self._storage.wait()
@@ -141,6 +148,8 @@ class ReplayBuffer:
         env_ids: Any = None,
         final_obs: Any = None,
         mask: Any = None,
+        discount: Any = None,
+        priority: Any = None,
         **extras: Any,
     ) -> None:
         """Copies in one step of every environment, or of those in `env_ids`.
@@ -148,9 +157,13 @@ class ReplayBuffer:
         info: has the final observations, under same-step autoreset.
         final_obs: the same as an argument, [N, ...]. It is read only where an episode ended.
         mask: [N] bool, the environments that stepped. The others' entries are not looked at.
+        discount: the environment's own factor, from 0 to 1, if there is a field for it; else 1.
+        priority: as `priorities` gives them; by default the highest so far.
 
         A call that raises for its own arguments changes nothing.
         """
+        if discount is not None or priority is not None:
+            extras |= self._optional(discount, priority)
         step = (obs, action, reward, next_obs, terminated, truncated, extras)
         if final_obs is not None and self.autoreset == "next_step":
             raise resets_within_a_step("final_obs")
@@ -179,6 +192,8 @@ class ReplayBuffer:
         truncated: Any,
         *,
         env: int | None = None,
+        discount: Any = None,
+        priority: Any = None,
         **extras: Any,
     ) -> None:
         """Adds one whole episode: the arguments of `add`, each [T, ...], as true transitions.
@@ -190,7 +205,7 @@ class ReplayBuffer:
         """
         from rlbuffers.replay.adding import bulk, columns  # loads Numba
 
-        schema = self._settings.schema
+        schema, extras = self._settings.schema, extras | self._optional(discount, priority)
         data = columns.by_name(obs, action, reward, next_obs, terminated, truncated, extras)
         arrays = columns.as_columns(data, self.fields, final_obs_follows=next_obs is None)
         steps = columns.Columns(schema, arrays, final_obs_follows=next_obs is None)
@@ -207,19 +222,25 @@ class ReplayBuffer:
         from rlbuffers.replay import merging  # loads Numba
 
         if isinstance(source, str | os.PathLike):
-            source = ReplayBuffer.load(source, **beside(self), relabel=False)
+            source = ReplayBuffer.load(source, **beside(self), relabel=False, sampler=False)
         if not isinstance(source, ReplayBuffer):
             raise ValueError(f"add_from takes a ReplayBuffer or a path, not {type(source)}.")
         return add_steps(self, source, merging.Adaptation())
+
+    @guarded(CHANGES)
+    def clear(self) -> None:
+        """Evicts every transition. Open episodes go on, and captured graphs stay valid."""
+        changes_on_host()
+        self._guard.carry_out(Change(self._storage.clear, writes_steps=True))
 
     # Drawing
 
     def sample(self, batch_size: int) -> Batch:
         """Draws n-step transitions, with replacement. It never waits for the GPU."""
-        batch, relabel = self._sample(batch_size), self._settings.relabel
+        draw, relabel = self._spec.draw, self._settings.relabel
+        batch = (self._pick if draw.source == GIVEN else self._draw)(draw, batch_size)
         return hindsight.relabel(batch, relabel) if relabel else batch
 
-    @guarded(DRAWS)
     def sample_sequences(
         self,
         batch_size: int,
@@ -228,6 +249,7 @@ class ReplayBuffer:
         across_episodes: bool = False,
         full: bool = False,
         final_step: bool = False,
+        layout: str = "transition",
     ) -> Batch:
         """Draws runs of single steps, [B, T, ...], with `mask`, `is_first` and `is_last`.
 
@@ -235,33 +257,37 @@ class ReplayBuffer:
         across_episodes: runs on past an episode's end.
         full: draws only runs without padding.
         final_step: gives each final observation a slot of its own, with a zero action.
+        layout: with "arrival", a slot is an observation and the step that led to it.
         """
-        from rlbuffers.replay.sampling.plan_cpu import find_full_window  # loads Numba
-
-        length = whole_number(length, "length", 1)
-        if length > (ring_rows := self._spec.ring_rows):
-            raise ValueError(f"length is {length}, but a ring has only {ring_rows} rows.")
+        draw, length = drawing.sequences(
+            self._spec,
+            self._spec.draw.source,
+            length,
+            across_episodes=across_episodes,
+            full=full,
+            final_step=final_step,
+            layout=layout,
+        )
         if self.relabel:
             raise ValueError("Hindsight relabels single transitions, so it cannot draw sequences.")
-        batch_shape = (self._drawable(batch_size, length), length)
-        options = map(bool, (across_episodes, full, final_step))
-        draw = Draw(self._spec.draw.source, NO_RELABEL, True, *options)
-        if not full or self._storage.writes_on_gpu:
-            return self._drawn(draw, batch_shape, len(self._storage.index) > 0)
-        index = self._storage.index.words
-        self._full_window_row = find_full_window(index, length, draw, self._full_window_row)
-        return self._drawn(draw, batch_shape, self._full_window_row >= 0)
+        return (self._pick if draw.source == GIVEN else self._draw)(draw, batch_size, length)
 
-    @guarded(CHANGES)
-    def update_priorities(self, keys: Any, errors: Any) -> None:
-        """Sets priorities from errors. A key of -1, or of an overwritten row, is ignored."""
-        if self._settings.sampler is None:
-            raise ValueError("This buffer draws uniformly. Give it sampler=Prioritized() first.")
-        storage, (keys, errors) = self._storage, by_key.keys_and_errors(keys, errors)
-        if keys.numel() <= storage.sets_priorities_at_once:
-            storage.set_priorities(keys, errors)
-        else:
-            self._guard.carry_out(Change(lambda: storage.set_priorities(keys, errors)))
+    def epoch(self, batch_size: int) -> Iterator[Batch]:
+        """Each transition that is held now, once, in random order. The last batch may be smaller.
+
+        One that is evicted before its turn is left out, and so are those added meanwhile.
+        """
+        size, relabel = whole_number(batch_size, "batch_size", 1), self.relabel
+        draw = self._spec.draw._replace(source=GIVEN)
+        batches = self._walk(lambda storage: walks.Epoch(storage, size), draw)
+        return (hindsight.relabel(batch, relabel) for batch in batches) if relabel else batches
+
+    def episodes(self) -> Iterator[Batch]:
+        """Each episode that is held now, as single steps: ring after ring, oldest first."""
+        batches = self._walk(walks.Episodes, Draw(GIVEN, sequences=True), 1)
+        return (drawing.single_steps(batch) for batch in batches)
+
+    # By key
 
     @guarded(LOOKS)
     def keys(self) -> Tensor:
@@ -269,18 +295,52 @@ class ReplayBuffer:
         self._storage.fetch_index()
         return torch.from_numpy(self._storage.index.keys()).to(self.device)
 
+    @guarded(LOOKS)
+    def ring_sizes(self) -> Tensor:
+        """How many transitions each ring holds: [E] int64."""
+        return self._storage.ring_sizes()
+
+    @guarded(LOOKS)
+    def key_at(self, env: Any, age: Any) -> Tensor:
+        """The keys of transitions by their ring and age, where 0 is the newest; -1 for none."""
+        return self._storage.key_at(*by_key.rings_and_ages(env, age, self.device))
+
     @guarded(DRAWS)
-    def get(self, keys: Any) -> Batch:
-        """The n-step transitions with these keys, as they were added, each with weight 1."""
-        held = by_key.held_keys(self._storage, keys)
-        return self._storage.batch(Draw(GIVEN), (len(held),), held)
+    def get(self, keys: Any, *, length: int | None = None, **options: Any) -> Batch:
+        """The n-step transitions with these keys, as they were added, each with weight 1.
+
+        With `length`, the sequences that start there. The options are `sample_sequences`'s.
+        """
+        draw = Draw(GIVEN)
+        if length is not None:
+            draw, length = drawing.sequences(self._spec, GIVEN, length, **options)
+        elif options:
+            raise ValueError(f"{list(options)} are options of sequences, so they need a length.")
+        return self._drawer.get(draw, by_key.listed_keys(keys), length)
 
     @guarded(CHANGES)
-    def update(self, keys: Any, /, **extras: Any) -> None:
-        """Rewrites extras. A key of -1, or of an overwritten row, is ignored."""
-        keys = by_key.as_keys(keys)
-        if values := by_key.new_extras(self._settings.schema, keys, extras):
-            self._guard.carry_out(Change(lambda: self._storage.rewrite(keys.view(-1), values)))
+    def update(self, keys: Any, /, **values: Any) -> None:
+        """Rewrites extras, or the single steps' `reward`. A key that names none is ignored."""
+        changes = by_key.new_values(self._settings.schema, by_key.as_keys(keys), values)
+        self._guard.carry_out(Change(lambda: [self._storage.rewrite(*each) for each in changes]))
+
+    @guarded(LOOKS)
+    def priorities(self, keys: Any) -> Tensor:
+        """float64, in the shape of `keys`; 0 for a key of -1, or of an overwritten row."""
+        self._require_priorities()
+        return self._storage.priorities(by_key.as_keys(keys))
+
+    @guarded(CHANGES)
+    def update_priorities(self, keys: Any, errors: Any) -> None:
+        """Sets priorities from errors. A key of -1, or of an overwritten row, is ignored."""
+        self._require_priorities()
+        storage, (keys, errors) = self._storage, by_key.keys_and_errors(keys, errors)
+        if keys.numel() <= storage.sets_priorities_at_once:
+            storage.set_priorities(keys, errors)
+        else:
+            self._guard.carry_out(Change(lambda: storage.set_priorities(keys, errors)))
+
+    # Counting
 
     @guarded(LOOKS, "len")
     def __len__(self) -> int:
@@ -297,7 +357,7 @@ class ReplayBuffer:
         if self._storage.writes_on_gpu:  # `add` cannot know
             self._writer.warn_of_breaks(counts["breaks"], counts["added"])
             self._writer.warn_of_drops(rings, ' With on_bad_step="raise", the cause is named.')
-        full = bool(rings["head"].min() >= self._spec.ring_rows)
+        full = bool(filled_rows(rings).min() >= self._spec.ring_rows)
         return {"size": counts["added"] - counts["evicted"], **counts, "full": full}
 
     # Other ways to make one
@@ -319,6 +379,7 @@ class ReplayBuffer:
     ) -> Self:
         """A buffer with the spaces, `num_envs` and `autoreset` of a Gymnasium Env or VectorEnv.
 
+        For a PettingZoo parallel environment, each field has a first axis for the agents.
         float64 spaces become float32. `store` maps "obs", "action" or a part of them to a narrower
         type. `frame_stack` says how many frames the environment's observations already hold: a
         number for every leaf, or a mapping for some. `compress` is True for the uint8 leaves of the
@@ -350,6 +411,7 @@ class ReplayBuffer:
         terminated: Any,
         truncated: Any,
         *,
+        discount: Any = None,
         extras: Mapping[str, Any] | None = None,
         fields: Mapping[str, Nest] | None = None,
         capacity: int | None = None,
@@ -367,6 +429,7 @@ class ReplayBuffer:
         from rlbuffers.replay.adding import bulk, columns  # loads Numba
 
         data = columns.by_name(obs, action, reward, next_obs, terminated, truncated, extras or {})
+        data |= {} if discount is None else {"discount": discount}
         arrays = columns.as_columns(data, known := dict(fields or {}))
         fields = columns.fields_of(arrays, known)
         schema = Schema(fields)
@@ -374,6 +437,7 @@ class ReplayBuffer:
         if capacity is None:
             capacity = trajectory.rows * (options.get("num_envs") or 1)
         buffer = cls(capacity, fields, **options)
+        buffer._optional(None, data.get("priority"))
         buffer._add_to_one_ring(trajectory, 0)
         return buffer
 
@@ -392,15 +456,17 @@ class ReplayBuffer:
         storage: str = "auto",
         *,
         relabel: Hindsight | Literal[False] | None = None,
+        sampler: AnySampler | Literal[False] | None = None,
         directory: PathLike | None = None,
         writer: str = "host",
     ) -> Self:
         """Opens a saved buffer on any device and storage. A damaged file raises `ValueError`.
 
-        No code is run from the file, so a buffer that had a `Hindsight` needs it passed again,
-        or `relabel=False` to do without.
+        No code is run from the file, so a `Hindsight` or a sampler of your own must be passed
+        again; False does without.
         """
-        return cls._load(snapshot.Reader.open(path), device, storage, relabel, directory, writer)
+        where = {"device": device, "storage": storage, "directory": directory, "writer": writer}
+        return cls._load(snapshot.Reader.open(path), relabel, sampler, where)
 
     @guarded(CHANGES)
     def restore(self, path: PathLike) -> None:
@@ -428,6 +494,8 @@ class ReplayBuffer:
             )
         data = self.state_dict()["snapshot"].numpy()
         arguments = (data, str(self.device), self.storage, self.relabel)
+        if self._settings.own_sampler:
+            return type(self)._unpickle, (*arguments, self.directory, self.writer, self.sampler)
         if self.directory or self.writer != "host":
             return type(self)._unpickle, (*arguments, self.directory, self.writer)
         return type(self)._unpickle, arguments
@@ -445,19 +513,20 @@ class ReplayBuffer:
         relabel: Any,
         directory: Any = None,
         writer: str = "host",
+        sampler: Any = None,
     ) -> Self:
         # Pickles name this method and these arguments, so both must stay.
         wanted: torch.device | None = torch.device(device)
         if wanted and wanted.type == "cuda" and wanted.index >= torch.cuda.device_count():
             wanted, storage = None, storage if directory else "auto"
-        reader = snapshot.Reader(MemoryFile(data), "The pickle")
-        return cls._load(reader, wanted, storage, relabel, directory, writer)
+        where = {"device": wanted, "storage": storage, "directory": directory, "writer": writer}
+        return cls._load(snapshot.Reader(MemoryFile(data), "The pickle"), relabel, sampler, where)
 
     def close(self) -> None:
         """Gives the memory back once the GPU is done with it. Replay no graph of it afterwards."""
         self._guard.close()
         if self._guard.storage is None:
-            for name in ("_add", "_writer", "_storage"):
+            for name in ("_add", "_writer", "_drawer", "_storage"):
                 vars(self).pop(name, None)
 
     # Settings
@@ -478,67 +547,6 @@ class ReplayBuffer:
     def gamma(self, value: float) -> None:
         self._set("gamma", self._settings.checked_gamma(value))
 
-    @property
-    def nbytes(self) -> int:
-        """The size of the arena, the index, the priorities and the pages of compressed frames."""
-        spec, storage = self._spec, self._guard.storage
-        pages = storage.packer.nbytes if storage and storage.packer else 0
-        return spec.arena_bytes + spec.index_bytes + spec.tree_bytes + pages
-
-    @property
-    def capacity(self) -> int:
-        return self._settings.capacity
-
-    @property
-    def fields(self) -> dict[str, Nest]:
-        return self._settings.schema.fields
-
-    @property
-    def num_envs(self) -> int | None:
-        return self._settings.num_envs
-
-    @property
-    def autoreset(self) -> str | None:
-        return self._settings.autoreset
-
-    @property
-    def missing_final(self) -> str:
-        return self._settings.missing_final
-
-    @property
-    def on_bad_step(self) -> str:
-        return self._settings.on_bad_step
-
-    @property
-    def writer(self) -> str:
-        return self._spec.writer
-
-    @property
-    def sampler(self) -> Any:
-        return self._settings.sampler
-
-    @property
-    def relabel(self) -> Hindsight | None:
-        return self._settings.relabel
-
-    @property
-    def device(self) -> torch.device:
-        return self._spec.device
-
-    @property
-    def storage(self) -> str:
-        """The storage in use: "pinned", "device", "host" or "disk"."""
-        return self._storage_name
-
-    @property
-    def directory(self) -> str | None:
-        return self._directory
-
-    def __repr__(self) -> str:
-        storage = self._guard.storage
-        held = f"{storage.size():,} transitions" if storage else "closed"
-        return f"ReplayBuffer({held}, {self.capacity:,} rows, {self.storage} -> {self.device})"
-
     @guarded(CHANGES, "setattr")
     def _set(self, name: str, value: float) -> None:
         self._guard.carry_out(Change(lambda: self._assign(name, value), whole_meanwhile=True))
@@ -554,33 +562,56 @@ class ReplayBuffer:
         if self._guard.storage is not None:
             self._set("beta", beta)
 
+    def _require_priorities(self) -> None:
+        if not self._spec.prioritized:
+            how = "uniformly" if self.sampler is None else f"with {self.sampler!r}"
+            raise ValueError(f"This buffer draws {how}. Give it sampler=Prioritized() first.")
+
+    def _optional(self, discount: Any, priority: Any) -> dict[str, Any]:
+        """Those that are given, to go with a step's extras."""
+        if priority is not None:
+            self._require_priorities()
+        given = {"discount": discount, "priority": priority}
+        return {name: value for name, value in given.items() if value is not None}
+
     @guarded(DRAWS, "sample")
-    def _sample(self, batch_size: int) -> Batch:
-        shape, held = (self._drawable(batch_size),), self._storage.index.header["transitions"]
-        return self._drawn(self._spec.draw, shape, held)
+    def _draw(self, draw: Draw, batch_size: int, length: int | None = None) -> Batch:
+        return self._drawer.draw(draw, batch_size, length)
 
-    def _drawn(self, draw: Draw, batch_shape: tuple[int, ...], possible: bool) -> Batch:
-        """`possible` is whether the host knows of something to draw."""
-        if self._faults_on is not None:
-            faults.poll(self._faults_on)
-        if possible:
-            return self._storage.batch(draw, batch_shape)
-        if self._faults_on is not None:
-            return self._storage.empty_batch(draw, batch_shape)
-        if not len(self._storage.index):
-            raise ValueError("The buffer holds no transition yet. Call add() before sampling.")
-        raise ValueError(
-            f"full=True needs a run of {batch_shape[1]} steps, and the buffer holds none. Add "
-            f"more, shorten the length, or pass across_episodes=True."
-        )
+    def _pick(self, draw: Draw, batch_size: int, length: int | None = None) -> Batch:
+        """`pick` runs between two guarded calls, so that it may call the buffer itself."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._pick)(draw, batch_size, length)
+        count, name = self._count_to_pick(batch_size, length), str(self._settings.own_sampler)
+        with self._guard.lock:  # no other thread may evict what is picked
+            picked = self.sampler.pick(self, count)
+            keys, weights = by_key.checked_pick(name, picked, count, self.device)
+            batch = self._picked(draw, keys, length)
+        if weights is not None:
+            batch.weight.mul_(weights)
+        return batch
 
-    def _drawable(self, batch_size: Any, length: int = 1) -> int:
-        batch_size = whole_number(batch_size, "batch_size", 1)
-        if (slots := batch_size * length) > self._slots_that_fit:
-            nbytes = slots * self._settings.schema.step_bytes
-            require_free(nbytes, self.device, f"A batch of {slots:,} steps", "Draw fewer at once.")
-            self._slots_that_fit = slots
-        return batch_size
+    @guarded(LOOKS, "sample")
+    def _count_to_pick(self, batch_size: int, length: int | None) -> int:
+        shape = self._drawer.shape(batch_size, length)
+        self._drawer.require_transitions()
+        return shape[0]
+
+    @guarded(DRAWS, "sample")
+    def _picked(self, draw: Draw, keys: Tensor, length: int | None) -> Batch:
+        return self._drawer.picked(draw, keys, length)
+
+    @guarded(DRAWS, "epoch")
+    def _walk(
+        self, begin: Callable[[Any], walks.Walk], draw: Draw, length: int | None = None
+    ) -> Iterator[Batch]:
+        walk = begin(self._storage)
+        return iter(lambda: self._next_batch(walk, draw, length), None)
+
+    @guarded(DRAWS, "epoch")
+    def _next_batch(self, walk: walks.Walk, draw: Draw, length: int | None) -> Batch | None:
+        keys = walk.next_keys()
+        return None if keys is None else self._drawer.held(draw, keys, length)
 
     @guarded(CHANGES, "add_episode")
     def _add_to_one_ring(self, trajectory: "Trajectory", env: int | None) -> None:
@@ -606,38 +637,9 @@ class ReplayBuffer:
 
     @classmethod
     def _load(
-        cls,
-        reader: snapshot.Reader,
-        device: Any,
-        storage: str,
-        relabel: Any,
-        directory: Any,
-        writer: str,
+        cls, reader: snapshot.Reader, relabel: Any, sampler: Any, where: Mapping[str, Any]
     ) -> Self:
-        if reader.header.relabel and relabel is None:
-            raise ValueError(
-                f"{reader.source} was saved with a Hindsight ({reader.header.relabel}), whose "
-                f"functions are not stored. Pass it again: "
-                f"load(..., relabel=Hindsight(reward_fn, ...))."
-            )
-        saved = reader.header.settings
-        buffer = cls(
-            saved.capacity,
-            saved.schema.fields,
-            num_envs=saved.num_envs,
-            n_step=saved.n_step,
-            gamma=saved.gamma,
-            autoreset=saved.autoreset,
-            missing_final=saved.missing_final,
-            on_bad_step=saved.on_bad_step,
-            writer=writer,
-            sampler=saved.sampler,
-            relabel=relabel or None,
-            device=device,
-            storage=storage,
-            directory=directory,
-            seed=0,
-        )
+        buffer = cls(**snapshot.arguments_for(reader, relabel, sampler), **where, seed=0)
         reader.read_into(buffer._storage)
         return buffer
 
@@ -670,20 +672,6 @@ def add_steps(buffer: ReplayBuffer, source: Any, adaptation: "Adaptation") -> in
         len(each)  # raises in a fork, where the lock may never be free
     with first._guard.lock, second._guard.lock:  # in one order, so that two threads cannot jam
         return source._merge_into(buffer, adaptation)
-
-
-def episode_batches(buffer: ReplayBuffer) -> Iterator[Batch]:
-    """Each episode as single steps: ring after ring, oldest first. Do not add meanwhile."""
-    buffer.stats()  # raises if the buffer is closed, or belongs to another process
-    buffer._storage.fetch_index()
-    for keys in buffer._storage.index.episode_keys():
-        with buffer._guard.lock:  # no other thread may draw while n_step is changed
-            n_step, buffer.n_step = buffer.n_step, 1
-            try:
-                batch = buffer.get(keys)
-            finally:
-                buffer.n_step = n_step
-        yield batch
 
 
 def beside(buffer: ReplayBuffer) -> dict[str, Any]:

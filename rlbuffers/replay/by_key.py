@@ -1,6 +1,6 @@
 """Checks the arguments of the calls that name transitions by key."""
 
-import math
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +12,17 @@ from rlbuffers.memory.field import Field, holds_exactly, type_name
 from rlbuffers.memory.graph_safety import capturing, works_on_host
 from rlbuffers.memory.nest import leaf_values
 from rlbuffers.memory.values import as_array, from_stored, to_stored
+from rlbuffers.ops import faults
 from rlbuffers.replay.layout.schema import Leaf, Schema
-from rlbuffers.replay.storage.base import Storage
+from rlbuffers.replay.storage.base import Storage, names_none
+
+
+def _bad_reward(position: int, _: int = 0, skipped: int = 0) -> ValueError:
+    outcome = "An earlier update() skipped it" if skipped else "update() changed nothing"
+    return ValueError(f"The reward at position {position} is not finite. {outcome}.")
+
+
+_BAD_REWARD = faults.register(_bad_reward)
 
 
 def as_keys(keys: Any) -> Tensor:
@@ -28,21 +37,71 @@ def as_keys(keys: Any) -> Tensor:
     return keys.contiguous()
 
 
-def held_keys(storage: Storage, keys: Any) -> Tensor:
-    """The keys on the host, once each is seen to name a transition that is still there."""
-    works_on_host("get()", "Call it outside the graph.")
-    given = as_keys(keys).cpu()
-    if given.dim() != 1:
+def listed_keys(keys: Any) -> Tensor:
+    if (given := as_keys(keys)).dim() != 1:
         raise ValueError(f"get() takes a 1-D list of keys, but got shape {tuple(given.shape)}.")
-    storage.fetch_index()
-    held = storage.index.holds(given.numpy())
-    if not held.all():
-        position = int(held.argmin())
-        raise ValueError(
-            f"The key {int(given[position])} at position {position} names no transition in this "
-            f"buffer: it is padding, or its rows have been overwritten since."
-        )
     return given
+
+
+def require_held(storage: Storage, keys: Tensor, remark: str = "") -> None:
+    """This waits for keys that are on a GPU."""
+    works_on_host("Checking keys", 'Pass them on the GPU, with "pinned" or "device" storage.')
+    given = keys.numpy(force=True)
+    if not (held := storage.holds(given)).all():
+        position = int(held.argmin())
+        raise names_none(int(given[position]), position, remark)
+
+
+def rings_and_ages(env: Any, age: Any, device: torch.device) -> tuple[Tensor, ...]:
+    """The arguments of `key_at`, as contiguous int64 tensors of one shape."""
+    env, age = _whole_numbers(env, "env", device), _whole_numbers(age, "age", device)
+    if env.shape != age.shape:
+        try:
+            env, age = torch.broadcast_tensors(env, age)
+        except RuntimeError:
+            shapes = f"{tuple(env.shape)} and {tuple(age.shape)}"
+            raise ValueError(f"env and age must broadcast, but have the shapes {shapes}.") from None
+    return env.contiguous(), age.contiguous()
+
+
+def _whole_numbers(value: Any, name: str, device: torch.device) -> Tensor:
+    if type(value) is int:  # a graph can record this, and no copy from the host
+        return torch.full((), value, device=device)
+    if not isinstance(value, Tensor):
+        value = torch.tensor(as_array(list(value) if isinstance(value, range) else value, name))
+    if value.numel() and (value.is_floating_point() or value.dtype == torch.bool):
+        raise ValueError(f"{name} must hold whole numbers, but is {value.dtype}. Use .long().")
+    return value.long()
+
+
+def checked_pick(name: str, picked: Any, count: int, device: torch.device) -> tuple[Any, ...]:
+    """The keys and the weights that a user's sampler has returned."""
+    if not isinstance(picked, tuple | list) or len(picked) != 2:
+        raise ValueError(
+            f"{name}.pick must return (keys, weights), with None where there are no weights, but "
+            f"returned {_described(picked)}."
+        )
+    keys, weights = picked
+
+    def fits(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.shape == (count,) and value.device == device
+
+    if not (fits(keys) and keys.dtype == torch.int64):
+        wrong, expected = keys, "keys as an int64 tensor"
+    elif weights is not None and not (fits(weights) and weights.is_floating_point()):
+        wrong, expected = weights, "weights as None or a float tensor"
+    else:
+        return keys.contiguous(), None if weights is None else weights.detach()
+    raise ValueError(
+        f"{name}.pick must return {expected} of shape ({count},) on {device}, but returned "
+        f"{_described(wrong)}."
+    )
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{type_name(value.dtype)} of shape {tuple(value.shape)} on {value.device}"
+    return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
 def keys_and_errors(keys: Any, errors: Any) -> tuple[Tensor, Tensor]:
@@ -60,24 +119,47 @@ def keys_and_errors(keys: Any, errors: Any) -> tuple[Tensor, Tensor]:
     return keys.view(-1), errors.detach().contiguous().view(-1)
 
 
-def new_extras(
-    schema: Schema, keys: Tensor, extras: Mapping[str, Any]
-) -> list[tuple[Leaf, Tensor]]:
-    """Each leaf of the given extras, checked, as [keys, bytes] uint8."""
-    if not extras or not extras.keys() <= set(schema.extras):
+def new_values(
+    schema: Schema, keys: Tensor, given: Mapping[str, Any]
+) -> list[tuple[Tensor, list[tuple[Leaf | None, Tensor]]]]:
+    """For `Storage.rewrite`: the given extras and reward, checked, each with its flat keys."""
+    if not given or not given.keys() <= {"reward", *schema.extras}:
         raise ValueError(
-            f"update() rewrites extras, and this buffer has {list(schema.extras)}, "
-            f"but it was given {list(extras)}."
+            f"update() rewrites extras and the reward, and this buffer has {list(schema.extras)}, "
+            f"but it was given {list(given)}."
         )
-    values = []
-    for name, given in extras.items():
-        parts = leaf_values(schema.nests[name], given, name)
+    extras: list[tuple[Leaf | None, Tensor]] = []
+    for name in (name for name in given if name != "reward"):
+        parts = leaf_values(schema.nests[name], given[name], name)
         for leaf, part in zip(schema.leaves[name], parts, strict=True):
             stored = _stored(part, leaf.field, leaf.name, (*keys.shape, *leaf.field.shape))
-            if size := keys.numel() * math.prod(leaf.field.shape):
-                flat = stored.contiguous().view(size).as_strided((size,), (1,))
-                values.append((leaf, flat.view(torch.uint8).view(keys.numel(), -1)))
+            if stored.numel():
+                extras.append((leaf, _as_bytes(stored, keys.numel())))
+    values = [(keys.view(-1), extras)] if extras else []
+    if "reward" in given:
+        field = dataclasses.replace(schema.reward, finite=False)
+        reward = _stored(given["reward"], field, "reward", (*keys.shape, *field.shape)).float()
+        if count := keys.numel():
+            finite_keys = _with_finite_rewards(keys.view(-1), reward.reshape(count, -1))
+            values.append((finite_keys, [(None, _as_bytes(reward, count))]))
     return values
+
+
+def _as_bytes(value: Tensor, rows: int) -> Tensor:
+    size = value.numel()
+    return value.contiguous().view(size).as_strided((size,), (1,)).view(torch.uint8).view(rows, -1)
+
+
+def _with_finite_rewards(keys: Tensor, reward: Tensor) -> Tensor:
+    """On the host, a reward that is not finite raises. On a GPU, its key becomes -1."""
+    keys = keys.to(reward.device)
+    bad = ~reward.isfinite().all(1) & (keys >= 0)
+    position = bad.byte().argmax(0, keepdim=True)
+    if reward.is_cuda:
+        faults.note_if(bad[position], _BAD_REWARD, position, position, 1)
+    elif bad.any():
+        raise _bad_reward(int(position))
+    return keys.masked_fill(bad, -1)
 
 
 def _stored(value: Any, field: Field, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -5,17 +5,18 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from rlbuffers.memory.nest import Nest, named_fields
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.adding.bulk import Source, Trajectory, spread
 from rlbuffers.replay.adding.columns import ARGUMENTS, NO_FINAL, Columns, as_columns
 from rlbuffers.replay.adding.held import Held
+from rlbuffers.replay.adding.step import OPTIONAL
 from rlbuffers.replay.adding.writer import Writer
 from rlbuffers.replay.layout import tree
+from rlbuffers.replay.layout.index import filled_rows
 from rlbuffers.replay.layout.schema import Schema, without
-from rlbuffers.replay.samplers import Sampler, formula_of
+from rlbuffers.replay.samplers import same_priorities
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.storage.base import Storage, changes_on_host
 
@@ -52,7 +53,7 @@ class Merge:
         changes_on_host()
         storage.fetch_index()
         schema, index = settings.schema, storage.index
-        self._storage, self._priorities = storage, None
+        self._storage, self._max_priority = storage, 0.0
         if isinstance(source, Contents):
             trajectory = self._from_buffer(settings, source, adaptation)
         else:
@@ -61,8 +62,8 @@ class Merge:
             trajectory = Trajectory(schema, _Adapted(steps, schema, adaptation))
             if settings.n_step > 1:
                 writer.warn_of_breaks(trajectory.breaks, trajectory.steps)
-        heads, episodes = index.rings["head"], _chosen(trajectory, adaptation, schema.stack)
-        self._pieces = pieces = spread(*episodes, heads, index.ring_rows, schema.stack)
+        heads, episodes = filled_rows(index.rings), _chosen(trajectory, adaptation, schema.stack)
+        pieces = spread(*episodes, heads, index.ring_rows, schema.stack)
         rows = np.bincount(pieces.envs, pieces.stops - pieces.starts + schema.stack, index.envs)
         if adaptation.must_fit and (heads + rows).max() > index.ring_rows:
             raise ValueError(
@@ -77,12 +78,12 @@ class Merge:
         ours, theirs, storage = settings.schema, source.settings.schema, source.storage
         _require_same_shapes(theirs, ours, how.any_extras)
         storage.wait()
-        storage.fetch_index()
-        held = Held(theirs, storage.index, storage.find_rows)
-        if how.priorities and _same_priorities(settings.sampler, source.settings.sampler):
-            leaves = storage.tree[tree.leaves_of(storage.spec.rows)]
-            self._priorities = leaves.numpy(force=True)[held.rows]
+        storage.fetch_records()
+        priorities = None
+        if how.priorities and same_priorities(settings.priorities, source.settings.priorities):
+            priorities = storage.tree[tree.leaves_of(storage.spec.rows)].numpy(force=True)
             self._max_priority = storage.read_state()["max_priority"]
+        held = Held(theirs, storage.index, storage.find_rows, priorities)
         steps = _Adapted(held, ours, how)
         # With other types, values may be out of range; with other stacks, frames may not slide.
         if without(ours.fields, "compress") != without(theirs.fields, "compress"):
@@ -90,36 +91,14 @@ class Merge:
         return Trajectory(ours, steps, held.episode_ends)
 
     def make(self) -> None:
-        if self._add is None:
-            return
-        try:
+        if self._add is not None:
+            self._storage.raise_max_priority(self._max_priority)
             self._add()
-        finally:  # also for the steps that fitted, if memory ran out
-            if self._priorities is not None:
-                self._carry_priorities(self._priorities)
 
     def held(self) -> int:
         """How many of the source's transitions the buffer holds."""
         rings = self._storage.index.rings
         return int((rings["added"] - np.maximum(self._added_before, rings["evicted"])).sum())
-
-    def _carry_priorities(self, priorities: np.ndarray) -> None:
-        storage, index = self._storage, self._storage.index
-        by_ring = np.argsort(self._pieces.envs, kind="stable")
-        added, (starts, stops, envs) = index.rings["added"] - self._added_before, self._pieces
-        left_out = np.clip((stops - starts).cumsum() - added.sum(), 0, stops - starts)
-        starts, stops, envs = (part[by_ring] for part in (starts, stops - left_out, envs))
-        lengths = stops - starts
-        count = np.arange(lengths.sum())
-        positions = count + (stops - lengths.cumsum()).repeat(lengths)
-        env = envs.repeat(lengths)
-        numbers = count + (index.rings["added"] - added.cumsum())[env]  # in the ring's queue
-        kept = numbers >= index.rings["evicted"][env]
-        rows = index.order[env[kept], numbers[kept] % index.ring_rows].astype(np.int64)
-        values = torch.from_numpy(priorities[positions[kept]]).to(storage.tree.device)
-        storage.tree[tree.leaves_of(index.rows)][torch.from_numpy(rows)] = values
-        tree.rebuild(storage.tree, index.rows)
-        storage.raise_max_priority(self._max_priority)
 
 
 class _Adapted:
@@ -134,7 +113,7 @@ class _Adapted:
 
     def read(self, start: int, stop: int) -> dict[str, Any]:
         data = self._source.read(start, stop)
-        step = {name: data[name] for name in (*ARGUMENTS, NO_FINAL)}
+        step = {name: data[name] for name in (*ARGUMENTS, NO_FINAL, *OPTIONAL) if name in data}
         if self._rewards:  # one that is not finite stays so, to be refused
             reward = step["reward"]
             step["reward"] = np.where(np.isfinite(reward), self._rewards(reward), reward)
@@ -157,12 +136,14 @@ def _zeros(nest: Nest, steps: int) -> Any:
 
 
 def _require_same_shapes(theirs: Schema, ours: Schema, any_extras: bool) -> None:
-    shared = theirs.fields.keys() & ours.fields.keys()
+    names = theirs.nests.keys(), ours.nests.keys()
+    compared = names[0] & names[1] if any_extras else names[0] | names[1]
+    compared |= {"reward", "discount"} if theirs.discount else {"reward"}  # it is 1 by default
     there, here = (
         {
             label: f"has shape {field.shape}"
             for name, nest in schema.fields.items()
-            if name in shared or not any_extras
+            if name in compared
             for label, field in named_fields(nest, name)
         }
         for schema in (theirs, ours)
@@ -175,9 +156,3 @@ def _require_same_shapes(theirs: Schema, ours: Schema, any_extras: bool) -> None
     if found:
         more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
         raise ValueError(f"The source's fields do not match: {'; '.join(found[:3])}{more}.")
-
-
-def _same_priorities(first: Sampler | None, second: Sampler | None) -> bool:
-    if first is None or second is None:
-        return False
-    return formula_of(first)._replace(beta=0) == formula_of(second)._replace(beta=0)

@@ -34,7 +34,7 @@ def resume(buffer: ReplayBuffer, files: Sequence[Path], rank: int, ranks: int) -
     part = Adaptation(slice(rank, None, ranks), newest_rows=here.capacity / len(files))
     saved = 0
     for file in [files[rank]] if same_ranks else files:
-        source = ReplayBuffer.load(file, **beside(buffer), relabel=False)
+        source = ReplayBuffer.load(file, **beside(buffer), relabel=False, sampler=False)
         add_steps(buffer, source, Adaptation() if same_ranks else part)
         saved += len(source)
         source.close()
@@ -51,7 +51,7 @@ def _sizes(settings: Settings) -> tuple[int, int | None]:
 
 
 def _empty(buffer: ReplayBuffer) -> None:
-    names = ("num_envs", "n_step", "gamma", "autoreset", "sampler")
+    names = ("num_envs", "n_step", "gamma", "autoreset", "agents", "sampler")
     options = {name: getattr(buffer, name) for name in names}
     blank = ReplayBuffer(buffer.capacity, buffer.fields, **beside(buffer), **options)
     buffer.load_state_dict(blank.state_dict())

@@ -1,14 +1,33 @@
-"""The prioritised samplers. Both are one formula: max((|error| + eps) ** alpha, floor)."""
+"""The samplers. The prioritised ones are one formula: max((|error| + eps) ** alpha, floor)."""
 
 import weakref
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from torch import Tensor
 
 from rlbuffers.checks import real_number
 
 
+class OwnSampler(Protocol):
+    def pick(self, buffer: Any, count: int) -> tuple[Tensor, Tensor | None]:
+        """`count` keys, and their weights or None, on `buffer.device`."""
+
+
+@dataclass(frozen=True)
+class ByEpisode:
+    """Draws an episode uniformly, and then one of its steps, or of its full windows.
+
+    Open and partly evicted episodes count too.
+    """
+
+
 class Sampler:
-    """Draws a transition in proportion to its priority. Not for subclassing."""
+    """Keeps a priority for each transition, and draws in proportion to it.
+
+    A subclass that defines `pick` draws in its own way, and can read the priorities.
+    """
 
     def __init__(self, alpha: float, beta: float, eps: float, floor: float) -> None:
         # Pickles hold these names, so they must stay.
@@ -27,7 +46,7 @@ class Sampler:
         return {"alpha": self._alpha}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and not hasattr(type(self), name):
+        if not (name.startswith("_") or hasattr(type(self), name) or picks(self)):
             raise AttributeError(f"{type(self).__name__} has no setting {name!r}.")
         super().__setattr__(name, value)
 
@@ -96,6 +115,27 @@ class LossAdjusted(Sampler):
         super().__init__(alpha, beta=0.0, eps=0.0, floor=1.0)
 
 
+AnySampler: TypeAlias = Sampler | ByEpisode | OwnSampler
+
+
+def picks(sampler: Any) -> bool:
+    return hasattr(sampler, "pick")
+
+
+def keeps_priorities(sampler: Any) -> bool:
+    return isinstance(sampler, Sampler)
+
+
+def checked_sampler(sampler: Any) -> Any:
+    is_ours = isinstance(sampler, Sampler | ByEpisode | None) and not picks(sampler)
+    if is_ours or (callable(getattr(sampler, "pick", None)) and not isinstance(sampler, type)):
+        return sampler
+    raise ValueError(
+        f"sampler must be None, Prioritized() or LossAdjusted(), ByEpisode(), or an object with a "
+        f"method pick(buffer, count): {sampler!r}."
+    )
+
+
 class Formula(NamedTuple):
     """A sampler's numbers, under their names in the index's header."""
 
@@ -109,13 +149,23 @@ def formula_of(sampler: Sampler) -> Formula:
     return Formula(sampler._alpha, sampler._beta, sampler._eps, sampler._floor)
 
 
-def normalizes_batch(sampler: Sampler | None) -> bool:
+def same_priorities(first: Sampler | None, second: Sampler | None) -> bool:
+    if first is None or second is None:
+        return False
+    return formula_of(first)._replace(beta=0) == formula_of(second)._replace(beta=0)
+
+
+def beta_of(sampler: Any) -> float | None:
+    return sampler.beta if isinstance(sampler, Prioritized) else None
+
+
+def normalizes_batch(sampler: Any) -> bool:
     return isinstance(sampler, Prioritized) and sampler.normalize == "batch"
 
 
-def arguments_of(sampler: Sampler) -> dict[str, Any]:
+def arguments_of(sampler: Sampler | ByEpisode) -> dict[str, Any]:
     """Those of its constructor."""
-    return sampler._arguments()
+    return sampler._arguments() if isinstance(sampler, Sampler) else {}
 
 
 def watch_beta(sampler: Sampler, method: Callable[[float], None]) -> None:

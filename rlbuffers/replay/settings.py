@@ -8,11 +8,18 @@ import torch
 
 from rlbuffers.checks import real_number, whole_number
 from rlbuffers.replay.hindsight import STRATEGIES, Hindsight, goal_leaf
-from rlbuffers.replay.layout.draw import NO_RELABEL, PRIORITY, UNIFORM, Draw
+from rlbuffers.replay.layout.draw import BY_EPISODE, GIVEN, NO_RELABEL, PRIORITY, UNIFORM, Draw
 from rlbuffers.replay.layout.index import MAX_ROWS
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.layout.spec import Spec
-from rlbuffers.replay.samplers import Sampler, normalizes_batch
+from rlbuffers.replay.samplers import (
+    AnySampler,
+    ByEpisode,
+    Sampler,
+    checked_sampler,
+    normalizes_batch,
+    picks,
+)
 
 
 @dataclass
@@ -25,10 +32,12 @@ class Settings:
     n_step: int
     gamma: float
     autoreset: str | None
-    sampler: Sampler | None
+    sampler: AnySampler | None
     relabel: Hindsight | None
     missing_final: str = "raise"
     on_bad_step: str = "raise"
+    agents: tuple[str | int, ...] | None = None
+    own_sampler: str | None = None  # the name of its class, which is all that a snapshot keeps
 
     def __post_init__(self) -> None:
         self.capacity = whole_number(self.capacity, "capacity", 1)
@@ -51,11 +60,34 @@ class Settings:
                 f'missing_final="drop" is for autoreset="same_step". With {autoreset!r}, next_obs '
                 f"is the final observation."
             )
-        if not isinstance(sampler, Sampler | None):
-            raise ValueError(f"sampler must be None, Prioritized() or LossAdjusted(): {sampler!r}.")
+        if picks(checked_sampler(sampler)):
+            self.own_sampler = type(sampler).__name__
+        if self.agents is not None:
+            self.agents = self._checked_agents(self.agents)
         if not isinstance(relabel, Hindsight | None):
             raise ValueError(f"relabel must be None or a Hindsight, but is {relabel!r}.")
         self.n_step, self.gamma = self.checked_n_step(self.n_step), self.checked_gamma(self.gamma)
+
+    def _checked_agents(self, agents: Any) -> tuple[str | int, ...]:
+        names = tuple(agents) if isinstance(agents, list | tuple | range) else ()
+        if not names or not all(isinstance(name, str | int) for name in names):
+            raise ValueError(f"agents must be a list of strings or integers, but is {agents!r}.")
+        if len(set(names)) < len(names):
+            raise ValueError(f"agents must differ, but they are {list(names)}.")
+        if self.num_envs is not None or self.autoreset is not None:
+            raise ValueError("agents is for one environment, without num_envs or autoreset.")
+        if self.schema.discount is None or self.schema.discount.shape != (len(names),):
+            raise ValueError(f"agents needs a reward and a discount of shape ({len(names)},).")
+        return names
+
+    @property
+    def priorities(self) -> Sampler | None:
+        """The sampler, if it keeps priorities."""
+        return self.sampler if isinstance(self.sampler, Sampler) else None
+
+    @property
+    def by_episode(self) -> bool:
+        return isinstance(self.sampler, ByEpisode) and not self.own_sampler
 
     @property
     def envs(self) -> int:
@@ -100,8 +132,10 @@ class Settings:
                 f"{packed[0].name} has compress=True, and frames are packed on the host. Use "
                 f'writer="host", or leave compress out.'
             )
-        source = PRIORITY if self.sampler else UNIFORM
+        prioritized = self.priorities is not None
+        source = BY_EPISODE if self.by_episode else PRIORITY if prioritized else UNIFORM
+        source = GIVEN if self.own_sampler else source
         draw = Draw(source, STRATEGIES[self.relabel.strategy] if self.relabel else NO_RELABEL)
         goal = goal_leaf(self.schema) if self.relabel else None
-        by_batch = normalizes_batch(self.sampler)
-        return Spec(self.schema, self.envs, self.ring_rows, device, draw, goal, by_batch, writer)
+        options = (prioritized, normalizes_batch(self.sampler), writer)
+        return Spec(self.schema, self.envs, self.ring_rows, device, draw, goal, *options)

@@ -16,7 +16,8 @@ from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.config import typed
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
-from rlbuffers.training.loop.actor import state_fields
+from rlbuffers.training.loop.actor import stored_fields
+from rlbuffers.training.loop.learner import check_sequences
 
 _FIXED_COLUMN_BYTES = 50  # keys, flags and the like
 _FOR_TENSORS = {"writer": "device", "finite": True, "on_bad_step": "drop", "missing_final": "raise"}
@@ -70,9 +71,7 @@ def build_buffer(
     for group in ("sampler", "relabel"):
         if isinstance(name := config.buffer.get(group), str):
             raise UsageError(f"A {group} is chosen with a slash: buffer/{group}={name}")
-    state = state_fields(agent) if agent.sequence_length else None
-    extras = None if state is None else {"state": state}
-    node = _buffer_node(config, on_device)
+    node, extras = _buffer_node(config, on_device), stored_fields(agent) or None
     buffer = typed.build(node, "buffer", envs, extras=extras, device=device, seed=seed)
     if agent.sequence_length and buffer.relabel:
         raise UsageError(f"{type(agent).__name__} learns from sequences: use buffer/relabel=none.")
@@ -81,6 +80,7 @@ def build_buffer(
             f"buffer.capacity is too small for sequences of {agent.sequence_length}: it leaves "
             f"each of {envs.num_envs:,} environments a ring of {rows:,} rows."
         )
+    check_sequences(agent, buffer)
     leaves = named_fields({**buffer.fields, "next_obs": buffer.fields["obs"]}, "")
     step_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for _, field in leaves)
     nbytes = config.batch_size * (agent.sequence_length or 1) * (step_bytes + _FIXED_COLUMN_BYTES)

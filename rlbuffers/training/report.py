@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
+from rlbuffers.replay.samplers import Prioritized
 from rlbuffers.training.loop.module import OffPolicy
 
 
@@ -45,7 +46,7 @@ class Charts(Callback):
         values |= {f"losses/{name}": value for name, value in stretch.losses.items()}
         values |= {f"buffer/{name}": float(value) for name, value in run.buffer.stats().items()}
         values["buffer/bytes"] = float(run.buffer.nbytes)
-        if hasattr(run.buffer.sampler, "beta"):
+        if isinstance(run.buffer.sampler, Prioritized):
             values["buffer/beta"] = run.buffer.sampler.beta
         log_metrics(trainer, values, run.progress.env_steps)
         for logger in trainer.loggers:

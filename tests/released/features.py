@@ -5,8 +5,9 @@ import zlib
 
 import numpy as np
 
-from rlbuffers import Field, Prioritized, ReplayBuffer
+from rlbuffers import ByEpisode, Field, Prioritized, ReplayBuffer
 from tests.released.conftest import HERE
+from tests.replay.support.samplers import Recent
 
 FOLDER = HERE / "format_2"
 
@@ -62,7 +63,41 @@ def on_bad_step():
     return buffer
 
 
+def _two_episodes(sampler):
+    fields = {"obs": Field((), "float32"), "action": Field((), "int64")}
+    buffer = ReplayBuffer(6, fields, sampler=sampler, device="cpu", seed=0)
+    for t in range(6):
+        buffer.add(t, t, t / 2, t + 1, t == 3, False)
+    return buffer
+
+
+def by_episode():
+    return _two_episodes(ByEpisode())
+
+
+def own_sampler():
+    return _two_episodes(Recent())
+
+
+def discount():
+    fields = {"obs": Field((), "float32"), "action": Field((), "int64")}
+    fields["discount"] = Field((), "float32")
+    buffer = ReplayBuffer(8, fields, n_step=3, gamma=0.5, device="cpu", seed=0)
+    for t, own in enumerate([1, 0.5, 1, 0.25]):
+        buffer.add(t, t, 2**t, t + 1, False, False, discount=own)
+    return buffer
+
+
+def agents():
+    fields = dict.fromkeys(("obs", "action", "reward", "discount"), Field((2,), "float32"))
+    buffer = ReplayBuffer(8, fields, agents=["red", 7], n_step=2, gamma=0.5, device="cpu", seed=0)
+    buffer.add(*[{"red": 1, 7: 2}] * 4, {"red": False, 7: True}, {})
+    buffer.add({"red": 1, 7: 2}, *[{"red": 3}] * 3, {"red": False}, {"red": True})
+    return buffer
+
+
 _ALL = (compress, finite, missing_final, normalize_batch, on_bad_step)
+_ALL += (agents, by_episode, discount, own_sampler)
 BUILDERS = {each.__name__: each for each in _ALL}
 
 

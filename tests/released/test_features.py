@@ -10,6 +10,7 @@ from rlbuffers.replay.snapshot.features import FEATURES
 from tests.released.conftest import assert_holds
 from tests.released.features import FOLDER, observe
 from tests.released.test_formats import KINDS, VERSION_1, saved_again, with_setting
+from tests.replay.support.samplers import Recent
 
 
 def version_and_header(data):
@@ -21,8 +22,9 @@ def version_and_header(data):
 def test_each_feature_has_a_file_that_opens_and_is_saved_with_it_again(feature):
     path = FOLDER / f"{feature}.rlbuffer"
     expected = json.loads(path.with_suffix(".json").read_text())
-    assert_holds(observe(ReplayBuffer.load(path, device="cpu")), expected)
-    for data in (path.read_bytes(), saved_again(path)):
+    code = {"sampler": Recent()} if feature == "own_sampler" else {}
+    assert_holds(observe(buffer := ReplayBuffer.load(path, device="cpu", **code)), expected)
+    for data in (path.read_bytes(), buffer.state_dict()["snapshot"].numpy().tobytes()):
         version, header = version_and_header(data)
         assert version == 2
         assert feature in header["features"]

@@ -8,7 +8,7 @@ import torch
 
 from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized
 from tests.replay.support.helpers import assert_same_batch
-from tests.replay.support.reference import same, zeros_like
+from tests.replay.support.reference import same
 from tests.replay.support.world import GOALS, LAYOUTS, World, assert_matches, on_host, row, stacked
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .* steps, obs was not")
@@ -78,16 +78,9 @@ def test_sequences_are_consecutive_steps_of_one_environment(storage, layout, acr
                 continue
             size = 3 if full and storage == "interpreted" else 12
             drawn = world.buffer.sample_sequences(size, length, full=full, **options)
-            batch = on_host(drawn)
-            assert batch.pop("weight").tolist() == [1] * size
-            for i in range(size):
-                slots = windows[int(batch["id"][i, 0])]
-                assert len(slots) == length or not full
-                slots = slots + [zeros_like(slots[0])] * (length - len(slots))
-                assert_matches(row(batch, i), stacked(slots))
-            real = drawn.id > 0
-            assert (drawn.key[~real] == -1).all()
-            assert torch.equal(world.buffer.get(drawn.key[real]).id, drawn.id[real])
+            assert drawn.weight.tolist() == [1] * size
+            world.check_windows(drawn, length, **options)
+            assert drawn.mask.all() or not full
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,8 @@ def test_every_kernel_compiles_for_sm90():
     plans = {"_plan_transitions", "_plan_sequences"}
     writes = {"_write_journal", "_rewrite", "_set_priorities", "_normalize_weights"}
     packing = {"_make_copies", "_address_of", "_unpack_frames"}
-    assert built == {*plans, *writes, *packing, "_gather", "write_steps", "index_steps"}
+    steps = {"write_steps", "index_steps", "sum_episodes"}
+    assert built == {*plans, *writes, *packing, *steps, "_gather", "_key_at"}
 
 
 @pytest.mark.parametrize(

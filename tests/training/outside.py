@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 from types import SimpleNamespace
+from typing import ClassVar
 from unittest import mock
 
 import gymnasium as gym
@@ -12,6 +13,7 @@ import torch
 from gymnasium import spaces
 from lightning.pytorch import Callback
 
+from rlbuffers import Field
 from rlbuffers.agents import DQN, Agent
 
 
@@ -283,3 +285,26 @@ class BatchNormed(torch.nn.Sequential):
 
     def __init__(self, space):
         super().__init__(torch.nn.Linear(space.shape[0], 8), torch.nn.BatchNorm1d(8))
+
+
+class Dreaming(Agent):
+    """Its extra `time` is what it saw. Each update counts a visit, and rewrites the reward."""
+
+    capturable, sequence_length = True, 3
+    sequence_options: ClassVar = {"layout": "arrival", "across_episodes": True}
+    extra_fields: ClassVar = {"time": Field((), "float32"), "visits": Field((), "int64")}
+
+    def __init__(self, observation_space, action_space, fault: str = ""):
+        super().__init__()
+        self.fault = fault
+        if fault == "option":
+            self.sequence_options = {"layout": "arrival", "final_step": True}
+
+    def act(self, obs, state, is_first, explore):
+        extras = {"time": obs if self.fault == "shape" else obs[:, 0]}
+        return obs[:, 0].long() * 0, None, {"typo": obs} if self.fault == "name" else extras
+
+    def update(self, batch):
+        wrong = (batch.time + 1 != batch.obs[..., 0]) & (batch.key >= 0)
+        values = {"visits": batch.visits + 1, "reward": torch.full_like(batch.reward, -7)}
+        return {"wrong": wrong.sum(), "td_error": batch.time[:, 1] + 2, "write_back": values}

@@ -20,7 +20,7 @@ from rlbuffers.adapters.sb3._normalization import Normalization
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import PathLike, ReplayBuffer
-from rlbuffers.replay.samplers import Sampler
+from rlbuffers.replay.samplers import AnySampler, keeps_priorities
 
 
 class Weighted(NamedTuple):
@@ -69,9 +69,12 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         compress: bool | Mapping[str, bool] = False,
         storage: str = "auto",
         directory: PathLike | None = None,
+        sampler: AnySampler | None = None,
         seed: int | None = None,
         **unknown: Any,
     ) -> None:
+        if keeps_priorities(sampler):
+            unknown["sampler"] = sampler
         if unknown:
             advice = " For priorities, import the algorithm from rlbuffers.adapters.sb3 too."
             names = ", ".join(unknown)
@@ -96,6 +99,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             compress=compress,
             storage=storage,
             directory=directory,
+            sampler=sampler,
             seed=seed,
             n_step=n_steps,
             gamma=1.0 if gamma is None else gamma,
@@ -106,14 +110,17 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         self.optimize_memory_usage, self._seed = optimize_memory_usage, seed
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        if self.arena.sampler is not None:
+        if keeps_priorities(self.arena.sampler):
             warnings.warn(
                 "This buffer draws by priority, but sample() gives no weights and sets no "
                 "priorities. Only the train() of rlbuffers.adapters.sb3's algorithms does.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return self.draw(batch_size, Normalization.of(env))[0].samples
+        (samples, weights), _ = self.draw(batch_size, Normalization.of(env))
+        if weights is not None:
+            self._warn_of_weights(weights)
+        return samples
 
     def reset(self) -> None:
         if self.is_open:
@@ -168,7 +175,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
 
     # For the algorithms of this package
 
-    def configure(self, sampler: Sampler | None, drops_unslid_steps: bool) -> None:
+    def configure(self, sampler: AnySampler | None, drops_unslid_steps: bool) -> None:
         """Before the first use."""
         self._check_options(sampler=sampler)
         self._drops_unslid_steps = drops_unslid_steps
@@ -185,6 +192,10 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             batch = _returns(sequences, arena.gamma, normalization)
         weights = None if arena.sampler is None else batch.weight[:, None]
         return Weighted(self._samples(batch, normalization), weights), batch.key
+
+    def update_priorities(self, keys: Tensor, errors: Tensor | None) -> None:
+        if errors is not None and keeps_priorities(self.arena.sampler):
+            self.arena.update_priorities(keys, errors)
 
     def _samples(self, batch: Batch, normalization: Normalization) -> Any:
         batch.obs, batch.next_obs = map(normalization.obs, (batch.obs, batch.next_obs))

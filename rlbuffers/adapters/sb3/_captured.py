@@ -108,8 +108,7 @@ class CapturedAlgorithm(OwnsBuffer):
             else:
                 drawn, keys = buffer.draw(batch_size, normalization)
                 losses, errors = graphs.learn(drawn, variant, *settings)
-                if errors is not None:
-                    arena.update_priorities(keys, errors)
+                buffer.update_priorities(keys, errors)
             # The copy is queued behind the update, and so has run once an action has arrived.
             graphs.unlogged.append((losses[0], losses[1].to("cpu", non_blocking=True)))
         graphs.has_waited = False
@@ -125,8 +124,7 @@ class CapturedAlgorithm(OwnsBuffer):
         assert isinstance(buffer, ArenaReplayBuffer)
         drawn, keys = buffer.draw(batch_size, normalization)
         losses, errors = self._captured_learn(drawn, variant)
-        if errors is not None:
-            buffer.arena.update_priorities(keys, errors)
+        buffer.update_priorities(keys, errors)
         return losses
 
     def _captured_learn(self, drawn: Weighted, variant: bool, *baked_in: Any) -> tuple[Losses, Any]:

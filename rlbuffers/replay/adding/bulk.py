@@ -54,8 +54,9 @@ class Trajectory:
         newest_rows = np.zeros((schema.stack, schema.row_bytes), np.uint8)
         opens, open_steps = np.ones(steps + 1, bool), 0
         for staging, positions in self.chunks(0, steps, self.chunk_steps):
+            chunk_opens = opens[positions.start : positions.stop]
             fault, step, part, breaks, open_steps = check_and_find_episodes(
-                staging.steps, newest_rows, open_steps, opens[positions.start : positions.stop]
+                staging.steps, schema.rewards, newest_rows, open_steps, chunk_opens
             )
             if fault != FINE:
                 raise staging.error(fault, step, part, positions, None)

@@ -11,12 +11,12 @@ from rlbuffers.memory.field import Field, kept_as
 from rlbuffers.memory.nest import Nest, filled, leaf_values, named_fields, require_keys
 from rlbuffers.memory.values import as_array, to_stored
 from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.replay.adding.step import FLAG, PRIORITY, no_discount_field
 from rlbuffers.replay.layout.schema import Schema
 
 ARGUMENTS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 NO_FINAL = "_no_final"  # a source's flags for stand-ins, under a name that no extra can have
 _ENDS = ("terminated", "truncated")
-_FLAG = Field((), "bool")
 
 
 def by_name(*arguments: Any) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def as_columns(
             return tuple(convert(part, None, f"{name}.{i}") for i, part in enumerate(value))
         return _column(value, nest, name)
 
-    nests = {"reward": Field((), "float32"), **known, **dict.fromkeys(_ENDS, _FLAG)}
+    nests = {"reward": Field((), "float32"), **known, **dict.fromkeys(_ENDS, FLAG)}
     columns = {k: convert(v, nests.get(k), k) for k, v in data.items() if k != "next_obs"}
     if data["next_obs"] is None:
         return {**columns, "next_obs": None}
@@ -115,14 +115,14 @@ def fields_of(columns: Mapping[str, Any], known: Mapping[str, Nest]) -> dict[str
         if isinstance(column, tuple):
             return tuple(read(part, f"{name}.{i}") for i, part in enumerate(column))
         shape = tuple(column.shape[1:])
-        if name == "reward":  # in a batch, [B, 1] would broadcast with [B]
+        if name in ("reward", "discount"):  # in a batch, [B, 1] would broadcast with [B]
             return Field(() if shape == (1,) else shape, "float32")
         try:
             return Field(shape, kept_as(column.dtype))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
 
-    names = [name for name in columns if name not in ("next_obs", *_ENDS)]
+    names = [name for name in columns if name not in ("next_obs", "priority", *_ENDS)]
     return {name: known.get(name) or read(columns[name], name) for name in names} | dict(known)
 
 
@@ -139,6 +139,10 @@ class Columns:
     ) -> None:
         obs, given = schema.nests["obs"], columns["next_obs"] is not None
         nests = {**schema.nests, "next_obs": obs, "reward": schema.reward}
+        if "discount" in columns and schema.discount is None:
+            raise no_discount_field()
+        optional = {"discount": schema.discount, "priority": PRIORITY}
+        nests |= {name: field for name, field in optional.items() if name in columns and field}
         require_keys(columns, {**nests, **dict.fromkeys(_ENDS)}, "The data")
         self._reward_shape = shape = tuple(getattr(columns["reward"], "shape", ()))
         if not shape or not shape[0]:
@@ -196,8 +200,8 @@ class Columns:
         steps = self._length
         if getattr(column, "shape", None) == ():  # a single flag is that of the last step
             column = np.append(np.zeros(steps - 1, bool), as_array(column, name))
-        flags = as_array(self._checked(column, _FLAG, name, steps)[:], name).reshape(steps)
-        return to_stored(flags, _FLAG, name, (steps,), range(steps))
+        flags = as_array(self._checked(column, FLAG, name, steps)[:], name).reshape(steps)
+        return to_stored(flags, FLAG, name, (steps,), range(steps))
 
     def _checked(self, column: Any, field: Field, name: str, count: int) -> Any:
         if not hasattr(column, "shape"):

@@ -17,7 +17,7 @@ from rlbuffers.replay.layout.schema import Leaf, Schema
 class Held:
     """A `Source` of the episodes in an arena, the one that ended longest ago first.
 
-    `find_rows` is the storage's.
+    `find_rows` is the storage's. `priorities`, if the steps are to have them, has one for each row.
     """
 
     def __init__(
@@ -25,7 +25,9 @@ class Held:
         schema: Schema,
         index: ix.Index,
         find_rows: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+        priorities: np.ndarray | None,
     ) -> None:
+        self._priorities = priorities
         self._schema, self._index, self._find_rows = schema, index, find_rows
         self._heads = index.rings["head"].copy()
         by_rank = np.concatenate([np.zeros(0, np.int64), *index.live_rows()])
@@ -61,8 +63,13 @@ class Held:
             values = (_values(table, window[:end], leaf) for leaf in schema.leaves[name])
             return filled(schema.nests[name], values)
 
-        marks = index.marks[rows]
+        marks, optional = index.marks[rows], {}
+        if schema.discount:
+            optional["discount"] = index.discounts[rows].reshape(len(rows), *schema.discount.shape)
+        if self._priorities is not None:
+            optional["priority"] = self._priorities[rows]
         return {
+            **optional,
             **{name: nest(name, schema.stack + 1) for name in ("action", *schema.extras)},
             "obs": nest("obs", schema.stack),
             "next_obs": nest("obs", schema.stack + 1),

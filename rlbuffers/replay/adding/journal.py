@@ -19,7 +19,7 @@ class Journal(NamedTuple):
     rows: np.ndarray  # [n, row_bytes] uint8: the new plain rows, or the arena itself
     targets: np.ndarray  # [n] int64: the row that each belongs in
     patches: np.ndarray  # [n] PATCH
-    touched: np.ndarray  # [n] int64: rows that gained or lost a transition
+    touched: np.ndarray  # [n] tree.TOUCH
     used: np.ndarray  # [1] USED
 
 
@@ -50,6 +50,6 @@ def journal_sizes(spec: Spec) -> tuple[int, int, int]:
     steps, rows = journal_steps(spec), spec.schema.stack + 1
     # A row patches its mark, and if it evicts, another mark and an entry of `starts`. A step also
     # patches the rest of its record, its entry of `order`, and the mark of a broken episode.
-    step_patches = 3 * rows + record_words(spec.schema.rewards) + 1
-    call_patches = spec.envs + 2  # the ranks in `starts`, and two words of the header
+    step_patches = (2 + spec.queues) * rows + record_words(spec.schema.record_floats) + spec.queues
+    call_patches = spec.queues * spec.envs + 2  # the ranks in `starts`, and two words of the header
     return steps * rows, steps * step_patches + call_patches, steps * (rows + 1)

@@ -10,8 +10,16 @@ from rlbuffers.memory.field import NUMPY_TYPES, Field
 from rlbuffers.memory.nest import leaf_values
 from rlbuffers.memory.values import as_array, checked_array, from_stored, narrowed, where
 from rlbuffers.replay.adding import step as arguments
-from rlbuffers.replay.adding.step import FLAG, Finals
-from rlbuffers.replay.adding.steps_cpu import BAD_REWARD, BAD_VALUE, OBS_LEAF, STEP_FLAGS, Steps
+from rlbuffers.replay.adding.step import FLAG, PRIORITY, Finals
+from rlbuffers.replay.adding.steps_cpu import (
+    BAD_DISCOUNT,
+    BAD_PRIORITY,
+    BAD_REWARD,
+    BAD_VALUE,
+    OBS_LEAF,
+    STEP_FLAGS,
+    Steps,
+)
 from rlbuffers.replay.layout.schema import Schema
 
 _WORTH_BORROWING = 1 << 15  # bytes; copying less is quicker than asking for an address
@@ -36,7 +44,7 @@ class Staging:
         self.steps = steps = Steps(
             leaves=np.zeros(len(leaves), OBS_LEAF),
             rest=np.zeros((size, schema.row_bytes), np.uint8),
-            reward=np.zeros((size, schema.rewards), np.float32),
+            floats=np.zeros((size, schema.record_floats), np.float32),
             flags=np.zeros(size, STEP_FLAGS),
         )
         steps.leaves["offset"] = [leaf.offset for leaf in leaves]
@@ -62,11 +70,16 @@ class Staging:
             self._targets.append(_target(leaf.name, leaf.field, leaf.typed(part)))
         self._terminated, self._truncated = steps.flags["terminated"], steps.flags["truncated"]
         self._use_final_obs, self._no_final = steps.flags["use_final_obs"], steps.flags["no_final"]
+        rewards, self._discounts = np.hsplit(steps.floats, [schema.rewards])
         self._targets += [
             _target("terminated", FLAG, self._terminated),
             _target("truncated", FLAG, self._truncated),
-            _target("reward", schema.reward, steps.reward.reshape(size, *schema.reward.shape)),
+            _target("reward", schema.reward, rewards.reshape(size, *schema.reward.shape)),
         ]
+        self._optional = {"priority": _target("priority", PRIORITY, steps.flags["priority"])}
+        if schema.discount:
+            discounts = self._discounts.reshape(size, *schema.discount.shape)
+            self._optional["discount"] = _target("discount", schema.discount, discounts)
         self._flag_bytes = steps.flags.view(np.uint8)
         self._errors: dict[tuple[int, str], ValueError] = {}  # by position and flag
         self._leaf_words = steps.leaves.view(np.int64)  # quicker to copy than a struct
@@ -83,8 +96,14 @@ class Staging:
         self._flag_bytes.fill(0)
         self._errors.clear()
         batch_shape, named_envs = ((count,), envs) if self._batched else ((), None)
-        whole = count == len(self._terminated)
-        for value, (name, field, view, dtype, address) in zip(values, self._targets, strict=True):
+        whole, targets = count == len(self._terminated), self._targets
+        if self._schema.discount:
+            self._discounts.fill(1)
+        if (extras := step[-1]) and (given := [name for name in self._optional if name in extras]):
+            values += [extras[name] for name in given]
+            targets = targets + [self._optional[name] for name in given]
+            self.steps.flags["has_priority"] = "priority" in given
+        for value, (name, field, view, dtype, address) in zip(values, targets, strict=True):
             shape = batch_shape + field.shape
             if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
                 value = checked_array(value, field, name, shape, named_envs)
@@ -110,8 +129,11 @@ class Staging:
         at = where(envs if self._batched else None, step)
         if fault == BAD_VALUE:
             return self._errors.get((step, "is_bad")) or self._errors[step, "bad_next_obs"]
-        if fault == BAD_REWARD:
-            return arguments.bad_reward(at, self.steps.reward[step, part])
+        if fault in (BAD_REWARD, BAD_DISCOUNT):
+            name = "reward" if fault == BAD_REWARD else "discount"
+            return arguments.bad_number(name, at, self.steps.floats[step, part])
+        if fault == BAD_PRIORITY:
+            return arguments.bad_number("priority", at, self.steps.flags["priority"][step])
         return arguments.not_sliding(self._schema.leaves["obs"][part], at, autoreset)
 
     def take_mask(self, mask: Any, count: int) -> None:

@@ -12,6 +12,8 @@ from rlbuffers.memory.values import as_array, is_foreign
 from rlbuffers.replay.layout.schema import Leaf, Schema
 
 FLAG = Field((), "bool")
+PRIORITY = Field((), "float64")
+OPTIONAL = ("discount", "priority")  # they travel with a step's extras
 FINAL_NAMES = ("final_obs", "final_observation")  # Gymnasium's, since and before 1.0
 
 
@@ -38,7 +40,10 @@ def flat_values(schema: Schema, step: tuple[Any, ...]) -> list[Any]:
         values += leaf_values(nests["obs"], next_obs, "next_obs")
         values += leaf_values(nests["action"], action, "action")
     if extras or schema.extras:
-        require_keys(extras, dict.fromkeys(schema.extras), "add()")
+        if "discount" in extras and schema.discount is None:
+            raise no_discount_field()
+        required = [name for name in extras if name not in OPTIONAL]
+        require_keys(dict.fromkeys(required), dict.fromkeys(schema.extras), "add()")
         for name in schema.extras:
             values += leaf_values(nests[name], extras[name], name)
     values += (terminated, truncated, reward)
@@ -105,8 +110,17 @@ def bad_mask(shape: Sequence[int], dtype: Any, expected: tuple[int, ...]) -> Val
     )
 
 
-def bad_reward(at: str, reward: float) -> ValueError:
-    return ValueError(f"reward{at} is {reward}, but it must be finite.")
+def bad_number(name: str, at: str, value: float) -> ValueError:
+    """For a reward, a discount or a priority."""
+    rule = {"discount": "from 0 to 1", "priority": "finite and not negative"}.get(name, "finite")
+    return ValueError(f"{name}{at} is {value}, but it must be {rule}.")
+
+
+def no_discount_field() -> ValueError:
+    return ValueError(
+        'A discount was given, but this buffer has no field for it. Add "discount": '
+        'Field((), "float32") to its fields, or to the extras of for_env.'
+    )
 
 
 def not_sliding(leaf: Leaf, at: str, autoreset: str | None) -> ValueError:

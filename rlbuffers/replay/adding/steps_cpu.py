@@ -29,11 +29,14 @@ STEP_FLAGS = np.dtype(
         ("is_bad", np.bool_),  # another argument has one, or `check` has found a fault
         ("is_filler", np.bool_),  # the step after an end, under next-step autoreset
         ("stand_in", np.bool_),  # found by `check`
-    ]
+        ("has_priority", np.bool_),
+        ("priority", np.float64),
+    ],
+    align=True,
 )
 
 # What `check` can find.
-FINE, BAD_VALUE, BAD_REWARD, NOT_SLIDING = range(4)
+FINE, BAD_VALUE, BAD_REWARD, BAD_DISCOUNT, BAD_PRIORITY, NOT_SLIDING = range(6)
 
 
 class Steps(NamedTuple):
@@ -41,13 +44,13 @@ class Steps(NamedTuple):
 
     leaves: np.ndarray  # [leaves of obs] OBS_LEAF
     rest: np.ndarray  # [n, row_bytes] uint8: rows with the action and extras
-    reward: np.ndarray  # [n, rewards] float32
+    floats: np.ndarray  # [n, record_floats] float32: the rewards, and then the discounts
     flags: np.ndarray  # [n] STEP_FLAGS
 
 
 @inlined
-def check(steps: Steps, count: int) -> tuple[int, int, int]:
-    """The first fault, the position of its step, and the number of its reward or leaf.
+def check(steps: Steps, count: int, rewards: int) -> tuple[int, int, int]:
+    """The first fault, the position of its step, and the number of its float or leaf.
 
     Afterwards, `is_bad` marks just the steps with a fault. One that is left out anyway has none.
     """
@@ -55,7 +58,7 @@ def check(steps: Steps, count: int) -> tuple[int, int, int]:
     for i in range(count):
         flags = steps.flags[i]
         matters = not (flags.is_masked or flags.is_filler or lacks_target(steps, i))
-        fault, part = _fault(steps, i) if matters else (FINE, 0)
+        fault, part = _fault(steps, i, rewards) if matters else (FINE, 0)
         flags.is_bad = fault != FINE
         if flags.is_bad and first[0] == FINE:
             first = (fault, i, part)
@@ -63,13 +66,18 @@ def check(steps: Steps, count: int) -> tuple[int, int, int]:
 
 
 @inlined
-def _fault(steps: Steps, i: int) -> tuple[int, int]:
+def _fault(steps: Steps, i: int, rewards: int) -> tuple[int, int]:
     flags = steps.flags[i]
     if flags.is_bad or (flags.bad_next_obs and not flags.use_final_obs):
         return BAD_VALUE, 0
-    for j in range(steps.reward.shape[1]):
-        if not np.isfinite(steps.reward[i, j]):
+    for j in range(rewards):
+        if not np.isfinite(steps.floats[i, j]):
             return BAD_REWARD, j
+    for j in range(rewards, steps.floats.shape[1]):
+        if not 0 <= steps.floats[i, j] <= 1:
+            return BAD_DISCOUNT, j
+    if not 0 <= flags.priority < np.inf:
+        return BAD_PRIORITY, 0
     flags.stand_in = flags.no_final
     for j in range(len(steps.leaves)):
         shared = (steps.leaves[j].stack - 1) * steps.leaves[j].frame_bytes

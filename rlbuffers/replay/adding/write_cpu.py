@@ -24,12 +24,15 @@ from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout.index_cpu import (
     header,
     order,
+    order_word,
     record,
     record_word,
     rewards,
     shifted,
     start,
+    start_word,
 )
+from rlbuffers.replay.layout.tree import HIGHEST, MAX_PRIORITY
 
 _TRANSITIONS_WORD = ix.word_of(ix.HEADER, "transitions")
 _LONGEST_EPISODE_WORD = ix.word_of(ix.HEADER, "longest_episode")
@@ -56,7 +59,7 @@ def write_steps(
     """
     for i, env in enumerate(envs):
         steps.flags[i].is_filler = next_step_reset and rings[env].filler != 0
-    fault, step, part = check(steps, len(envs))
+    fault, step, part = check(steps, len(envs), header(index).rewards)
     if (fault != FINE and not drop_bad) or len(envs) == 0:
         return fault, step, part, 0
     stack, row_bytes = newest_rows.shape[1:]
@@ -83,10 +86,14 @@ def write_steps(
             row = _append_row(index, journal, in_place, ring, env, made)
             if rows_back == 0:
                 _fill_record(index, journal, row, steps, i, age)
-                _enqueue(index, journal, ring, env, row)
+                _enter(index, journal, ring, env, row, age)
+                _touch(journal, row, _priority(index, flags))
                 ring.episodes += age == 0
         first_env, last_env = min(first_env, env), max(last_env, env)
-    _update_starts(index, journal, rings, first_env, last_env)
+    for queue in range(2 if header(index).episodes_offset else 1):
+        _update_starts(index, journal, rings, queue, first_env, last_env)
+    header(index).transitions = start(index, ix.TRANSITIONS, len(rings)).rank
+    _patch(journal, _TRANSITIONS_WORD)
     _patch(journal, _LONGEST_EPISODE_WORD)
     if not in_place:  # there is a mirror to apply them to
         _fill_in_patches(index, journal)
@@ -105,7 +112,7 @@ def end_episodes(index: np.ndarray, rings: np.ndarray, journal: Journal, envs: n
 
 @lean_kernel
 def check_and_find_episodes(
-    steps: Steps, newest_rows: np.ndarray, open_steps: int, opens: np.ndarray
+    steps: Steps, reward_size: int, newest_rows: np.ndarray, open_steps: int, opens: np.ndarray
 ) -> tuple[int, int, int, int, int]:
     """A dry run of successive steps of one environment, a chunk at a time.
 
@@ -127,7 +134,7 @@ def check_and_find_episodes(
         all_breaks += breaks
     for j in range(stack):
         make_row(address(newest_rows) + j * row_bytes, steps, count - 1, stack - 1 - j)
-    fault, step, part = check(steps, count)
+    fault, step, part = check(steps, count, reward_size)
     return fault, step, part, all_breaks, open_steps
 
 
@@ -169,37 +176,57 @@ def _fill_record(
     end = ix.TERMINATED if flags.terminated else ix.TRUNCATED if flags.truncated else 0
     record(index, row).mark |= ix.LIVE | end | (ix.STAND_IN if flags.stand_in else 0)
     record(index, row).age = age
-    for j in range(steps.reward.shape[1]):
-        rewards(index, row)[j] = steps.reward[i, j]
+    for j in range(steps.floats.shape[1]):
+        rewards(index, row)[j] = steps.floats[i, j]
     for word in range(1, header(index).record_words):  # the mark is in the journal already
         _patch(journal, record_word(index, row) + word)
     header(index).longest_episode = max(header(index).longest_episode, age + 1)
 
 
 @inlined
-def _enqueue(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int) -> None:
-    place = env * header(index).ring_rows + _divided(ring.added, header(index).ring_rows)[1]
-    order(index)[place] = row
+def _priority(index: np.ndarray, flags: Any) -> float:
+    if not flags.has_priority:
+        return HIGHEST
+    return min(max(flags.priority, header(index).min_priority), MAX_PRIORITY)
+
+
+@inlined
+def _enter(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int, age: int) -> None:
+    """Queues the transition; and its episode, if the ring holds no other step of that."""
+    if header(index).episodes_offset and (age == 0 or ring.added == ring.evicted):
+        _enqueue(index, journal, ix.EPISODES, env, ring.episodes_added, row)
+        ring.episodes_added += 1
+    _enqueue(index, journal, ix.TRANSITIONS, env, ring.added, row)
     ring.added += 1
-    _patch(journal, header(index).order_word + place // 2)
-    _touch(journal, row)
+
+
+@inlined
+def _enqueue(index: np.ndarray, journal: Journal, queue: int, env: int, n: int, row: int) -> None:
+    place = env * header(index).ring_rows + _divided(n, header(index).ring_rows)[1]
+    order(index, queue)[place] = row
+    _patch(journal, order_word(index, queue) + place // 2)
 
 
 @inlined
 def _update_starts(
-    index: np.ndarray, journal: Journal, rings: np.ndarray, first_env: int, last_env: int
+    index: np.ndarray,
+    journal: Journal,
+    rings: np.ndarray,
+    queue: int,
+    first_env: int,
+    last_env: int,
 ) -> None:
     """Renews the running sum, after the rings from `first_env` to `last_env` have changed."""
-    rank = np.int64(start(index, first_env).rank)
+    rank = np.int64(start(index, queue, first_env).rank)
     for env in range(first_env, len(rings)):
-        rank += rings[env].added - rings[env].evicted
-        if start(index, env + 1).rank != rank:
-            start(index, env + 1).rank = rank
-            _patch(journal, header(index).starts_word + env + 1)
+        ring = rings[env]
+        episodes = ring.episodes_added - ring.episodes_evicted
+        rank += episodes if queue == ix.EPISODES else ring.added - ring.evicted
+        if start(index, queue, env + 1).rank != rank:
+            start(index, queue, env + 1).rank = rank
+            _patch(journal, start_word(index, queue, env + 1))
         elif env >= last_env:
             return
-    header(index).transitions = rank
-    _patch(journal, _TRANSITIONS_WORD)
 
 
 @inlined
@@ -207,10 +234,19 @@ def _evict(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int) -
     """`row` is the ring's oldest transition."""
     record(index, row).mark &= ~ix.LIVE
     ring.evicted += 1
-    start(index, env).oldest = ring.evicted % header(index).ring_rows
+    _dequeue(index, journal, ix.TRANSITIONS, env, ring.evicted)
+    is_last = record(index, row).mark & ix.ENDED != 0 or ring.added == ring.evicted
+    if header(index).episodes_offset and is_last:
+        ring.episodes_evicted += 1
+        _dequeue(index, journal, ix.EPISODES, env, ring.episodes_evicted)
     _patch(journal, record_word(index, row))
-    _patch(journal, header(index).starts_word + env)
-    _touch(journal, row)
+    _touch(journal, row, 0.0)
+
+
+@inlined
+def _dequeue(index: np.ndarray, journal: Journal, queue: int, env: int, evicted: int) -> None:
+    start(index, queue, env).oldest = evicted % header(index).ring_rows
+    _patch(journal, start_word(index, queue, env))
 
 
 @inlined
@@ -226,8 +262,9 @@ def _patch(journal: Journal, word: int) -> None:
 
 
 @inlined
-def _touch(journal: Journal, row: int) -> None:
-    journal.touched[journal.used[0].touched] = row
+def _touch(journal: Journal, row: int, priority: float) -> None:
+    touch = journal.touched[journal.used[0].touched]
+    touch.row, touch.priority = row, priority
     journal.used[0].touched += 1
 
 

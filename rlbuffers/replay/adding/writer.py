@@ -14,6 +14,7 @@ from rlbuffers.replay.adding.journal import Destination
 from rlbuffers.replay.adding.staging import Staging
 from rlbuffers.replay.adding.step import dropped, env_numbers, no_final
 from rlbuffers.replay.adding.steps_cpu import FINE
+from rlbuffers.replay.layout.index import filled_rows
 from rlbuffers.replay.settings import Settings
 
 _FEW_STEPS = 16  # too few to warn of
@@ -66,7 +67,7 @@ class Writer:
     def ring_for(self, trajectory: Trajectory, env: int | None) -> Pieces:
         """All of its steps, for one ring. By default that is the one with the most room."""
         rings, ring_rows = self._index.rings, self._index.ring_rows
-        env = int(rings["head"].argmin()) if env is None else whole_number(env, "env", 0)
+        env = int(filled_rows(rings).argmin()) if env is None else whole_number(env, "env", 0)
         if env >= len(rings):
             raise ValueError(f"env is {env}, but the last one is {len(rings) - 1}.")
         if trajectory.rows > ring_rows:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 
 from rlbuffers.memory.field import Field, type_name
-from rlbuffers.replay.adding.step import FLAG
+from rlbuffers.replay.adding.step import FLAG, PRIORITY
 from rlbuffers.replay.layout.schema import Leaf
 from rlbuffers.replay.settings import Settings
 
 ABSENT = -1  # in the place of an argument's number
 
-# A step's fault is the number of the argument with a bad value, or one of these. Of several, the
+# A step's fault is the label of the argument with a bad value, or one of these. Of several, the
 # largest is kept. Any that is negative stands for none.
 NO_FAULT = -2
 NO_FINAL = 1 << 20
@@ -29,11 +29,14 @@ class Argument(NamedTuple):
     """One tensor of a call."""
 
     number: int
+    label: int  # its place in `named_arguments`
     given: str  # its type
     stored: str
     elements: int = 1  # for each environment
     clamps: bool = False
     finite: bool = False
+    unsigned: bool = False  # nothing below 0
+    fraction: bool = False  # nothing above 1
 
 
 class Move(NamedTuple):
@@ -58,6 +61,8 @@ class Form(NamedTuple):
     terminated: int
     truncated: int
     reward: int
+    discount: int
+    priority: int
     mask: int
     final_given: int
     positions: int  # for each ring, where its step is in the arguments, or -1
@@ -65,6 +70,7 @@ class Form(NamedTuple):
     warps: int
     stack: int
     rewards: int
+    discounts: int
     has_final: bool
     same_step: bool
     next_step: bool
@@ -76,6 +82,8 @@ class Present(NamedTuple):
     """Which optional tensors follow the usual ones, in this order."""
 
     final: bool
+    discount: bool
+    priority: bool
     final_given: bool
     mask: bool
     positions: bool
@@ -83,7 +91,7 @@ class Present(NamedTuple):
 
 
 def named_arguments(settings: Settings) -> list[tuple[str, Field]]:
-    """Those of `flat_values`, and then the leaves of the final observation."""
+    """Those of `flat_values`, the leaves of the final observation, the discount and priority."""
     schema = settings.schema
     obs = [(leaf.name.removeprefix("obs"), leaf.field) for leaf in schema.leaves["obs"]]
     return [
@@ -92,6 +100,7 @@ def named_arguments(settings: Settings) -> list[tuple[str, Field]]:
         *((leaf.name, leaf.field) for leaf in schema.all_leaves[len(obs) :]),
         *(("terminated", FLAG), ("truncated", FLAG), ("reward", schema.reward)),
         *((f"final_obs{part}", field) for part, field in obs),
+        *(("discount", schema.discount or FLAG), ("priority", PRIORITY)),
     ]
 
 
@@ -99,18 +108,19 @@ def described(
     settings: Settings, dtypes: Sequence[torch.dtype], present: Present, aligned: bool
 ) -> tuple[Form, tuple[Argument, ...], tuple[Move, ...]]:
     """`aligned` is whether all tensors begin at a multiple of four bytes."""
-    schema, fields = settings.schema, [field for _, field in named_arguments(settings)]
+    schema, named = settings.schema, named_arguments(settings)
     obs_leaves = len(schema.leaves["obs"])
-    reward = len(fields) - obs_leaves - 1
-    fields = fields if present.final else fields[: reward + 1]
-    extra = iter(range(len(fields), len(dtypes)))
-    final_given, mask, positions = (
-        next(extra) if is_there else ABSENT for is_there in present[1:4]
+    reward = len(named) - obs_leaves - 3
+    labels = list(range(reward + 1 + obs_leaves * present.final))
+    optional = iter(range(len(labels), len(dtypes)))
+    discount, priority, final_given, mask, positions = (
+        next(optional) if is_there else ABSENT for is_there in present[1:6]
     )
+    labels += [len(named) - 2] * present.discount + [len(named) - 1] * present.priority
     arguments = [
-        _argument(i, dtype, fields[i], i == reward)
-        if i < len(fields)
-        else Argument(i, type_name(dtype), type_name(dtype))
+        _argument(i, labels[i], dtype, named[labels[i]])
+        if i < len(labels)
+        else Argument(i, ABSENT, type_name(dtype), type_name(dtype))
         for i, dtype in enumerate(dtypes)
     ]
     moves = []
@@ -125,7 +135,7 @@ def described(
         if aligned and _moves_as_words(leaf, [dtypes[i] for i in used]):
             width, words = _WORD_BYTES, leaf.field.stack * leaf.frame_bytes // _WORD_BYTES
             for i in used:
-                arguments[i] = Argument(i, "int32", "int32", words)
+                arguments[i] = Argument(i, i, "int32", "int32", words)
         if leaf.frame_bytes:
             run = leaf.inner * leaf.field.store.itemsize
             sizes = (leaf.offset, schema.row_bytes, leaf.frame_bytes, run)
@@ -137,6 +147,8 @@ def described(
         terminated=reward - 2,
         truncated=reward - 1,
         reward=reward,
+        discount=discount,
+        priority=priority,
         mask=mask,
         final_given=final_given,
         positions=positions,
@@ -144,6 +156,7 @@ def described(
         warps=warps,
         stack=schema.stack,
         rewards=schema.rewards,
+        discounts=schema.discounts,
         has_final=present.final,
         same_step=present.same_step,
         next_step=settings.autoreset == "next_step",
@@ -155,10 +168,13 @@ def described(
     return form, tuple(arguments), tiled
 
 
-def _argument(number: int, dtype: torch.dtype, field: Field, is_reward: bool) -> Argument:
-    finite = (field.finite or is_reward) and field.store.is_floating_point
+def _argument(number: int, label: int, dtype: torch.dtype, named: tuple[str, Field]) -> Argument:
+    name, field = named
+    unsigned = name in ("discount", "priority")
+    finite = (field.finite or name == "reward" or unsigned) and field.store.is_floating_point
     types, clamps = (type_name(dtype), type_name(field.store)), field.overflow == "clamp"
-    return Argument(number, *types, math.prod(field.shape), clamps, finite)
+    checks = (clamps, finite, unsigned, name == "discount")
+    return Argument(number, label, *types, math.prod(field.shape), *checks)
 
 
 def _moves_as_words(leaf: Leaf, dtypes: list[torch.dtype]) -> bool:

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from rlbuffers.replay.adding.episode_rule import episode_rule
 from rlbuffers.replay.layout import index as ix
-from rlbuffers.replay.layout.index_gpu import ENDED, LIVE, header_word, record, words_of
+from rlbuffers.replay.layout.index_gpu import ENDED, LIVE, header_word, record, shared, words_of
+from rlbuffers.replay.layout.tree_gpu import TOUCH_WORDS
 
 # A step's outcome has the flags of its mark, where LIVE says that the ring has a step. Then these:
 FILLER = tl.constexpr(1 << ix.FLAG_BITS)
@@ -17,8 +18,7 @@ NEXT_STEP_RESET = tl.constexpr(16 << ix.FLAG_BITS)
 _RING = words_of(ix.RING)
 _RING_WORDS = tl.constexpr(ix.RING.itemsize // 8)
 
-# The interpreter runs a plain function as it is, and asks that any other sees Triton's language.
-_episode_rule = episode_rule if triton.knobs.runtime.interpret else triton.jit(episode_rule)
+_episode_rule = shared(episode_rule)
 
 
 @triton.constexpr_function
@@ -29,6 +29,12 @@ def _word(name: str) -> int:
 @triton.jit
 def ring_word(rings_ptr: tl.tensor, env: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     return rings_ptr + env * _RING_WORDS + _word(NAME)
+
+
+@triton.jit
+def touched_of(touched_ptr: tl.tensor, env: tl.tensor, STACK: tl.constexpr) -> tl.tensor:
+    """A ring's entries: one for the step's own row, and one for each row that it can evict."""
+    return touched_ptr + env * (STACK + 2) * TOUCH_WORDS
 
 
 @triton.jit

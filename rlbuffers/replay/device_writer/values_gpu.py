@@ -98,6 +98,10 @@ def _to_float(value: tl.tensor, ARG: tl.constexpr) -> tuple[tl.tensor, ...]:
     bad = ~_is_finite(from_bits(bits, ARG))
     if not ARG.finite:
         bad &= _is_finite(value)
+    if ARG.unsigned:
+        bad |= from_bits(bits, ARG) < 0
+    if ARG.fraction:
+        bad |= from_bits(bits, ARG) > 1
     return bits, bad
 
 

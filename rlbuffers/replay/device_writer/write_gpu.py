@@ -22,6 +22,7 @@ from rlbuffers.replay.device_writer.rings_gpu import (
     ring_at,
     ring_word,
     row_and_key,
+    touched_of,
 )
 from rlbuffers.replay.device_writer.rows_gpu import (
     ABSENT,
@@ -43,6 +44,7 @@ from rlbuffers.replay.layout.index_gpu import (
     record,
     record_word,
 )
+from rlbuffers.replay.layout.tree_gpu import TOUCH_PRIORITY, limited_bits
 
 _NO_FAULT = tl.constexpr(form.NO_FAULT)
 _NO_FINAL = tl.constexpr(form.NO_FINAL)
@@ -60,6 +62,7 @@ def write_steps(
     newest_ptr: tl.tensor,
     outcomes_ptr: tl.tensor,
     sizes_ptr: tl.tensor,
+    touched_ptr: tl.tensor,
     envs: tl.int64,
     ring_rows: tl.int64,
     fault_ptr: tl.tensor,
@@ -71,7 +74,8 @@ def write_steps(
 ) -> None:
     """Reads all of a step to see what the episode rule needs, then writes its rows and reward.
 
-    `newest` has each ring's last rows, as on the host. `outcomes` and `sizes` are results.
+    `newest` has each ring's last rows, as on the host. `outcomes`, `sizes` and any priorities in
+    `touched` are results.
     """
     env = tl.program_id(0).to(tl.int64) * FORM.tile + tl.arange(0, FORM.tile)
     exists = env < envs
@@ -95,8 +99,15 @@ def write_steps(
     read &= ~lacks_target
     step = (addresses, at, has_final, no_final)
 
-    reward, reward_fault = _reward(addresses, nth(ARGS, FORM.reward), at, read, FORM.rewards)
+    reward, reward_fault = _floats(addresses, nth(ARGS, FORM.reward), at, read, FORM.rewards)
     fault = tl.maximum(tl.maximum(fault, other_fault), reward_fault)
+    discount = tl.full(reward.shape, 1.0, tl.float32)
+    if FORM.discount != ABSENT:
+        discount, other_fault = _floats(addresses, nth(ARGS, FORM.discount), at, read, FORM.rewards)
+        fault = tl.maximum(fault, other_fault)
+    if FORM.priority != ABSENT:
+        priority, other_fault = _floats(addresses, nth(ARGS, FORM.priority), at, read, 1)
+        fault = tl.maximum(fault, other_fault)
     continues, stand_in = open_steps > 0, no_final
     for j in tl.static_range(len(MOVES)):
         newest = (newest_ptr, env, head)
@@ -127,6 +138,12 @@ def write_steps(
     part = tl.arange(0, reward.shape[1])[None, :]
     reward_ptr = record(index_ptr, row).to(tl.pointer_type(tl.float32)) + record_word("reward")
     tl.store(reward_ptr[:, None] + part, reward, mask=kept[:, None] & (part < FORM.rewards))
+    if FORM.discounts > 0:
+        discount_ptr = reward_ptr[:, None] + FORM.rewards + part
+        tl.store(discount_ptr, discount, mask=kept[:, None] & (part < FORM.discounts))
+    if FORM.priority != ABSENT:
+        own_ptr = touched_of(touched_ptr, env, FORM.stack) + TOUCH_PRIORITY
+        tl.store(own_ptr[:, None], limited_bits(index_ptr, priority), mask=kept[:, None])
     size += 1 - tl.sum(has(marks, LIVE).to(tl.int32), 1)
     tl.store(sizes_ptr + env, size.to(tl.int32), mask=kept)
     tl.store(outcomes_ptr + env, outcome, mask=exists)
@@ -168,13 +185,17 @@ def _flag(
 
 
 @triton.jit
-def _reward(
-    addresses: tl.tuple, ARG: tl.constexpr, at: tl.tensor, read: tl.tensor, REWARDS: tl.constexpr
+def _floats(
+    addresses: tl.tuple, ARG: tl.constexpr, at: tl.tensor, read: tl.tensor, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    j = tl.arange(0, triton.next_power_of_2(REWARDS))[None, :]
-    inside = read[:, None] & (j < REWARDS)
-    bits, bad = load_stored(addresses, ARG, at[:, None] * REWARDS + j, inside)
-    return from_bits(bits, ARG).to(tl.float32), tl.max(tl.where(bad, ARG.number, _NO_FAULT), 1)
+    """[rings, COLUMNS], padded to a power of two; and a fault for each ring."""
+    j = tl.arange(0, triton.next_power_of_2(COLUMNS))[None, :]
+    inside = read[:, None] & (j < ARG.elements)
+    bits, bad = load_stored(addresses, ARG, at[:, None] * ARG.elements + j, inside)
+    value = from_bits(bits, ARG)
+    if ARG.stored != "float64":
+        value = value.to(tl.float32)
+    return value, tl.max(tl.where(bad, ARG.label, _NO_FAULT), 1)
 
 
 @triton.jit
@@ -195,7 +216,7 @@ def _report_first(
         value = tl.zeros([], tl.float64)
         for k in tl.static_range(len(ARGS)):
             if can_be_bad(nth(ARGS, k)):
-                value += _first_bad(addresses, nth(ARGS, k), position, detail == k)
+                value += _first_bad(addresses, nth(ARGS, k), position, detail == nth(ARGS, k).label)
         report(fault_ptr, first, value.to(tl.int64, bitcast=True), detail)
 
 

@@ -41,7 +41,8 @@ class Tables(NamedTuple):
     rings: Tensor  # [envs, words of a RING]
     newest_rows: Tensor
     outcomes: Tensor  # [envs] int32: of the steps that the index does not have yet, else 0
-    sizes: Tensor  # [envs] int32: the transitions in each ring
+    sizes: Tensor  # [queues, envs] int32: the entries of each ring
+    touched: Tensor  # int64 words of `tree.TOUCH`, else -1
     envs: int
     ring_rows: int
 
@@ -61,7 +62,7 @@ class DeviceWriter:
         self._settings, self._storage = settings, storage
         self._device = device = storage.tables.mirror.device
         self._named = form.named_arguments(settings)
-        self._usual = len(self._named) - len(settings.schema.leaves["obs"])
+        self._finals = self._named[-2 - len(settings.schema.leaves["obs"]) : -2]
         self._batch_shape = () if settings.num_envs is None else (settings.num_envs,)
         self._shapes = [self._batch_shape + field.shape for _, field in self._named]
         leaves = tuple(settings.schema.leaves["obs"])
@@ -102,6 +103,11 @@ class DeviceWriter:
                 has_foreign |= is_foreign(value)
                 value = self._tensor(value, *self._named[number], batch_shape)
             tensors.append(value)
+        has_discount, has_priority = "discount" in step[-1], "priority" in step[-1]
+        for name, field in self._named[-2:] if has_discount or has_priority else ():
+            if name in step[-1]:
+                has_foreign |= is_foreign(step[-1][name])
+                tensors.append(self._tensor(step[-1][name], name, field, batch_shape))
         given = None if finals is None else finals.given
         if given is not None:
             tensors.append(self._tensor(given, "the mask of final_obs", FLAG, batch_shape))
@@ -114,8 +120,8 @@ class DeviceWriter:
             positions = np.full(settings.envs, -1)
             positions[envs] = np.arange(len(envs))
             tensors.append(self._tensor(positions, "env_ids", _POSITION, positions.shape))
-        optional = (finals is not None, given is not None, mask is not None, envs is not None)
-        self._launch(tensors, (*optional, same_step))
+        optional = (finals is not None, has_discount, has_priority, given is not None)
+        self._launch(tensors, (*optional, mask is not None, envs is not None, same_step))
         if has_foreign and device.type == "cuda" and not capturing():
             self._hold(tensors)
 
@@ -176,7 +182,7 @@ class DeviceWriter:
         if not batch_shape:
             return Finals(finals.name, dense=entries[0])
         ranks, dense = (given.cumsum() - 1).clip(0).tolist(), []
-        for j, (name, field) in enumerate(self._named[self._usual :]):
+        for j, (name, field) in enumerate(self._finals):
             parts = [self._tensor(entry[j], name, field, ()) for entry in entries]
             if len({part.dtype for part in parts}) > 1:  # torch would round them to a narrow float
                 wide = torch.float64 if any(p.is_floating_point() for p in parts) else torch.int64
@@ -206,6 +212,6 @@ def _site(
             narrowed(np.array(value), field, name + at)
         except ValueError as error:
             return error
-        return arguments.bad_reward(at, value)
+        return arguments.bad_number(name, at, value)
 
     return faults.register(lambda *fault: arguments.dropped(describe(*fault)))

@@ -14,8 +14,10 @@ from rlbuffers.memory.field import Field
 from rlbuffers.memory.layout import Place, views_at
 from rlbuffers.memory.nest import Nest, filled
 from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.layout.draw import Draw
 from rlbuffers.replay.layout.index import word_of
-from rlbuffers.replay.layout.schema import Leaf, Schema
+from rlbuffers.replay.layout.schema import Leaf
+from rlbuffers.replay.layout.spec import Spec
 
 ALIGNMENT = 128
 
@@ -38,7 +40,6 @@ class FixedColumns(NamedTuple):
     plan: Any
     key: Any
     steps: Any
-    discount: Any
     weight: Any
     terminated: Any
     truncated: Any
@@ -46,6 +47,7 @@ class FixedColumns(NamedTuple):
     is_first: Any
     is_last: Any
     reward: Any
+    discount: Any
 
 
 COLUMN = FixedColumns._make(range(len(FixedColumns._fields)))  # their numbers
@@ -71,7 +73,7 @@ class Copy(NamedTuple):
     stack: int
     row_word: int  # the word of the plan that has the row of the newest frame
     column: int
-    next_column: int  # that of next_obs; -1 for a leaf that is not part of the observation
+    next_column: int  # that of next_obs; -1 where the leaf has none
 
 
 class SizedLayout(NamedTuple):
@@ -84,13 +86,14 @@ class SizedLayout(NamedTuple):
     widened: list[tuple[Place, Place]]  # each narrow column, with the wide one that it fills
 
 
-def fixed_columns(reward_shape: tuple[int, ...]) -> dict[str, Column]:
+def fixed_columns(
+    reward_shape: tuple[int, ...] = (), discount_shape: tuple[int, ...] = ()
+) -> dict[str, Column]:
     flag = (torch.bool, ())
     types = FixedColumns(
         plan=(torch.int32, (PLAN_WORDS,)),
         key=(torch.int64, ()),
         steps=(torch.int64, ()),
-        discount=(torch.float32, ()),
         weight=(torch.float32, ()),
         terminated=flag,
         truncated=flag,
@@ -98,6 +101,7 @@ def fixed_columns(reward_shape: tuple[int, ...]) -> dict[str, Column]:
         is_first=flag,
         is_last=flag,
         reward=(torch.float32, reward_shape),
+        discount=(torch.float32, discount_shape),
     )
     columns, before = {}, 0
     for name, (dtype, shape) in types._asdict().items():
@@ -118,15 +122,10 @@ class BlockLayout:
     columns. `batch` then fills further columns from the narrow ones among them.
     """
 
-    def __init__(
-        self,
-        schema: Schema,
-        *,
-        widen_later: bool,
-        sequences: bool = False,
-        goal: Leaf | None = None,
-    ) -> None:
-        self.columns = list(fixed_columns(schema.reward.shape).values())
+    def __init__(self, spec: Spec, draw: Draw, *, widen_later: bool) -> None:
+        schema, goal = spec.schema, spec.goal if draw.relabel else None
+        discount_shape = schema.discount.shape if schema.discount else ()
+        self.columns = list(fixed_columns(schema.reward.shape, discount_shape).values())
         self.copies: list[Copy] = []
         narrow: dict[int, torch.dtype] = {}
 
@@ -137,16 +136,17 @@ class BlockLayout:
             return column
 
         obs_row, step_row = word_of(PLAN, "obs_row"), word_of(PLAN, "step_row")
-        columns_of: dict[str, list[int]] = {"obs": [], "next_obs": []}
+        columns_of: dict[str, list[int]] = {"obs": []}
         for group, leaves in schema.leaves.items():
             for leaf in leaves:
                 field = leaf.field
                 columns_of.setdefault(group, []).append(column := place(field, field.shape))
-                if group == "obs":
-                    columns_of["next_obs"].append(next_column := place(field, field.shape))
-                    self.copies.append(Copy(leaf, field.stack, obs_row, column, next_column))
-                else:
-                    self.copies.append(Copy(leaf, 1, step_row, column, -1))
+                next_column = -1
+                if group == "obs" and not draw.arrival:
+                    next_column = place(field, field.shape)
+                    columns_of.setdefault("next_obs", []).append(next_column)
+                row_word = obs_row if group == "obs" else step_row
+                self.copies.append(Copy(leaf, field.stack, row_word, column, next_column))
         if goal is not None:
             column = place(goal.field, (goal.outer, 1, goal.inner))
             columns_of |= {"_goal": [column], "_relabelled": [COLUMN.mask]}
@@ -157,7 +157,7 @@ class BlockLayout:
         wide = {c: self._add(dtype, self.columns[c].shape) for c, dtype in narrow.items()}
         self._widened = list(wide.items())
         names = ["reward", "terminated", "truncated", "discount", "steps", "weight", "key"]
-        names += ["mask", "is_first", "is_last"] if sequences else []
+        names += ["mask", "is_first", "is_last"] if draw.sequences else []
         columns_of |= {name: [getattr(COLUMN, name)] for name in names}
         self._field_columns = [wide.get(c, c) for group in columns_of.values() for c in group]
         nests = {**schema.nests, "next_obs": schema.nests["obs"]}

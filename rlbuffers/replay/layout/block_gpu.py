@@ -14,7 +14,7 @@ PLAN_WORDS = tl.constexpr(block.PLAN_WORDS)
 _FIXED_COLUMNS = tl.constexpr(
     tuple(
         (name, number, column.before, str(column.dtype).removeprefix("torch."))
-        for number, (name, column) in enumerate(block.fixed_columns(()).items())
+        for number, (name, column) in enumerate(block.fixed_columns().items())
     )
 )
 
@@ -44,9 +44,15 @@ def column(
 
 
 @triton.jit
-def store_column(out: tl.tuple, NAME: tl.constexpr, value: tl.tensor) -> None:
-    """Writes to a fixed column. `out` is the block, its number of slots, the places and a mask."""
+def store_column(
+    out: tl.tuple, NAME: tl.constexpr, value: tl.tensor, WIDER: tl.constexpr = 0
+) -> None:
+    """Writes to a fixed column. `out` is the block, its number of slots, the places and a mask.
+
+    WIDER: the bytes by which a vector reward makes the columns before it wider.
+    """
     block_ptr, slots, places, mask = out
     DTYPE: tl.constexpr = _fixed(NAME, "dtype")
-    column_ptr = column(block_ptr, slots, _fixed(NAME, "before"), _fixed(NAME, "number"), DTYPE)
+    BEFORE: tl.constexpr = _fixed(NAME, "before") + WIDER
+    column_ptr = column(block_ptr, slots, BEFORE, _fixed(NAME, "number"), DTYPE)
     tl.store(column_ptr + places, value.to(DTYPE), mask=mask)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 # Where the first transition of each sample comes from.
-UNIFORM, PRIORITY, GIVEN = range(3)
+UNIFORM, PRIORITY, GIVEN, BY_EPISODE = range(4)
 
 # Which goal hindsight gives a transition.
 NO_RELABEL, FUTURE, FINAL, EPISODE = range(4)
@@ -12,6 +12,9 @@ NO_RELABEL, FUTURE, FINAL, EPISODE = range(4)
 # full window is as likely as it should be.
 TRIES = 256
 
+# What a draw on a GPU can report, as the detail of a fault.
+NOTHING_TO_DRAW, BAD_KEY = range(2)
+
 
 class Draw(NamedTuple):
     source: int
@@ -19,13 +22,19 @@ class Draw(NamedTuple):
     sequences: bool = False
     across_episodes: bool = False
     full: bool = False
-    final_step: bool = False
+    final_step: bool = False  # final observations have slots of their own
+    arrival: bool = False  # so has the newest one, and a slot has the step that led to its obs
 
     @property
     def random_numbers(self) -> int:
         """How many random numbers one sample has to itself."""
-        if self.source == GIVEN:
-            return 0
         if self.full:
             return TRIES + 1
-        return 3 if self.relabel else 1  # the transition, whether to relabel it, and its goal
+        if self.relabel:
+            return 3  # the transition, whether to relabel it, and its goal
+        return int(self.source != GIVEN)
+
+    @property
+    def drawn_slot(self) -> int:
+        """The slot of a sequence that has the key of the drawn transition."""
+        return int(self.arrival)

@@ -1,7 +1,7 @@
 """The index: the small tables that say which rows hold transitions, and in which order.
 
     header            sizes and settings
-    records [rows]    each row's mark, its step's number in the episode, and its rewards
+    records [rows]    each row's mark, its step's number in the episode, its rewards and discounts
     order   [E, R]    order[e, n % R] is the row of ring e's n-th transition
     starts  [E + 1]   how many transitions the rings before e hold, and where e's oldest is in order
     rings   [E]       each ring's write position, open episode and counters
@@ -10,14 +10,19 @@ There are E rings of R rows. A ring is a queue: it loses its transitions in the 
 got them. A transition's rank is its place among all that are held: ring after ring, oldest first.
 A uniform draw is a random rank, so it is exact however unevenly the rings are filled.
 
+For `ByEpisode`, a second `order` and `starts` follow: a queue of each ring's episodes, which holds
+their first rows. The entry of the oldest may be out of date, since that episode is being evicted.
+
 All tables but `rings` lie in one int64 array. A GPU storage mirrors that array in device memory,
 so drawing costs no trip over the bus.
 """
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers.memory.layout import round_up
 from rlbuffers.memory.pinning import host_bytes
 from rlbuffers.replay.layout import tree
 
@@ -28,9 +33,11 @@ HEADER = np.dtype(
         ("rows", np.int64),
         ("stack", np.int64),
         ("rewards", np.int64),  # how many a step has
+        ("discounts", np.int64),  # 0, 1 or as many
         ("record_words", np.int64),
         ("order_word", np.int64),  # where `order` begins in the array
         ("starts_word", np.int64),
+        ("episodes_offset", np.int64),  # words from those two to the episodes'; 0 without them
         ("first_leaf", np.int64),  # of the priority tree
         ("transitions", np.int64),  # how many are held
         ("longest_episode", np.int64),
@@ -41,14 +48,14 @@ HEADER = np.dtype(
         ("eps", np.float64),
         ("min_priority", np.float64),
         ("relabel_ratio", np.float64),
-        # Where a draw reports that there was nothing to draw; 0 if the host sees to that.
-        ("fault_address", np.int64),
+        ("fault_address", np.int64),  # where a draw on a GPU reports what it cannot find
         ("fault_site", np.int64),
+        ("requires_window", np.int64),  # 1 if that includes a full window
     ]
 )
-HEADER_WORDS = HEADER.itemsize // 8
+HEADER_WORDS = round_up(HEADER.itemsize, 16) // 8
 
-# `age` counts the steps since the episode began. A vector reward runs on past `reward`.
+# `age` counts the steps since the episode began. More rewards, and then the discounts, follow.
 RECORD = np.dtype([("mark", np.int64), ("age", np.int32), ("reward", np.float32)])
 
 # A mark is key << FLAG_BITS | flags. The key is lap * rows + row, where lap counts a ring's wraps.
@@ -59,6 +66,7 @@ TRUNCATED = 4
 STAND_IN = 8  # the step terminated with frames that did not slide, so its next_obs is its obs
 ENDED = TERMINATED | TRUNCATED
 
+TRANSITIONS, EPISODES = range(2)  # the queues
 START = np.dtype([("rank", np.int32), ("oldest", np.int32)])
 
 RING = np.dtype(
@@ -71,6 +79,9 @@ RING = np.dtype(
         ("episodes", np.int64),
         ("breaks", np.int64),
         ("dropped", np.int64),  # steps left out for a bad value
+        ("origin", np.int64),  # the rows before this one were given up by `clear`
+        ("episodes_added", np.int64),  # to their queue, if there is one
+        ("episodes_evicted", np.int64),
     ]
 )
 
@@ -95,13 +106,36 @@ def word_of(struct: np.dtype, member: str) -> int:
     return offset // dtype.itemsize
 
 
-def record_words(rewards: int) -> int:
-    return (word_of(RECORD, "reward") + rewards + 1) // 2
+def record_words(floats: int) -> int:
+    return (word_of(RECORD, "reward") + floats + 1) // 2
 
 
-def index_words(envs: int, ring_rows: int, rewards: int) -> int:
+def index_words(envs: int, ring_rows: int, floats: int, queues: int) -> int:
     rows = envs * ring_rows
-    return HEADER_WORDS + rows * record_words(rewards) + (rows + 1) // 2 + envs + 1
+    return HEADER_WORDS + rows * record_words(floats) + queues * ((rows + 1) // 2 + envs + 1)
+
+
+def filled_rows(rings: np.ndarray) -> np.ndarray:
+    """How many rows each ring has had since it was last empty."""
+    return rings["head"] - rings["origin"]
+
+
+def names_live(marks: Any, keys: Any) -> Any:
+    """Whether each mark is that of a transition with this key. Arrays and tensors both do."""
+    return (marks >> FLAG_BITS == keys) & (marks & LIVE != 0)
+
+
+class Queue(NamedTuple):
+    """One of every ring."""
+
+    order: np.ndarray
+    starts: np.ndarray
+    added: np.ndarray  # its counters in `rings`
+    evicted: np.ndarray
+
+    def renew_starts(self) -> None:
+        self.starts["rank"][1:] = (self.added - self.evicted).cumsum()
+        self.starts["oldest"][:-1] = self.evicted % self.order.shape[1]
 
 
 class Index:
@@ -110,25 +144,41 @@ class Index:
     `words` is the array, and the tables are its views.
     """
 
-    def __init__(self, envs: int, ring_rows: int, stack: int, rewards: int) -> None:
+    def __init__(
+        self, envs: int, ring_rows: int, stack: int, rewards: int, discounts: int, queues: int
+    ) -> None:
         self.envs, self.ring_rows, self.rows = envs, ring_rows, envs * ring_rows
-        self.words = host_bytes(8 * index_words(envs, ring_rows, rewards)).numpy().view(np.int64)
-        order_word = HEADER_WORDS + self.rows * record_words(rewards)
-        starts_word = len(self.words) - envs - 1
+        floats = rewards + discounts
+        size = index_words(envs, ring_rows, floats, queues)
+        self.words = host_bytes(8 * size).numpy().view(np.int64)
+        order_word = HEADER_WORDS + self.rows * record_words(floats)
+        queue_words = (size - order_word) // queues
 
-        self.header = header = self.words[:HEADER_WORDS].view(HEADER)[0]
+        self.header = header = self.words[: HEADER.itemsize // 8].view(HEADER)[0]
         self.records = self.words[HEADER_WORDS:order_word].reshape(self.rows, -1)
         self.marks = self.records[:, word_of(RECORD, "mark")]
         self.ages = self.records.view(np.int32)[:, word_of(RECORD, "age")]
-        self.rewards = self.records.view(np.float32)[:, word_of(RECORD, "reward") :][:, :rewards]
-        self.order = self.words[order_word:].view(np.int32)[: self.rows].reshape(envs, ring_rows)
-        self.starts = self.words[starts_word:].view(START)
+        values = self.records.view(np.float32)[:, word_of(RECORD, "reward") :]
+        self.rewards, self.discounts = values[:, :rewards], values[:, rewards:floats]
         self.rings = np.zeros(envs, RING)
+        self.queues = [
+            Queue(
+                order=words.view(np.int32)[: self.rows].reshape(envs, ring_rows),
+                starts=words[-envs - 1 :].view(START),
+                added=self.rings[f"{prefix}added"],
+                evicted=self.rings[f"{prefix}evicted"],
+            )
+            for words, prefix in zip(
+                self.words[order_word:].reshape(queues, -1), ("", "episodes_"), strict=False
+            )
+        ]
+        self.order, self.starts = self.queues[TRANSITIONS][:2]
 
         header["envs"], header["ring_rows"], header["rows"] = envs, ring_rows, self.rows
-        header["stack"], header["rewards"] = stack, rewards
-        header["record_words"] = record_words(rewards)
-        header["order_word"], header["starts_word"] = order_word, starts_word
+        header["stack"], header["rewards"], header["discounts"] = stack, rewards, discounts
+        header["record_words"], header["order_word"] = record_words(floats), order_word
+        header["starts_word"] = order_word + queue_words - envs - 1
+        header["episodes_offset"] = queue_words * (queues - 1)
         header["first_leaf"], header["n_step"] = tree.first_leaf(self.rows), 1
 
     def __len__(self) -> int:
@@ -136,8 +186,26 @@ class Index:
 
     def holds(self, keys: np.ndarray) -> np.ndarray:
         """Whether each key names a transition that is still there."""
-        marks = self.marks[keys % self.rows]
-        return (marks >> FLAG_BITS == keys) & (marks & LIVE != 0)
+        return names_live(self.marks[keys % self.rows], keys)
+
+    def key_at(self, env: np.ndarray, age: np.ndarray) -> np.ndarray:
+        """Of the transitions that are `age` before their rings' newest; else -1."""
+        ring, ranks = env % self.envs, self.starts["rank"]
+        size = ranks[ring + 1] - ranks[ring]
+        place = (size - 1 - age + self.starts["oldest"][ring]) % self.ring_rows
+        keys = self.marks[self.order[ring, place]] >> FLAG_BITS
+        return np.where((env == ring) & (age >= 0) & (age < size), keys, -1)
+
+    def clear(self) -> None:
+        """Evicts every transition. An open episode keeps the frames of its next obs."""
+        for rows in self.live_rows():
+            self.marks[rows] &= ~LIVE
+        rings = self.rings
+        rings["origin"] = rings["head"] - self.header["stack"] * (rings["open_steps"] > 0)
+        for queue in self.queues:
+            queue.evicted[:] = queue.added
+            queue.renew_starts()
+        self.header["transitions"] = 0
 
     def live_rows(self) -> Iterator[np.ndarray]:
         """The rows of all transitions, by rank, a chunk at a time."""

@@ -28,19 +28,38 @@ def record(index: np.ndarray, row: int) -> Any:
 
 @inlined
 def rewards(index: np.ndarray, row: int) -> Any:
+    """They are followed by the discounts."""
     return pointer_to(address(index) + 8 * record_word(index, row) + _REWARD_OFFSET, np.float32)
 
 
 @inlined
-def order(index: np.ndarray) -> Any:
-    """Flat: ring e begins at e * ring_rows."""
-    return pointer_to(address(index) + 8 * header(index).order_word, np.int32)
+def order_word(index: np.ndarray, queue: int) -> int:
+    return header(index).order_word + queue * header(index).episodes_offset
 
 
 @inlined
-def start(index: np.ndarray, env: int) -> Any:
+def order(index: np.ndarray, queue: int) -> Any:
+    """Flat: ring e begins at e * ring_rows."""
+    return pointer_to(address(index) + 8 * order_word(index, queue), np.int32)
+
+
+@inlined
+def start_word(index: np.ndarray, queue: int, env: int) -> int:
+    return header(index).starts_word + queue * header(index).episodes_offset + env
+
+
+@inlined
+def start(index: np.ndarray, queue: int, env: int) -> Any:
     """An entry of `starts`."""
-    return struct_at(address(index) + 8 * (header(index).starts_word + env), ix.START)
+    return struct_at(address(index) + 8 * start_word(index, queue, env), ix.START)
+
+
+@inlined
+def place_of(index: np.ndarray, queue: int, env: int, rank: int) -> int:
+    """Where in the flat `order` the ring's entry of that rank is."""
+    ring_rows, ring = header(index).ring_rows, start(index, queue, env)
+    place = ring.oldest + rank - ring.rank
+    return env * ring_rows + place - ring_rows * (place >= ring_rows)
 
 
 @inlined

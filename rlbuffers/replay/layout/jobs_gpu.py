@@ -33,7 +33,8 @@ class Kind:
     wanted: str  # the type in the block
     row_words: int
     packed: bool  # then `row_words` and `offset` count the 8-byte words of references
-    paired: bool  # it fills next_obs too
+    paired: bool  # it loads the frames of next_obs too, which later slots may share
+    fills_next: bool  # there is a column for next_obs
     in_runs: bool  # a frame is several runs, as for a stack on the last axis
     reach: int  # how many later slots of a sequence can share a frame
     tile_rows: int
@@ -124,7 +125,7 @@ def _job(copy: Copy, layout: BlockLayout, row_bytes: int, sequences: bool) -> Jo
     if stored == wanted:
         stored = wanted = _WORDS[math.gcd(run, WORD_BYTES if leaf.packed else 8)]
     word = stored.itemsize
-    words, paired = leaf.frame_bytes // word, copy.next_column >= 0
+    words, paired = leaf.frame_bytes // word, copy.next_column >= 0 or copy.stack > 1
     rows, columns = (1, SEGMENT_BYTES // word) if leaf.packed else tile_shape(words, word)
     arena_word = 8 if leaf.packed else word
     return Job(
@@ -143,6 +144,7 @@ def _job(copy: Copy, layout: BlockLayout, row_bytes: int, sequences: bool) -> Jo
         next_before=layout.columns[copy.next_column].before,
         frames=copy.stack * (2 if paired else 1),
         paired=paired,
+        fills_next=copy.next_column >= 0,
         in_runs=run // word != words,
         reach=copy.stack if paired and sequences else 0,
         tile_rows=rows,

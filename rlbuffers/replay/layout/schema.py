@@ -22,9 +22,10 @@ from rlbuffers.memory.nest import Nest, checked_nest, filled, named_fields
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout.segments import reference_bytes
 
+_NO_EXTRAS = ("obs", "action", "reward", "discount")
 _RESERVED = {
     *("self", "terminated", "truncated", "info", "env_ids", "final_obs", "env", "priority"),
-    *("steps", "discount", "weight", "key", "mask", "is_first", "is_last"),
+    *("steps", "weight", "key", "mask", "is_first", "is_last"),
     *dir(Batch),
 }
 
@@ -70,16 +71,17 @@ class Leaf(NamedTuple):
 
 
 class Schema:
-    """The checked `fields` of a buffer. The reward is kept in the index, not in the row."""
+    """The checked `fields` of a buffer. Reward and discount are in the index, not in the row."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         if not isinstance(fields, Mapping) or not {"obs", "action"} <= fields.keys():
             given = list(fields) if isinstance(fields, Mapping) else fields
             raise ValueError(f'fields must be a dict with "obs" and "action", but is {given!r}.')
         self.reward = _checked_reward(fields.get("reward", Field((), "float32")))
-        extras = [
-            _checked_extra(name) for name in fields if name not in ("obs", "action", "reward")
-        ]
+        self.discount = None
+        if "discount" in fields:
+            self.discount = _checked_discount(fields["discount"], self.reward)
+        extras = [_checked_extra(name) for name in fields if name not in _NO_EXTRAS]
         self.nests: dict[str, Nest] = {
             name: checked_nest(fields[name], name) for name in ("obs", "action", *extras)
         }
@@ -100,13 +102,16 @@ class Schema:
         self.packed = [leaf for leaf in self.all_leaves if leaf.packed]
         self.stack = max(leaf.field.stack for leaf in self.leaves["obs"])
         self.rewards = math.prod(self.reward.shape)
+        self.discounts = math.prod(self.discount.shape) if self.discount else 0
+        self.record_floats = self.rewards + self.discounts
         # The least that a step takes in a batch: its values and its key.
         self.step_bytes = 8 + sum(leaf.frame_bytes * leaf.field.stack for _, leaf in flat)
 
     @property
     def fields(self) -> dict[str, Nest]:
         nests = {name: checked_nest(nest, name) for name, nest in self.nests.items()}
-        return {**nests, "reward": self.reward}
+        discount = {"discount": self.discount} if self.discount else {}
+        return {**nests, "reward": self.reward, **discount}
 
 
 def without(fields: Mapping[str, Nest], *switches: str) -> dict[str, Nest]:
@@ -147,6 +152,16 @@ def _checked_reward(reward: Any) -> Field:
             f"add() takes rewards of any type."
         )
     return reward
+
+
+def _checked_discount(discount: Any, reward: Field) -> Field:
+    plain = [Field(shape, "float32") for shape in ((), reward.shape)]
+    if not isinstance(discount, Field) or dataclasses.replace(discount, finite=False) not in plain:
+        raise ValueError(
+            f"discount is the environment's own factor, so it must be "
+            f"{' or '.join(dict.fromkeys(map(repr, plain)))}, but is {discount!r}."
+        )
+    return discount
 
 
 def _checked_extra(name: Any) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from rlbuffers.replay.layout import index, tree
-from rlbuffers.replay.layout.draw import PRIORITY, Draw
+from rlbuffers.replay.layout.draw import BY_EPISODE, Draw
 from rlbuffers.replay.layout.schema import Leaf, Schema
 
 
@@ -16,12 +16,14 @@ class Spec(NamedTuple):
     device: torch.device
     draw: Draw  # that of `sample`
     goal: Leaf | None  # the leaf that hindsight takes its goals from
+    prioritized: bool = False  # it keeps priorities, whether or not `draw` goes by them
     normalize_batch: bool = False  # weights are relative to the lowest priority in their batch
     writer: str = "host"
 
     @property
-    def prioritized(self) -> bool:
-        return self.draw.source == PRIORITY
+    def queues(self) -> int:
+        """How many the index has for each ring."""
+        return 2 if self.draw.source == BY_EPISODE else 1
 
     @property
     def rows(self) -> int:
@@ -33,7 +35,8 @@ class Spec(NamedTuple):
 
     @property
     def index_bytes(self) -> int:
-        return 8 * index.index_words(self.envs, self.ring_rows, self.schema.rewards)
+        floats = self.schema.record_floats
+        return 8 * index.index_words(self.envs, self.ring_rows, floats, self.queues)
 
     @property
     def tree_bytes(self) -> int:

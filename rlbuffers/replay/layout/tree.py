@@ -9,6 +9,7 @@ A node is always worked out afresh from its children, never adjusted by a differ
 not drift.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,11 @@ from rlbuffers.memory.layout import round_up
 
 FAN = 16
 MAX_PRIORITY = 1e250  # priorities are capped here, so that no sum overflows
+
+# A row that gained a transition, with its priority or HIGHEST; or that lost one, with 0.
+TOUCH = np.dtype([("row", np.int64), ("priority", np.float64)])
+HIGHEST = -1.0  # so far; any value whose sign bit is set means this
+
 _CHUNK = 1 << 20
 
 

@@ -1,9 +1,10 @@
 """The kernels that make a batch. Each job has a `_cpu` form in Numba and a `_gpu` form in Triton.
 
-    pick        chooses transitions: random numbers, uniform draws, priority draws
+    pick        chooses transitions: uniformly, by priority or by episode
     plan        turns a choice into rows to read, and works out rewards and flags
     gather      copies those rows into the batch's block
     priorities  changes the priority tree
+    keys        finds a transition by its ring and age; on the CPU, `Index` does that
 
 `batch_cpu` runs the CPU's plan and gather on a `team` of threads.
 

@@ -31,12 +31,13 @@ _TABLE_COLUMNS = tl.constexpr(TABLE_COLUMNS)
 _ENTRY_WORDS = tl.constexpr(len(TABLE_COLUMNS))
 
 
-@kernel()
+@kernel(unaligned=("keys_ptr",))
 def _gather(
     arena_ptr: tl.tensor,
     index_ptr: tl.tensor,
     state_ptr: tl.tensor,
     tree_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
     table_ptr: tl.tensor,
     block_ptr: tl.tensor,
     slots: tl.int64,
@@ -48,6 +49,7 @@ def _gather(
     DRAW: tl.constexpr,
     RANDOM_NUMBERS: tl.constexpr,
     REWARDS: tl.constexpr,
+    DISCOUNTS: tl.constexpr,
 ) -> None:
     """For each slot and job: column[slot] = the `stack` frames that end at the planned row.
 
@@ -62,10 +64,10 @@ def _gather(
             first, later = _first_slot(first, slots, later, nth(JOBS, j))
         if TABLE_ROWS > 0:
             first = tl.where(later >= 0, later // TABLE_ROWS * _TILE_ROWS, first)
-        tables = (index_ptr, state_ptr, tree_ptr)
+        tables = (index_ptr, state_ptr, tree_ptr, keys_ptr)
         first -= first % _TILE_ROWS
         plan_tile(
-            tables, state_ptr, block_ptr, slots, first, DRAW, RANDOM_NUMBERS, REWARDS, _TILE_ROWS
+            tables, block_ptr, slots, first, DRAW, RANDOM_NUMBERS, REWARDS, DISCOUNTS, _TILE_ROWS
         )
         tl.debug_barrier()
         # The table's first word is 0 again exactly when every program has come this far.
@@ -209,7 +211,7 @@ def _copy(
             ahead = tl.load(later_ptr + plan_word("ahead"), mask=used, other=0)
         start = (slot + later) * (stack * frame_words)
         _store(out_ptr, start, place - later, stack, run_words, value, used, in_frame)
-        if KIND.paired:
+        if KIND.fills_next:
             next_ptr = column(block_ptr, slots, next_before, next_number, _bits(KIND.wanted))
             next_place = place - later - ahead
             _store(next_ptr + within, start, next_place, stack, run_words, value, used, in_frame)
@@ -280,7 +282,7 @@ class Gather:
         over_the_bus: bool,
         plans: bool = False,
     ) -> None:
-        assert not plans or not (draw.sequences or draw.source == GIVEN)
+        assert not (plans and draw.sequences)
         self.layout = layout
         jobs = Jobs.of(layout, schema.arena_row_bytes, draw.sequences, TILE_ROWS if plans else None)
         work = [(j.tile_rows, j.frames * j.chunks) for j in jobs.compiled if not j.shares]
@@ -301,6 +303,7 @@ class Gather:
             DRAW=draw if plans else Draw(GIVEN),
             RANDOM_NUMBERS=draw.random_numbers if plans else 0,
             REWARDS=schema.rewards if plans else 1,
+            DISCOUNTS=schema.discounts if plans else 0,
         )
 
     def __call__(
@@ -312,7 +315,7 @@ class Gather:
         slots: int,
         drawn: int,
     ) -> None:
-        """`tables` is the index, state and tree."""
+        """`tables` is the index, state and tree, and any given keys."""
         self._launch(programs or 1, arena, *tables, self._table, block, slots, drawn)
 
 

@@ -5,9 +5,21 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.replay.jit import address, inlined, prefetch
-from rlbuffers.replay.layout.draw import PRIORITY
-from rlbuffers.replay.layout.index_cpu import header, order, start
+from rlbuffers.replay.layout.draw import BY_EPISODE, PRIORITY, Draw
+from rlbuffers.replay.layout.index import ENDED, EPISODES, TRANSITIONS
+from rlbuffers.replay.layout.index_cpu import (
+    header,
+    order,
+    order_word,
+    place_of,
+    record,
+    shifted,
+    start,
+)
 from rlbuffers.replay.layout.tree import FAN
+from rlbuffers.replay.sampling.windows import count_windows
+
+_count_windows = inlined(count_windows)
 
 
 @inlined
@@ -31,38 +43,84 @@ def pick_rows(
     index: np.ndarray,
     state: np.ndarray,
     tree: np.ndarray,
-    source: int,
+    draw: Draw,
+    length: int,
     number: int,
     stride: int,
     rows: np.ndarray,
 ) -> None:
-    """Fills `rows` with live rows, from the random numbers `number`, `number + stride`, ..."""
-    if source == PRIORITY:
+    """Fills `rows` with live rows, from the random numbers `number`, `number + stride`, ...
+
+    Within an episode that has windows of `length`, a row is the start of one.
+    """
+    if draw.source == PRIORITY:
         _pick_by_priority(header(index).first_leaf, state, tree, number, stride, rows)
         return
-    transitions = np.uint64(header(index).transitions)
+    count = np.uint64(candidates(index, draw))
     for i in range(len(rows)):
-        rows[i] = np.uint64(random_bits(state, number + i * stride)) % transitions
-    ranks_to_rows(index, rows)
+        rows[i] = np.uint64(random_bits(state, number + i * stride)) % count
+    if draw.source != BY_EPISODE:
+        ranks_to_rows(index, rows)
+        return
+    envs, queue = rings_of(index, EPISODES, rows), address(index) + 8 * order_word(index, EPISODES)
+    for i, rank in enumerate(rows):
+        prefetch(queue + 4 * place_of(index, EPISODES, envs[i], rank))
+    for i, rank in enumerate(rows):
+        bits = np.int64(np.uint64(random_bits(state, number + i * stride)) // count)
+        rows[i] = row_in_episode(index, envs[i], rank, bits, draw, length)
+
+
+@inlined
+def candidates(index: np.ndarray, draw: Draw) -> int:
+    """How many episodes or transitions a draw chooses among."""
+    queue = EPISODES if draw.source == BY_EPISODE else TRANSITIONS
+    return start(index, queue, header(index).envs).rank
 
 
 @inlined
 def ranks_to_rows(index: np.ndarray, ranks: np.ndarray) -> None:
     """Replaces each rank with the row of its transition."""
-    queues, ring_rows = order(index), header(index).ring_rows
-    queues_address = address(index) + 8 * header(index).order_word
-    envs = _rings_of(index, ranks)
+    queues = order(index, TRANSITIONS)
+    queues_address = address(index) + 8 * order_word(index, TRANSITIONS)
+    envs = rings_of(index, TRANSITIONS, ranks)
     for i, rank in enumerate(ranks):
-        env = envs[i]
-        place = start(index, env).oldest + rank - start(index, env).rank
-        ranks[i] = env * ring_rows + place - ring_rows * (place >= ring_rows)
+        ranks[i] = place_of(index, TRANSITIONS, envs[i], rank)
         prefetch(queues_address + 4 * ranks[i])
     for i, place in enumerate(ranks):  # a pass of its own lets the cache misses overlap
         ranks[i] = queues[place]
 
 
 @inlined
-def _rings_of(index: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+def row_in_episode(
+    index: np.ndarray, env: int, rank: int, bits: int, draw: Draw, length: int
+) -> int:
+    """The start of one of its full windows, chosen by random `bits`; or else its first row."""
+    ring_rows, later = header(index).ring_rows, start(index, EPISODES, env + 1).rank - 1 - rank
+    first = _entry(index, EPISODES, env, rank)
+    if rank == start(index, EPISODES, env).rank:
+        first = _entry(index, TRANSITIONS, env, start(index, TRANSITIONS, env).rank)
+    newest = _entry(index, TRANSITIONS, env, start(index, TRANSITIONS, env + 1).rank - 1)
+    to_next, to_newest = _entry(index, EPISODES, env, rank + 1) - first, newest - first
+    steps, windows = _count_windows(
+        to_next + ring_rows * (to_next < 0),
+        to_newest + ring_rows * (to_newest < 0),
+        later,
+        np.int64(draw.arrival or record(index, newest).mark & ENDED != 0),
+        header(index).stack,
+        length,
+        np.int64(draw.across_episodes),
+        np.int64(draw.final_step),
+    )
+    return shifted(index, first, np.int64(np.uint64(bits) % np.uint64(max(min(steps, windows), 1))))
+
+
+@inlined
+def _entry(index: np.ndarray, queue: int, env: int, rank: int) -> Any:
+    return np.int64(order(index, queue)[place_of(index, queue, env, rank)])
+
+
+@inlined
+def rings_of(index: np.ndarray, queue: int, ranks: np.ndarray) -> np.ndarray:
     """For each rank, the last ring that starts at or before it.
 
     No branch depends on a rank, since it could not be predicted.
@@ -71,14 +129,14 @@ def _rings_of(index: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     if count == 1:
         return envs
     # Rings tend to be filled alike, so two steps of interpolation mostly land on it or beside it.
-    envs_per_rank = count / header(index).transitions
+    envs_per_rank = count / start(index, queue, count).rank
     missed, misses = np.empty(len(ranks), np.int64), 0
     for i, rank in enumerate(ranks):
         env = np.int64(rank * envs_per_rank)
-        env = np.int64(env + (rank - start(index, env).rank) * envs_per_rank)
+        env = np.int64(env + (rank - start(index, queue, env).rank) * envs_per_rank)
         env = min(max(env, 0), count - 1)
-        env += (start(index, env + 1).rank <= rank) - (start(index, env).rank > rank)
-        found = (start(index, env).rank <= rank) & (rank < start(index, env + 1).rank)
+        env += (start(index, queue, env + 1).rank <= rank) - (start(index, queue, env).rank > rank)
+        found = (start(index, queue, env).rank <= rank) & (rank < start(index, queue, env + 1).rank)
         envs[i], missed[misses] = env * found, i
         misses += not found
     # The others take a binary search, all a level at a time, so that their loads overlap.
@@ -87,7 +145,7 @@ def _rings_of(index: np.ndarray, ranks: np.ndarray) -> np.ndarray:
         half = span >> 1
         for j in range(misses):
             at = np.uint64(missed[j])
-            envs[at] += half * (start(index, envs[at] + half).rank <= ranks[at])
+            envs[at] += half * (start(index, queue, envs[at] + half).rank <= ranks[at])
         span -= half
     return envs
 

@@ -5,14 +5,25 @@ import triton.language as tl
 
 from rlbuffers.replay.layout import draw, tree
 from rlbuffers.replay.layout.index_gpu import (
-    START_WORDS,
+    ENDED,
+    EPISODES,
+    TRANSITIONS,
+    entry_of,
     header_word,
+    queue_of,
+    rank_of,
+    record,
     setting,
-    start_word,
+    shared,
+    shifted,
     state_word,
 )
+from rlbuffers.replay.sampling.windows import count_windows
+
+_count_windows = shared(count_windows)
 
 PRIORITY = tl.constexpr(draw.PRIORITY)
+_BY_EPISODE = tl.constexpr(draw.BY_EPISODE)
 FAN = tl.constexpr(tree.FAN)
 
 
@@ -38,11 +49,15 @@ def pick_row(
     index_ptr: tl.tensor,
     state_ptr: tl.tensor,
     tree_ptr: tl.tensor,
-    SOURCE: tl.constexpr,
+    DRAW: tl.constexpr,
+    length: tl.tensor,
     number: tl.tensor,
 ) -> tl.tensor:
-    """A live row for each entry of the vector `number`. In an empty buffer, some row."""
-    if SOURCE == PRIORITY:
+    """A live row for each entry of the vector `number`. In an empty buffer, some row.
+
+    Within an episode that has windows of `length`, it is the start of one.
+    """
+    if DRAW.source == PRIORITY:
         first_leaf = tl.load(index_ptr + header_word("first_leaf"))
         total = tl.sum(tl.load(tree_ptr + first_leaf + tl.arange(0, FAN)), 0)
         left = random_fraction(state_ptr, number) * total
@@ -53,44 +68,77 @@ def pick_row(
             level = FAN * (level + 1)
         row = node - first_leaf
     else:
-        transitions = tl.maximum(tl.load(index_ptr + header_word("transitions")), 1)
-        row = row_of_rank(index_ptr, random_bits(state_ptr, number) % transitions)
+        count, bits = tl.maximum(candidates(index_ptr, DRAW), 1), random_bits(state_ptr, number)
+        row = row_of(index_ptr, bits % count, bits // count, DRAW, length)
     return row
 
 
 @triton.jit
-def row_of_rank(index_ptr: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """For a vector of ranks, each below the number of transitions, or 0."""
-    envs = tl.load(index_ptr + header_word("envs"))
-    ring_rows = tl.load(index_ptr + header_word("ring_rows"))
-    transitions = tl.maximum(tl.load(index_ptr + header_word("transitions")), 1)
-    INT32_PTR: tl.constexpr = tl.pointer_type(tl.int32)
-    order_ptr = (index_ptr + tl.load(index_ptr + header_word("order_word"))).to(INT32_PTR)
-    starts_ptr = (index_ptr + tl.load(index_ptr + header_word("starts_word"))).to(INT32_PTR)
-    ranks_ptr = starts_ptr + start_word("rank")
+def candidates(index_ptr: tl.tensor, DRAW: tl.constexpr) -> tl.tensor:
+    """How many episodes or transitions a draw chooses among."""
+    if DRAW.source == _BY_EPISODE:
+        count = rank_of(queue_of(index_ptr, EPISODES), tl.load(index_ptr + header_word("envs")))
+    else:
+        count = tl.load(index_ptr + header_word("transitions"))
+    return count
 
-    # The ring is the last that starts at or before the rank. Rings tend to be filled alike, so two
-    # steps of interpolation search mostly land beside it. That saves most of the binary search,
-    # whose loads wait for one another.
-    envs_per_rank = envs.to(tl.float32) / transitions.to(tl.float32)
+
+@triton.jit
+def row_of(
+    index_ptr: tl.tensor, rank: tl.tensor, bits: tl.tensor, DRAW: tl.constexpr, length: tl.tensor
+) -> tl.tensor:
+    """For a vector of candidates' ranks, or of zeros. Within an episode, `bits` chooses."""
+    count, steps = candidates(index_ptr, DRAW), queue_of(index_ptr, TRANSITIONS)
+    if DRAW.source == _BY_EPISODE:
+        episodes = queue_of(index_ptr, EPISODES)
+        env = _ring_of(index_ptr, episodes, count, rank)
+        n, later = rank - rank_of(episodes, env), rank_of(episodes, env + 1) - 1 - rank
+        first = tl.where(n > 0, entry_of(episodes, env, n), entry_of(steps, env, 0))
+        size = rank_of(steps, env + 1) - rank_of(steps, env)
+        newest = entry_of(steps, env, tl.maximum(size - 1, 0))
+        newest_final = rank * 0 + 1
+        if DRAW.final_step and not DRAW.arrival:
+            newest_final = (tl.load(record(index_ptr, newest)) & ENDED != 0).to(tl.int64)
+        to_next, to_newest = entry_of(episodes, env, n + 1) - first, newest - first
+        held, windows = _count_windows(
+            tl.where(to_next < 0, to_next + steps[2], to_next),
+            tl.where(to_newest < 0, to_newest + steps[2], to_newest),
+            later,
+            newest_final,
+            tl.load(index_ptr + header_word("stack")),
+            length,
+            tl.full([], DRAW.across_episodes, tl.int1).to(tl.int64),
+            tl.full([], DRAW.final_step, tl.int1).to(tl.int64),
+        )
+        choices = tl.where(count > 0, tl.maximum(tl.minimum(held, windows), 1), 1)
+        row = shifted(index_ptr, first, bits % choices)
+    else:
+        env = _ring_of(index_ptr, steps, count, rank)
+        row = entry_of(steps, env, rank - rank_of(steps, env))
+    return row
+
+
+@triton.jit
+def _ring_of(index_ptr: tl.tensor, queue: tl.tuple, count: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    """The last that starts at or before the rank.
+
+    Rings tend to be filled alike, so two steps of interpolation search mostly land beside it. That
+    saves most of the binary search, whose loads wait for one another.
+    """
+    envs = tl.load(index_ptr + header_word("envs"))
+    envs_per_rank = envs.to(tl.float32) / tl.maximum(count, 1).to(tl.float32)
     guess = tl.minimum((rank.to(tl.float32) * envs_per_rank).to(tl.int64), envs - 1)
-    miss = rank - tl.load(ranks_ptr + START_WORDS * guess)
+    miss = rank - rank_of(queue, guess)
     guess = (guess.to(tl.float32) + miss.to(tl.float32) * envs_per_rank).to(tl.int64)
     high = tl.minimum(tl.maximum(guess, 0) + 2, envs)
     low = tl.maximum(high - 3, 0)
-    near = (tl.load(ranks_ptr + START_WORDS * low) <= rank) & (
-        rank < tl.load(ranks_ptr + START_WORDS * high)
-    )
+    near = (rank_of(queue, low) <= rank) & (rank < rank_of(queue, high))
     low, high = tl.where(near, low, 0), tl.where(near, high, envs)
     while tl.max(high - low, 0) > 1:
         middle = (low + high) // 2
-        passed = tl.load(ranks_ptr + START_WORDS * middle) <= rank
+        passed = rank_of(queue, middle) <= rank
         low, high = tl.where(passed, middle, low), tl.where(passed, high, middle)
-
-    oldest = tl.load(starts_ptr + START_WORDS * low + start_word("oldest"))
-    place = rank - tl.load(ranks_ptr + START_WORDS * low) + oldest
-    place = tl.where(place < ring_rows, place, place - ring_rows)
-    return tl.load(order_ptr + low * ring_rows + place).to(tl.int64)
+    return low
 
 
 @triton.jit

@@ -5,15 +5,18 @@ import numpy as np
 from rlbuffers.replay.jit import address, array_at, inlined, kernel, prefetch
 from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout.block import COLUMN, PLAN, FixedColumns
-from rlbuffers.replay.layout.draw import EPISODE, FINAL, GIVEN, PRIORITY, TRIES, Draw
+from rlbuffers.replay.layout.draw import BY_EPISODE, EPISODE, FINAL, GIVEN, PRIORITY, TRIES, Draw
 from rlbuffers.replay.layout.index_cpu import header, record, record_word, rewards, shifted
 from rlbuffers.replay.sampling.pick_cpu import (
+    candidates,
     lowest_priority,
     pick_rows,
     priority_of,
     random_bits,
     random_fraction,
     ranks_to_rows,
+    rings_of,
+    row_in_episode,
     weight_of,
 )
 
@@ -34,28 +37,32 @@ def plan_transitions(
 ) -> None:
     """For each slot: reward = sum of gamma**i * r_i over k steps, and discount = gamma**k.
 
-    k is n_step, or less where the episode's end or the newest step comes first.
+    k is n_step, or less where the episode's end or the newest step comes first. The steps' own
+    discounts, if there are any, go with gamma.
     `block` is the block's address.
     """
     n_step, gamma, reward_size = header(index).n_step, header(index).gamma, header(index).rewards
-    out = _columns(block, offsets, end_slot, reward_size)
+    discounts, out = header(index).discounts, _columns(index, block, offsets, end_slot)
     rows = out.key[first_slot:end_slot]  # each holds its row until the key takes its place
     if source == GIVEN:
         rows[:] = keys[first_slot:end_slot] % header(index).rows
     else:
-        pick_rows(index, state, tree, source, first_slot * random_numbers, random_numbers, rows)
+        draw = Draw(source, relabel, False, False, False, False, False)
+        pick_rows(index, state, tree, draw, 1, first_slot * random_numbers, random_numbers, rows)
     for row in rows:  # a pass of its own lets the cache misses overlap
         prefetch(address(index) + 8 * record_word(index, row))
     lowest = lowest_priority(tree) if source == PRIORITY else 1.0
-    returns = np.empty(reward_size, np.float64)
+    returns, own = np.empty(reward_size), np.ones(reward_size)  # the product of their discounts
     for slot in range(first_slot, end_slot):
         row = last = out.key[slot]
         steps, discount = 0, 1.0
         for j in range(reward_size):
-            returns[j] = 0.0
+            returns[j], own[j] = 0.0, 1.0
         while True:
             for j in range(reward_size):
-                returns[j] += discount * rewards(index, last)[j]
+                returns[j] += discount * own[j] * rewards(index, last)[j]
+                if discounts:
+                    own[j] *= rewards(index, last)[reward_size + min(j, discounts - 1)]
             steps, discount = steps + 1, discount * gamma
             if steps == n_step:
                 break
@@ -78,7 +85,8 @@ def plan_transitions(
         plan.ahead, plan.joined = steps - stand_in, False
         terminated = last_mark & ix.TERMINATED != 0 and goal_row < 0
         out.key[slot], out.steps[slot] = key, steps
-        out.discount[slot] = 0.0 if terminated else discount
+        for j in range(out.discount.shape[1]):
+            out.discount[slot, j] = 0.0 if terminated else discount * own[j]
         out.terminated[slot], out.truncated[slot] = terminated, last_mark & ix.TRUNCATED != 0
         out.mask[slot] = goal_row >= 0
         out.weight[slot] = weight_of(index, tree, source, row, lowest)
@@ -89,6 +97,7 @@ def plan_sequences(
     index: np.ndarray,
     state: np.ndarray,
     tree: np.ndarray,
+    keys: np.ndarray,
     block: np.ndarray,
     offsets: np.ndarray,
     samples: int,
@@ -101,34 +110,46 @@ def plan_sequences(
     With `draw.full`, the buffer must hold a full window.
     """
     gamma, reward_size = header(index).gamma, header(index).rewards
-    out = _columns(address(block), offsets, samples * length, reward_size)
+    out = _columns(index, address(block), offsets, samples * length)
     lowest = lowest_priority(tree) if draw.source == PRIORITY else 1.0
     first_rows = np.empty(samples, np.int64)
-    if draw.full:
+    if draw.source == GIVEN:
+        first_rows[:] = keys % header(index).rows
+    elif draw.full:
         _pick_full_windows(index, state, tree, draw, length, random_numbers, first_rows)
     else:
-        pick_rows(index, state, tree, draw.source, 0, random_numbers, first_rows)
+        pick_rows(index, state, tree, draw, 1, 0, random_numbers, first_rows)
     for sample, row in enumerate(first_rows):
         out.weight[sample] = weight_of(index, tree, draw.source, row, lowest)
         final = joined = False
         for slot in range(sample * length, (sample + 1) * length):
-            is_step = row >= 0 and not final
-            held = record(index, max(row, 0))
-            stand_in = held.mark & ix.STAND_IN != 0
-            mark = held.mark if is_step else 0
+            goes_on = row >= 0 and not final  # a step follows this slot's obs
+            stand_in = record(index, max(row, 0)).mark & ix.STAND_IN != 0
+            before = shifted(index, row, -1) if row >= 0 else -1
+            step_row = row if goes_on else -1
+            is_first = goes_on and record(index, row).age == 0
+            if draw.arrival:
+                is_first = goes_on and not record(index, before).mark & ix.LIVE
+                step_row = -1 if is_first else before if goes_on else row
+            is_step = step_row >= 0
+            mark = record(index, step_row).mark if is_step else 0
             plan = out.plan[slot]
-            plan.obs_row = row if row < 0 or (final and not stand_in) else shifted(index, row, -1)
-            plan.step_row, plan.goal_row = row if is_step else -1, -1
-            plan.ahead, plan.joined = is_step and not stand_in, joined
+            plan.obs_row = row if final and not stand_in else before
+            plan.step_row, plan.goal_row = step_row, -1
+            plan.ahead, plan.joined = goes_on and not stand_in, joined
             out.key[slot], out.steps[slot] = mark >> ix.FLAG_BITS if is_step else -1, is_step
-            out.discount[slot] = gamma if is_step and not mark & ix.TERMINATED else 0.0
             out.terminated[slot] = mark & ix.TERMINATED != 0
             out.truncated[slot] = mark & ix.TRUNCATED != 0
-            out.mask[slot] = row >= 0
-            out.is_first[slot] = is_step and held.age == 0
-            out.is_last[slot] = final if draw.final_step else mark & ix.ENDED != 0
+            out.mask[slot], out.is_first[slot] = row >= 0, is_first
+            shows_end = final if draw.final_step and not draw.arrival else mark & ix.ENDED != 0
+            out.is_last[slot] = shows_end
             for j in range(reward_size):
-                out.reward[slot, j] = rewards(index, row)[j] if is_step else 0.0
+                out.reward[slot, j] = rewards(index, step_row)[j] if is_step else 0.0
+            for j in range(out.discount.shape[1]):
+                discount = gamma if is_step and not mark & ix.TERMINATED else 0.0
+                if discount and header(index).discounts:
+                    discount *= rewards(index, step_row)[reward_size + j]
+                out.discount[slot, j] = discount
             row, final, joined = _following(index, row, final, draw)
 
 
@@ -163,6 +184,8 @@ def _following(index: np.ndarray, row: int, final: bool, draw: Draw) -> tuple[in
     # Past the newest step lies the oldest one, which has a lower key.
     if (draw.across_episodes or not ended) and next_mark & ix.LIVE and next_mark > mark:
         return after, False, not ended
+    if draw.arrival and not final:
+        return row, True, True
     return -1, False, False
 
 
@@ -188,15 +211,17 @@ def _pick_full_windows(
     first_rows: np.ndarray,
 ) -> None:
     """Rejection sampling; where that fails, a draw from the list of all full windows."""
-    all_rows, cumulative = np.empty(0, np.int64), np.empty(0)
+    ranks, cumulative = np.empty(0, np.int64), np.empty(0)
     for sample in range(len(first_rows)):
         number = sample * random_numbers
         row = _first_full_try(index, state, tree, draw, length, number)
         if row < 0:
-            if not len(all_rows):
-                all_rows, cumulative = _all_full_windows(index, tree, draw, length)
+            if not len(ranks):
+                ranks, cumulative = _all_full_windows(index, tree, draw, length)
             target = random_fraction(state, number + TRIES) * cumulative[-1]
-            row = all_rows[np.searchsorted(cumulative[:-1], target, side="right")]
+            at = np.searchsorted(cumulative[:-1], target, side="right")
+            bits = random_bits(state, number + TRIES)
+            row = _rows_of(index, ranks[at : at + 1], bits, draw, length)[0]
         first_rows[sample] = row
 
 
@@ -206,7 +231,7 @@ def _first_full_try(
 ) -> int:
     tries = np.empty(8, np.int64)
     for attempt in range(0, TRIES, len(tries)):
-        pick_rows(index, state, tree, draw.source, number + attempt, 1, tries)
+        pick_rows(index, state, tree, draw, length, number + attempt, 1, tries)
         for row in tries:
             if _is_full(index, row, length, draw):
                 return int(row)
@@ -217,16 +242,29 @@ def _first_full_try(
 def _all_full_windows(
     index: np.ndarray, tree: np.ndarray, draw: Draw, length: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first row of every full window, by rank, and the running sum of their shares."""
-    rows = np.arange(header(index).transitions)
-    ranks_to_rows(index, rows)
-    cumulative, count, running = np.empty(len(rows)), 0, 0.0
-    for row in rows:
+    """The rank of every candidate that has a full window, and the running sum of their shares."""
+    ranks = np.arange(candidates(index, draw))
+    cumulative, count, running = np.empty(len(ranks)), 0, 0.0
+    for rank, row in enumerate(_rows_of(index, ranks, 0, draw, length)):
         if _is_full(index, row, length, draw):
             running += priority_of(index, tree, row) if draw.source == PRIORITY else 1.0
-            rows[count], cumulative[count] = row, running
+            ranks[count], cumulative[count] = rank, running
             count += 1
-    return rows[:count], cumulative[:count]
+    return ranks[:count], cumulative[:count]
+
+
+@inlined
+def _rows_of(
+    index: np.ndarray, ranks: np.ndarray, bits: int, draw: Draw, length: int
+) -> np.ndarray:
+    """A row for each candidate. Within an episode, `bits` chooses."""
+    rows = ranks.copy()
+    if draw.source == BY_EPISODE:
+        for i, env in enumerate(rings_of(index, ix.EPISODES, ranks)):
+            rows[i] = row_in_episode(index, env, ranks[i], bits, draw, length)
+    else:
+        ranks_to_rows(index, rows)
+    return rows
 
 
 @inlined
@@ -253,12 +291,12 @@ def _reach(index: np.ndarray, row: int, direction: int) -> int:
 
 
 @inlined
-def _columns(block: int, offsets: np.ndarray, slots: int, reward_size: int) -> FixedColumns:
+def _columns(index: np.ndarray, block: int, offsets: np.ndarray, slots: int) -> FixedColumns:
+    reward_size, discount_size = header(index).rewards, max(header(index).discounts, 1)
     return FixedColumns(
         plan=array_at(block + offsets[COLUMN.plan], slots, PLAN),
         key=array_at(block + offsets[COLUMN.key], slots, np.int64),
         steps=array_at(block + offsets[COLUMN.steps], slots, np.int64),
-        discount=array_at(block + offsets[COLUMN.discount], slots, np.float32),
         weight=array_at(block + offsets[COLUMN.weight], slots, np.float32),
         terminated=array_at(block + offsets[COLUMN.terminated], slots, np.uint8),
         truncated=array_at(block + offsets[COLUMN.truncated], slots, np.uint8),
@@ -266,4 +304,5 @@ def _columns(block: int, offsets: np.ndarray, slots: int, reward_size: int) -> F
         is_first=array_at(block + offsets[COLUMN.is_first], slots, np.uint8),
         is_last=array_at(block + offsets[COLUMN.is_last], slots, np.uint8),
         reward=array_at(block + offsets[COLUMN.reward], (slots, reward_size), np.float32),
+        discount=array_at(block + offsets[COLUMN.discount], (slots, discount_size), np.float32),
     )

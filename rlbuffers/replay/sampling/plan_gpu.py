@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlbuffers.ops.fault_kernels import claim
+from rlbuffers.ops.fault_kernels import claim, report
 from rlbuffers.ops.launch import Launcher, kernel, programs_for
 from rlbuffers.replay.layout import draw as draws
 from rlbuffers.replay.layout.block_gpu import PLAN_WORDS, plan_word, store_column
@@ -17,19 +17,23 @@ from rlbuffers.replay.layout.index_gpu import (
     TERMINATED,
     TRUNCATED,
     age_of,
+    discounts_of,
     header_word,
+    holds,
     record,
     rewards_of,
     setting,
     shifted,
 )
+from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.sampling.pick_gpu import (
     PRIORITY,
+    candidates,
     pick_row,
     priority_of,
     random_bits,
     random_fraction,
-    row_of_rank,
+    row_of,
     weight_of,
 )
 
@@ -37,6 +41,8 @@ _GIVEN = tl.constexpr(draws.GIVEN)
 _FINAL = tl.constexpr(draws.FINAL)
 _EPISODE = tl.constexpr(draws.EPISODE)
 _TRIES = tl.constexpr(draws.TRIES)
+_NOTHING_TO_DRAW = tl.constexpr(draws.NOTHING_TO_DRAW)
+_BAD_KEY = tl.constexpr(draws.BAD_KEY)
 
 
 @kernel(unaligned=("keys_ptr",))
@@ -50,40 +56,35 @@ def _plan_transitions(
     DRAW: tl.constexpr,
     RANDOM_NUMBERS: tl.constexpr,
     REWARDS: tl.constexpr,
+    DISCOUNTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Plans a tile of transitions in each program."""
-    tables, first = (index_ptr, state_ptr, tree_ptr), tl.program_id(0).to(tl.int64) * TILE
-    plan_tile(tables, keys_ptr, block_ptr, slots, first, DRAW, RANDOM_NUMBERS, REWARDS, TILE)
+    tables, first = (index_ptr, state_ptr, tree_ptr, keys_ptr), tl.program_id(0).to(tl.int64) * TILE
+    plan_tile(tables, block_ptr, slots, first, DRAW, RANDOM_NUMBERS, REWARDS, DISCOUNTS, TILE)
 
 
 @triton.jit
 def plan_tile(
     tables: tl.tuple,
-    keys_ptr: tl.tensor,
     block_ptr: tl.tensor,
     slots: tl.tensor,
     first_slot: tl.tensor,
     DRAW: tl.constexpr,
     RANDOM_NUMBERS: tl.constexpr,
     REWARDS: tl.constexpr,
+    DISCOUNTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """For each slot: reward = sum of gamma**i * r_i over k steps, and discount = gamma**k.
 
-    k is n_step, or less where the episode's end or the newest step comes first.
+    k is n_step, or less where the episode's end or the newest step comes first. The steps' own
+    discounts, if there are any, go with gamma.
     """
-    index_ptr, state_ptr, tree_ptr = tables
+    index_ptr, state_ptr, tree_ptr, _ = tables
     slot = first_slot + tl.arange(0, TILE)
     used, number = slot < slots, slot * RANDOM_NUMBERS
-    if DRAW.source == _GIVEN:
-        given = tl.load(keys_ptr + slot, mask=used, other=0)
-        row = given % tl.load(index_ptr + header_word("rows"))
-    else:
-        row = pick_row(index_ptr, state_ptr, tree_ptr, DRAW.source, number)
-    found = tl.load(index_ptr + header_word("transitions")) > 0
-    if ~found:
-        _report_nothing_to_draw(index_ptr)
+    row, found = _first_rows(tables, slot, used, number, DRAW)
     last_mark = tl.load(record(index_ptr, row), mask=found, other=0)
     key = tl.where(found, last_mark >> FLAG_BITS, -1)
     gamma = setting(index_ptr, "gamma")
@@ -91,8 +92,13 @@ def plan_tile(
     last, steps, going = row, row * 0, used & found
     discount = tl.full([TILE], 1.0, tl.float64)
     returns = tl.zeros([TILE, triton.next_power_of_2(REWARDS)], tl.float64)
+    own = returns + 1  # the product of their discounts
     while tl.max(going.to(tl.int32), 0) > 0:
-        returns += discount[:, None] * rewards_of(index_ptr, last, going, REWARDS).to(tl.float64)
+        reward = rewards_of(index_ptr, last, going, REWARDS).to(tl.float64)
+        if DISCOUNTS > 0:
+            reward *= own
+            own *= discounts_of(index_ptr, last, going, REWARDS, DISCOUNTS).to(tl.float64)
+        returns += discount[:, None] * reward
         steps += going.to(tl.int64)
         discount = tl.where(going, discount * gamma, discount)
         # After an episode's end, and after the newest step, comes a row that is not live.
@@ -116,33 +122,62 @@ def plan_tile(
     _store_plan(out, obs_row, step_row, goal_row, ahead, joined=row < 0)
     store_column(out, "key", key)
     store_column(out, "steps", steps)
-    store_column(out, "discount", tl.where(terminated | ~found, 0.0, discount))
     store_column(out, "terminated", terminated)
     store_column(out, "truncated", last_mark & TRUNCATED != 0)
     store_column(out, "mask", goal_row >= 0)
-    _store_rewards(out, returns, REWARDS)
+    discount = tl.where(terminated | ~found, 0.0, discount)
+    _store_returns(out, returns, discount[:, None] * own, REWARDS, DISCOUNTS)
     weight = weight_of(index_ptr, tree_ptr, DRAW.source, row)
     store_column(out, "weight", tl.where(found, weight, 0.0))
 
 
 @triton.jit
-def _report_nothing_to_draw(index_ptr: tl.tensor) -> None:
+def _first_rows(
+    tables: tl.tuple, sample: tl.tensor, used: tl.tensor, number: tl.tensor, DRAW: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A row for each sample, and whether it has a transition. If not, that is reported."""
+    index_ptr, state_ptr, tree_ptr, keys_ptr = tables
+    if DRAW.source == _GIVEN:
+        key = tl.load(keys_ptr + sample, mask=used, other=-1)
+        found = holds(index_ptr, key, used)
+        row = tl.where(found, key % tl.load(index_ptr + header_word("rows")), 0)
+        none = tl.max(sample, 0) + 1
+        first = tl.min(tl.where(used & ~found, sample, none), 0)
+        if first < none:
+            _report(index_ptr, first, tl.sum(tl.where(sample == first, key, 0), 0), _BAD_KEY)
+    else:
+        row = pick_row(index_ptr, state_ptr, tree_ptr, DRAW, 1, number)
+        transitions = tl.load(index_ptr + header_word("transitions"))
+        if transitions == 0:
+            _report(index_ptr, transitions, transitions, _NOTHING_TO_DRAW)
+        found = used & (transitions > 0)
+    return row, found
+
+
+@triton.jit
+def _report(
+    index_ptr: tl.tensor, position: tl.tensor, key: tl.tensor, DETAIL: tl.constexpr
+) -> None:
     address = tl.load(index_ptr + header_word("fault_address"))
     if address != 0:
-        claim(address.to(tl.pointer_type(tl.int64)), tl.load(index_ptr + header_word("fault_site")))
+        fault_ptr = address.to(tl.pointer_type(tl.int64))
+        if claim(fault_ptr, tl.load(index_ptr + header_word("fault_site"))):
+            report(fault_ptr, position, key, position * 0 + DETAIL)
 
 
-@kernel()
+@kernel(unaligned=("keys_ptr",))
 def _plan_sequences(
     index_ptr: tl.tensor,
     state_ptr: tl.tensor,
     tree_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
     block_ptr: tl.tensor,
     samples: tl.int64,
     length: tl.int64,
     DRAW: tl.constexpr,
     RANDOM_NUMBERS: tl.constexpr,
     REWARDS: tl.constexpr,
+    DISCOUNTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """For each sample: a first transition, then the steps that follow it, then padding."""
@@ -151,38 +186,53 @@ def _plan_sequences(
     slots = samples * length
     if DRAW.full:  # TILE is 1: the lanes are the tries of one sample
         number = tl.program_id(0).to(tl.int64) * RANDOM_NUMBERS
-        row = sample * 0 + _pick_full_window(index_ptr, state_ptr, tree_ptr, DRAW, length, number)
+        chosen = _pick_full_window(index_ptr, state_ptr, tree_ptr, DRAW, length, number)
+        is_empty = tl.load(index_ptr + header_word("transitions")) == 0
+        if is_empty | ((chosen < 0) & (tl.load(index_ptr + header_word("requires_window")) != 0)):
+            _report(index_ptr, number, number, _NOTHING_TO_DRAW)
+        row = sample * 0 + tl.where(is_empty, -1, chosen)
     else:
-        row = pick_row(index_ptr, state_ptr, tree_ptr, DRAW.source, sample)
-    row = tl.where(tl.load(index_ptr + header_word("transitions")) > 0, row, -1)
-    if tl.min(row, 0) < 0:
-        _report_nothing_to_draw(index_ptr)
+        tables = (index_ptr, state_ptr, tree_ptr, keys_ptr)
+        row, found = _first_rows(tables, sample, used, sample, DRAW)
+        row = tl.where(found, row, -1)
     weight = weight_of(index_ptr, tree_ptr, DRAW.source, tl.maximum(row, 0))
     store_column((block_ptr, slots, sample, used), "weight", tl.where(row >= 0, weight, 0.0))
 
     final, joined = sample < 0, sample < 0
     t = length * 0
     while t < length:
-        is_step = (row >= 0) & ~final
+        goes_on = (row >= 0) & ~final  # a step follows this slot's obs
         held_mark = tl.load(record(index_ptr, row), mask=row >= 0, other=0)
         stand_in = held_mark & STAND_IN != 0
-        mark = tl.where(is_step, held_mark, 0)
-        terminated = mark & TERMINATED != 0
-        obs_row = tl.where((row < 0) | (final & ~stand_in), row, shifted(index_ptr, row, -1))
-        step_row, no_goal = tl.where(is_step, row, -1), row * 0 - 1
+        before = tl.where(row < 0, row, shifted(index_ptr, row, -1))
+        if DRAW.arrival:
+            earlier_mark = tl.load(record(index_ptr, before), mask=goes_on, other=0)
+            is_first = goes_on & (earlier_mark & LIVE == 0)
+            step_row = tl.where(is_first, -1, tl.where(goes_on, before, row))
+            mark = tl.where(is_first, 0, tl.where(goes_on, earlier_mark, held_mark))
+        else:
+            is_first = goes_on & (age_of(index_ptr, row, goes_on) == 0)
+            step_row, mark = tl.where(goes_on, row, -1), tl.where(goes_on, held_mark, 0)
+        is_step, terminated = step_row >= 0, mark & TERMINATED != 0
+        discount = tl.where(is_step & ~terminated, setting(index_ptr, "gamma"), 0.0)[:, None]
+        if DISCOUNTS > 0:
+            discount *= discounts_of(index_ptr, step_row, is_step, REWARDS, DISCOUNTS)
 
         out = (block_ptr, slots, sample * length + t, used)
-        _store_plan(out, obs_row, step_row, no_goal, is_step & ~stand_in, joined)
+        obs_row, no_goal = tl.where(final & ~stand_in, row, before), row * 0 - 1
+        _store_plan(out, obs_row, step_row, no_goal, goes_on & ~stand_in, joined)
         store_column(out, "key", tl.where(is_step, mark >> FLAG_BITS, -1))
         store_column(out, "steps", is_step)
-        gamma = setting(index_ptr, "gamma")
-        store_column(out, "discount", tl.where(is_step & ~terminated, gamma, 0.0))
         store_column(out, "terminated", terminated)
         store_column(out, "truncated", mark & TRUNCATED != 0)
         store_column(out, "mask", row >= 0)
-        _store_rewards(out, rewards_of(index_ptr, row, is_step, REWARDS), REWARDS)
-        store_column(out, "is_first", is_step & (age_of(index_ptr, row, is_step) == 0))
-        store_column(out, "is_last", final if DRAW.final_step else mark & ENDED != 0)
+        rewards = rewards_of(index_ptr, step_row, is_step, REWARDS)
+        _store_returns(out, rewards, discount, REWARDS, DISCOUNTS)
+        store_column(out, "is_first", is_first)
+        if DRAW.final_step and not DRAW.arrival:
+            store_column(out, "is_last", final)
+        else:
+            store_column(out, "is_last", mark & ENDED != 0)
         row, final, joined = _following(index_ptr, row, final, DRAW)
         t += 1
 
@@ -195,7 +245,6 @@ def _following(
     its obs is this slot's next_obs."""
     mark = tl.load(record(index_ptr, row), mask=row >= 0, other=0)
     ended = mark & ENDED != 0
-    to_final = ended & ~final if DRAW.final_step else ended & ~ended
     after = shifted(
         index_ptr, row, tl.where(ended, tl.load(index_ptr + header_word("stack")) + 1, 1)
     )
@@ -203,6 +252,9 @@ def _following(
     next_mark = tl.load(record(index_ptr, after), mask=wanted, other=0)
     # Past the newest step lies the oldest one, which has a lower key.
     goes_on = (next_mark & LIVE != 0) & (next_mark > mark)
+    to_final = ended & ~final if DRAW.final_step else ended & ~ended
+    if DRAW.arrival:
+        to_final |= (row >= 0) & ~final & ~goes_on
     joined = tl.where(to_final, mark & STAND_IN == 0, goes_on & ~ended)
     return tl.where(to_final, row, tl.where(goes_on, after, -1)), to_final, joined
 
@@ -234,19 +286,19 @@ def _pick_full_window(
     It is rejection sampling; where that fails, a draw from all full windows.
     """
     lane = tl.arange(0, _TRIES)
-    tries = pick_row(index_ptr, state_ptr, tree_ptr, DRAW.source, number + lane)
+    tries = pick_row(index_ptr, state_ptr, tree_ptr, DRAW, length, number + lane)
     first = tl.min(tl.where(_is_full(index_ptr, tries, length, DRAW), lane, _TRIES), 0)
     chosen = tl.max(tl.where(lane == first, tries, -1), 0)
     if chosen < 0:
         # The first pass adds up the shares of all full windows, and the second finds the drawn one.
-        count = tl.load(index_ptr + header_word("transitions"))
+        count, bits = candidates(index_ptr, DRAW), random_bits(state_ptr, number + _TRIES)
         target = tl.full([], float("inf"), tl.float64)
         for _ in range(2):
             running = tl.zeros([], tl.float64)
             start = count * 0
             while (start < count) & (running <= target):
                 rank = start + lane
-                row = row_of_rank(index_ptr, tl.minimum(rank, count - 1))
+                row = row_of(index_ptr, tl.minimum(rank, count - 1), bits, DRAW, length)
                 row = tl.where(rank < count, row, -1)
                 is_full = _is_full(index_ptr, row, length, DRAW)
                 share = is_full.to(tl.float64)
@@ -312,16 +364,25 @@ def _store_plan(
 
 
 @triton.jit
-def _store_rewards(out: tl.tuple, rewards: tl.tensor, REWARDS: tl.constexpr) -> None:
+def _store_returns(
+    out: tl.tuple,
+    rewards: tl.tensor,
+    discounts: tl.tensor,
+    REWARDS: tl.constexpr,
+    DISCOUNTS: tl.constexpr,
+) -> None:
+    """Both are as `rewards_of` gives them. Of the discounts, the block may have only the first."""
     block_ptr, slots, slot, used = out
     j = tl.arange(0, triton.next_power_of_2(REWARDS))[None, :]
     places, inside = slot[:, None] * REWARDS + j, used[:, None] & (j < REWARDS)
     store_column((block_ptr, slots, places, inside), "reward", rewards)
+    if DISCOUNTS < REWARDS:
+        places, inside = slot[:, None] + j, used[:, None] & (j == 0)
+    store_column((block_ptr, slots, places, inside), "discount", discounts, 4 * (REWARDS - 1))
 
 
 class Plan:
-    def __init__(self, rewards: int, draw: draws.Draw, device: torch.device) -> None:
-        self._sequences = draw.sequences
+    def __init__(self, schema: Schema, draw: draws.Draw, device: torch.device) -> None:
         self._tile = 1 if draw.full else 32
         self._launch = Launcher(
             _plan_sequences if draw.sequences else _plan_transitions,
@@ -329,16 +390,13 @@ class Plan:
             num_warps=4 if draw.full or draw.source == draws.PRIORITY else 1,
             DRAW=draw,
             RANDOM_NUMBERS=draw.random_numbers,
-            REWARDS=rewards,
+            REWARDS=schema.rewards,
+            DISCOUNTS=schema.discounts,
             TILE=self._tile,
         )
 
     def __call__(
-        self, tables: tuple[Tensor, ...], keys: Tensor, block: Tensor, batch_shape: tuple[int, ...]
+        self, tables: tuple[Tensor, ...], block: Tensor, batch_shape: tuple[int, ...]
     ) -> None:
-        """`tables` is the index, state and tree."""
-        programs = programs_for(batch_shape[0], self._tile)
-        if self._sequences:
-            self._launch(programs, *tables, block, *batch_shape)
-        else:
-            self._launch(programs, *tables, keys, block, *batch_shape)
+        """`tables` is the index, state and tree, and any given keys."""
+        self._launch(programs_for(batch_shape[0], self._tile), *tables, block, *batch_shape)

@@ -4,8 +4,7 @@ import numpy as np
 
 from rlbuffers.replay.jit import inlined, kernel
 from rlbuffers.replay.layout.draw import PRIORITY
-from rlbuffers.replay.layout.index import LIVE
-from rlbuffers.replay.layout.index_cpu import header, holds, record
+from rlbuffers.replay.layout.index_cpu import header, holds
 from rlbuffers.replay.layout.tree import FAN, MAX_PRIORITY
 from rlbuffers.replay.sampling.pick_cpu import priority_of, weight_of
 
@@ -40,13 +39,16 @@ def set_priorities(
 
 @kernel
 def reset_priorities(
-    index: np.ndarray, state: np.ndarray, tree: np.ndarray, rows: np.ndarray
+    index: np.ndarray, state: np.ndarray, tree: np.ndarray, touched: np.ndarray
 ) -> None:
-    """Gives new transitions the highest priority so far, and rows that lost theirs none."""
-    first_leaf, highest = header(index).first_leaf, state[0].max_priority
-    for row in rows:
-        tree[2 * first_leaf + row] = highest if record(index, row).mark & LIVE else 0.0
-    _refresh_ancestors(tree, first_leaf, rows + first_leaf)
+    """Gives each row of a journal's `touched` its priority."""
+    first_leaf, nodes = header(index).first_leaf, np.empty(len(touched), np.int64)
+    for entry, touch in enumerate(touched):
+        priority = state[0].max_priority if touch.priority < 0 else touch.priority
+        nodes[entry] = first_leaf + touch.row
+        tree[first_leaf + nodes[entry]] = priority
+        state[0].max_priority = max(state[0].max_priority, priority)
+    _refresh_ancestors(tree, first_leaf, nodes)
 
 
 @kernel

@@ -16,10 +16,10 @@ from rlbuffers.ops.fault_kernels import claim, report
 from rlbuffers.ops.launch import Launcher, kernel, programs_for
 from rlbuffers.replay.layout import tree
 from rlbuffers.replay.layout.index_gpu import LIVE, header_word, holds, record, setting, state_word
+from rlbuffers.replay.layout.tree_gpu import TOUCH_PRIORITY, TOUCH_WORDS, limited_bits
 from rlbuffers.replay.samplers import not_finite
 from rlbuffers.replay.sampling.pick_gpu import FAN, priority_of
 
-_MAX_PRIORITY_BITS = tl.constexpr(struct.unpack("q", struct.pack("d", tree.MAX_PRIORITY))[0])
 _TILE = 256
 ONE_PROGRAM = 2 * _TILE  # up to this many entries, barriers in one launch beat a launch a phase
 
@@ -48,17 +48,19 @@ def _set_priorities(
 ) -> None:
     """priority = max((|error| + eps) ** alpha, min_priority); of a key given twice, the larger.
 
-    With RESET, the keys are rows: each gets the highest priority so far if it is live, else zero.
+    With RESET, `keys_ptr` has a journal's `touched`, and each live row of it gets its priority.
     """
     first_leaf = tl.load(index_ptr + header_word("first_leaf"))
     # Positive floats order as their bits do, so integer atomics find the largest.
     leaves_ptr = tree_ptr.to(tl.pointer_type(tl.int64)) + 2 * first_leaf
+    highest_ptr = state_ptr + state_word("max_priority")
     phase = first_phase + 0
     while phase < end_phase:
         start = tl.program_id(0).to(tl.int64) * TILE
         while start < count:
             entry = start + tl.arange(0, TILE)
-            key = tl.load(keys_ptr + entry, mask=entry < count, other=-1)
+            key_ptr = keys_ptr + (entry * TOUCH_WORDS if RESET else entry)
+            key = tl.load(key_ptr, mask=entry < count, other=-1)
             row = key % tl.load(index_ptr + header_word("rows"))
             if RESET:
                 changes = key >= 0
@@ -73,15 +75,14 @@ def _set_priorities(
             elif phase == 1:
                 if RESET:
                     live = tl.load(record(index_ptr, row), mask=changes, other=0) & LIVE != 0
-                    tl.store(
-                        leaves_ptr + row, tl.load(state_ptr + state_word("max_priority")), mask=live
-                    )
+                    bits = tl.load(key_ptr + TOUCH_PRIORITY, mask=live, other=0)
+                    bits = tl.where(bits < 0, tl.load(highest_ptr), bits)
                 else:
                     bits = tl.where(
                         changes, _priority_bits(index_ptr, tl.where(finite, error, 0.0)), 0
                     )
-                    tl.atomic_max(leaves_ptr + row, bits, mask=changes)
-                    tl.atomic_max(state_ptr + state_word("max_priority"), tl.max(bits, 0))
+                tl.atomic_max(leaves_ptr + row, bits, mask=changes)
+                tl.atomic_max(highest_ptr, tl.max(bits, 0))
             else:
                 _refresh_ancestor(tree_ptr, first_leaf, row, changes, phase - 1)
             start += tl.num_programs(0) * TILE
@@ -110,8 +111,7 @@ def _priority_bits(index_ptr: tl.tensor, error: tl.tensor) -> tl.tensor:
     base, alpha = tl.abs(error) + setting(index_ptr, "eps"), setting(index_ptr, "alpha")
     power = tl.exp(alpha * tl.log(tl.where(base > 0, base, 1.0)))
     power = tl.where((base == 0) & (base + alpha > 0), 0.0, power)  # 0 ** 0 is 1
-    bits = tl.maximum(power, setting(index_ptr, "min_priority")).to(tl.int64, bitcast=True)
-    return tl.minimum(bits, _MAX_PRIORITY_BITS)
+    return limited_bits(index_ptr, power)
 
 
 @triton.jit
@@ -191,12 +191,12 @@ class Priorities:
         """An error that is not finite is skipped, and recorded for `check`."""
         self._run(self._launchers[errors.dtype], keys, errors, len(keys))
 
-    def reset(self, rows: Tensor, count: int) -> None:
-        """Gives new transitions the highest priority so far, and rows that lost theirs none."""
-        self._run(self._launchers[None], rows, rows, count)
+    def reset(self, touched: Tensor, count: int) -> None:
+        """`touched` has the int64 words of a journal's. A row of -1 is skipped."""
+        self._run(self._launchers[None], touched, touched, count)
 
     def normalize_weights(self, keys: Tensor, weights: Tensor) -> None:
-        """Rewrites the weights of a batch. Of a sequence's keys, the first counts."""
+        """Rewrites the weights of a batch. `keys` has one for each, and may have a stride."""
         index, _, priorities = self._tables
         self._normalize(1, index, priorities, keys, weights, len(weights), keys.stride(0))
 

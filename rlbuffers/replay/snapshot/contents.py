@@ -27,7 +27,8 @@ def section_bytes(header: Header) -> tuple[int, int]:
     """Of the index and of the rows. Packed rows take at least this much."""
     settings, schema = header.settings, header.settings.schema
     words = len(_PER_RING) * settings.envs + len(_TOTALS) + header.transitions
-    words += header.used_rows * (ix.record_words(schema.rewards) + (settings.sampler is not None))
+    row_words = ix.record_words(schema.record_floats) + (settings.priorities is not None)
+    words += header.used_rows * row_words
     newest_rows = settings.envs * schema.stack * schema.row_bytes
     index = 8 * words + ix.SAMPLER_STATE.itemsize + newest_rows
     if schema.packed:

@@ -11,6 +11,10 @@ from rlbuffers.replay.samplers import normalizes_batch
 from rlbuffers.replay.settings import Settings
 
 FEATURES: dict[str, Callable[[Settings], bool]] = {
+    "agents": lambda settings: settings.agents is not None,
+    "by_episode": lambda settings: settings.by_episode,
+    "discount": lambda settings: settings.schema.discount is not None,
+    "own_sampler": lambda settings: settings.own_sampler is not None,
     "compress": lambda settings: any(leaf.field.compress for leaf in settings.schema.all_leaves),
     "finite": lambda settings: any(
         field.finite for _, field in named_fields(settings.schema.fields, "")

@@ -33,6 +33,7 @@ class _SelfClosing(io.BufferedReader):
 
 def write(file: Any, settings: Settings, storage: Storage) -> None:
     storage.wait()
+    storage.fetch_records()
     digest = xxhash.xxh3_64()
 
     def put(data: Any) -> None:

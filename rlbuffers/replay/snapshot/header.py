@@ -10,18 +10,18 @@ from rlbuffers.checks import whole_number
 from rlbuffers.memory.field import Field, type_name
 from rlbuffers.memory.nest import Nest, named_fields
 from rlbuffers.replay.layout.schema import Schema, without
-from rlbuffers.replay.samplers import LossAdjusted, Prioritized, Sampler, arguments_of
+from rlbuffers.replay.samplers import ByEpisode, LossAdjusted, Prioritized, arguments_of
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.snapshot import features
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 
-_SAMPLERS = {"Prioritized": Prioritized, "LossAdjusted": LossAdjusted}
+_SAMPLERS = {"Prioritized": Prioritized, "LossAdjusted": LossAdjusted, "ByEpisode": ByEpisode}
 
 
 class Header(NamedTuple):
-    settings: Settings  # without a `relabel`, whose functions are not stored
+    settings: Settings  # without a `relabel` or a user's sampler, whose code is not stored
     relabel: dict[str, Any] | None  # the other arguments of the `Hindsight`
     used_rows: int
     transitions: int
@@ -29,7 +29,7 @@ class Header(NamedTuple):
 
 
 def encode(settings: Settings, used_rows: int, transitions: int, dropped: int) -> bytes:
-    sampler, relabel = settings.sampler, settings.relabel
+    sampler, relabel = ByEpisode() if settings.by_episode else settings.priorities, settings.relabel
     header: dict[str, Any] = {
         "capacity": settings.capacity,
         "num_envs": settings.num_envs,
@@ -45,8 +45,9 @@ def encode(settings: Settings, used_rows: int, transitions: int, dropped: int) -
     }
     if used := features.used_by(settings):
         header["features"] = used
-    if "missing_final" in used:
-        header["missing_final"] = settings.missing_final
+    for name in ("missing_final", "agents", "own_sampler"):
+        if name in used:
+            header[name] = getattr(settings, name)
     if "on_bad_step" in used:
         header |= {"on_bad_step": settings.on_bad_step, "dropped": dropped}
     data = json.dumps(header).encode()
@@ -76,6 +77,8 @@ def decode(data: bytes) -> Header:
             relabel=None,
             missing_final=header.get("missing_final", "raise"),
             on_bad_step=header.get("on_bad_step", "raise"),
+            agents=header.get("agents"),
+            own_sampler=header.get("own_sampler"),
         )
         if listed != (used := features.used_by(settings)):
             raise ValueError(f"its header lists the features {listed}, but uses {used}")
@@ -103,7 +106,7 @@ def differences(saved: Settings, here: Settings) -> list[str]:
 
 def _fixed_settings(settings: Settings) -> dict[str, Any]:
     """Those that cannot change once a buffer is built, with each leaf of the fields by name."""
-    fields, sampler = without(settings.schema.fields, "compress", "finite"), settings.sampler
+    fields, sampler = without(settings.schema.fields, "compress", "finite"), settings.priorities
     leaves = (leaf for name, nest in fields.items() for leaf in named_fields(nest, name))
     fixed = sampler and {k: v for k, v in arguments_of(sampler).items() if k != "beta"}
     return {
@@ -111,11 +114,12 @@ def _fixed_settings(settings: Settings) -> dict[str, Any]:
         "capacity": settings.capacity,
         "num_envs": settings.num_envs,
         "autoreset": settings.autoreset,
+        "agents": settings.agents,
         "sampler": sampler and f"{_kind(sampler)}{fixed}",
     }
 
 
-def _kind(sampler: Sampler) -> str:
+def _kind(sampler: Any) -> str:
     return next(name for name, kind in _SAMPLERS.items() if isinstance(sampler, kind))
 
 

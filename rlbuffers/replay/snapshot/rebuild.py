@@ -32,7 +32,9 @@ def rebuild(storage: Storage, header: Header) -> None:
     _require(0 <= evicted < 2**56, "counts of transitions")
     rings["added"][0] = rings["evicted"][0] = evicted
 
-    index.header["longest_episode"] = 0
+    index.header["longest_episode"], stack = 0, storage.spec.schema.stack
+    oldest = rings["head"] - stack * (rings["open_steps"] > 0)  # the first row that is still needed
+    ends = np.zeros(index.envs, np.int64)
     for env, offset in index.used_places(_CHUNK):
         # Each ring's rows, oldest first. `offset` counts from its oldest row.
         position = np.maximum(rings["head"][env] - index.ring_rows, 0) + offset
@@ -41,34 +43,48 @@ def rebuild(storage: Storage, header: Header) -> None:
         marks = index.marks[rows]
         live = marks & ix.LIVE != 0
         _require(marks >> ix.FLAG_BITS == lap * index.rows + rows, "keys")
-        _require(offset[live] >= storage.spec.schema.stack, "live rows")
+        _require(offset[live] >= stack, "live rows")
         if storage.spec.prioritized:
             given = storage.tree[tree.leaves_of(index.rows)][rows].numpy(force=True)
             _require(
                 np.where(live, (given > 0) & (given <= max_priority), given == 0), "priorities"
             )
-        env, rows = env[live], rows[live]
+        env, rows, position = env[live], rows[live], position[live]
+        np.minimum.at(oldest, env, position - stack)
         _require(np.isfinite(index.rewards[rows]), "rewards")
+        _require((index.discounts[rows] >= 0) & (index.discounts[rows] <= 1), "discounts")
         longest = int(index.ages[rows].max(initial=0)) + 1
         index.header["longest_episode"] = max(index.header["longest_episode"], longest)
-        _enqueue(index, env, rows)
+        _enqueue(index.queues[ix.TRANSITIONS], env, rows)
+        if len(index.queues) > ix.EPISODES:
+            before = env * index.ring_rows + (position - 1) % index.ring_rows
+            opens = index.marks[before] & ix.LIVE == 0
+            _enqueue(index.queues[ix.EPISODES], env[opens], rows[opens])
+            ends += np.bincount(env[index.marks[rows] & ix.ENDED != 0], minlength=index.envs)
 
     sizes = rings["added"] - rings["evicted"]
     _require(sizes.sum() == header.transitions, "counts of transitions")
-    index.starts["rank"][1:] = sizes.cumsum()
-    index.starts["oldest"][:-1] = rings["evicted"] % index.ring_rows
+    if len(index.queues) > ix.EPISODES:
+        is_open = (rings["open_steps"] > 0) & (sizes > 0)
+        _require(rings["episodes_added"] == ends + is_open, "episodes")
+    # Eviction frees no more than an episode's first rows, so a wider gap is that of a `clear`.
+    lap_ago = rings["head"] - index.ring_rows
+    rings["origin"] = np.where(oldest > np.where(lap_ago > 0, lap_ago + stack, 0), oldest, 0)
+    for queue in index.queues:
+        queue.renew_starts()
     index.header["transitions"] = header.transitions
     storage.index_changed()
     if storage.spec.prioritized:
         tree.rebuild(storage.tree, index.rows)
 
 
-def _enqueue(index: ix.Index, env: np.ndarray, rows: np.ndarray) -> None:
+def _enqueue(queue: ix.Queue, env: np.ndarray, rows: np.ndarray) -> None:
     """Appends each row to the queue of its ring. `env` is sorted."""
-    counts = np.bincount(env, minlength=index.envs)
+    envs, ring_rows = queue.order.shape
+    counts = np.bincount(env, minlength=envs)
     within_ring = np.arange(len(env)) - (counts.cumsum() - counts)[env]
-    index.order[env, (index.rings["added"][env] + within_ring) % index.ring_rows] = rows
-    index.rings["added"] += counts
+    queue.order[env, (queue.added[env] + within_ring) % ring_rows] = rows
+    queue.added[:] += counts
 
 
 def _require(condition: Any, what: str) -> None:

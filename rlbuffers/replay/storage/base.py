@@ -1,5 +1,6 @@
 """`Storage`: everything that a buffer holds, and what each kind of storage must do with it."""
 
+import functools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from rlbuffers.memory.graph_safety import works_on_host
 from rlbuffers.replay.adding.journal import Journal, journal_steps
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.layout import index as ix
-from rlbuffers.replay.layout.draw import Draw
+from rlbuffers.replay.layout import tree
+from rlbuffers.replay.layout.draw import BAD_KEY, Draw
 from rlbuffers.replay.layout.schema import Leaf
 from rlbuffers.replay.layout.segments import padded_bytes
 from rlbuffers.replay.layout.spec import Spec
@@ -26,12 +28,27 @@ class KernelError(RuntimeError):
     """Triton is missing, or its kernels do not work on this machine."""
 
 
-def nothing_to_draw(*_: int) -> ValueError:
+def nothing_to_draw() -> ValueError:
     return ValueError(
         "An earlier draw found no transition, or with full=True no run of its length. Its batch "
         "was zeros, with key -1 and weight 0. If steps were dropped, "
         'on_bad_step="raise" names the cause.'
     )
+
+
+def names_none(key: int, position: int, remark: str = "") -> ValueError:
+    return ValueError(
+        f"The key {key} at position {position} names no transition in this buffer: it is padding, "
+        f"or its rows have been overwritten since.{remark}"
+    )
+
+
+def describe_draw(position: int, key: int, detail: int) -> ValueError:
+    """For the fault of a draw on a GPU."""
+    if detail != BAD_KEY:
+        return nothing_to_draw()
+    remark = " An earlier get() or a sampler's pick() gave it, and got zeros with weight 0."
+    return names_none(key, position, remark)
 
 
 def changes_on_host() -> None:
@@ -48,16 +65,19 @@ class Storage(ABC):
     sets_priorities_at_once = sys.maxsize  # more keys than this take several launches
     writes_in_place: bool  # the writer puts rows in the arena itself, and not in a journal
     writes_on_gpu = False
+    checks_keys = False  # in its kernels, which report one that names no transition
     arena: Tensor  # [rows, arena_row_bytes] uint8
     packer: "Packer | None" = None  # where a leaf is compressed
     directory: str | None = None  # of the files that hold the rows
     state: Tensor  # the int64 words of a SAMPLER_STATE
     tree: Tensor  # float64
+    words: Tensor  # those of the index, where batches are made
 
     def __init__(self, spec: Spec) -> None:
         schema = spec.schema
         self.spec = spec
-        self.index = ix.Index(spec.envs, spec.ring_rows, schema.stack, schema.rewards)
+        sizes = (schema.stack, schema.rewards, schema.discounts, spec.queues)
+        self.index = ix.Index(spec.envs, spec.ring_rows, *sizes)
         # A host copy of the rows that hold each ring's latest next_obs, to compare the next obs
         # with. A ring's n-th row is at n % stack, so a step writes only one.
         self.newest_rows = np.zeros((spec.envs, schema.stack, schema.row_bytes), np.uint8)
@@ -78,6 +98,59 @@ class Storage(ABC):
         self.state.view(torch.float64)[ix.word_of(ix.SAMPLER_STATE, "max_priority")].clamp_(
             priority
         )
+
+    def advance_stream(self) -> np.random.Generator:
+        """Uses up one number of the sampler's stream, as the seed of a generator on the host."""
+        state = self.read_state()
+        seed = np.array([state["seed"], state["drawn"]]).view(np.uint64)
+        self.state[ix.word_of(ix.SAMPLER_STATE, "drawn")] += 1
+        return np.random.default_rng(seed)
+
+    def clear(self) -> None:
+        """Doing so again, after all or part of it, is the same as once."""
+        self.index.clear()
+        self.index_changed()
+        self.tree.zero_()
+        self.state.view(torch.float64)[ix.word_of(ix.SAMPLER_STATE, "max_priority")] = 1.0
+
+    @functools.cached_property
+    def records(self) -> Tensor:
+        """[rows, record_words] of `words`."""
+        end = int(self.index.header["order_word"])
+        return self.words[ix.HEADER_WORDS : end].view(self.spec.rows, -1)
+
+    @functools.cached_property
+    def _ranks(self) -> tuple[Tensor, Tensor]:
+        """Where each ring ends, and where it starts."""
+        starts = self.words[int(self.index.header["starts_word"]) :][: self.spec.envs + 1]
+        ranks = starts.view(torch.int32).view(len(starts), -1)[:, ix.word_of(ix.START, "rank")]
+        return ranks[1:], ranks[:-1]
+
+    def ring_sizes(self) -> Tensor:
+        self.tell_graphs()
+        sizes = torch.sub(*self._ranks, out=self.words.new_empty(self.spec.envs))
+        return sizes.to(self.spec.device)
+
+    def priorities(self, keys: Tensor) -> Tensor:
+        """0 for a key that names no transition."""
+        self.tell_graphs()
+        keys = keys.to(self.words.device)
+        given = self.tree[tree.leaves_of(self.spec.rows)].take(keys % self.spec.rows)
+        return given.where(self._holds(keys), 0).to(self.spec.device)
+
+    def holds(self, keys: np.ndarray) -> np.ndarray:
+        """Whether each key names a transition that is still there."""
+        return self.index.holds(keys)
+
+    def _holds(self, keys: Tensor) -> Tensor:
+        marks = self.records[:, ix.word_of(ix.RECORD, "mark")]
+        return ix.names_live(marks.take(keys % self.spec.rows), keys)
+
+    def _column(self, leaf: Leaf | None) -> tuple[Tensor, int]:
+        """The table of bytes that has this leaf, or the reward; and the offset in its rows."""
+        if leaf is None:
+            return self.records.view(torch.uint8), 4 * ix.word_of(ix.RECORD, "reward")
+        return self.arena, leaf.arena_offset
 
     def set(self, name: str, value: float) -> None:
         """Changes a setting in the index's header."""
@@ -144,6 +217,14 @@ class Storage(ABC):
             self.commit()
 
     @abstractmethod
+    def tell_graphs(self) -> None:
+        """To be called by work on the tensors, for whoever is recording a graph."""
+
+    @abstractmethod
+    def key_at(self, env: Tensor, age: Tensor) -> Tensor:
+        """As `Index.key_at`. Both are contiguous int64, of one shape."""
+
+    @abstractmethod
     def _unpacked(self, references: np.ndarray, frame_bytes: int) -> np.ndarray:
         """The padded frames that they stand for."""
 
@@ -157,7 +238,10 @@ class Storage(ABC):
 
     @abstractmethod
     def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
-        """The shape is (samples,) or (samples, length). `keys`, if given, name live transitions."""
+        """The shape is (samples,) or (samples, length).
+
+        `keys`, if given, must name live transitions, unless the storage `checks_keys`.
+        """
 
     def empty_batch(self, draw: Draw, batch_shape: tuple[int, ...]) -> Batch:
         """For a draw with nothing to draw: zeros, with key -1, and an error for later."""
@@ -168,8 +252,11 @@ class Storage(ABC):
         """Both are 1-D: int64, and float32 or float64."""
 
     @abstractmethod
-    def rewrite(self, keys: Tensor, values: list[tuple[Leaf, Tensor]]) -> None:
-        """Each value is [len(keys), bytes] uint8. Of a key given twice, the last counts."""
+    def rewrite(self, keys: Tensor, values: list[tuple[Leaf | None, Tensor]]) -> None:
+        """Each value is [len(keys), bytes] uint8, of a leaf or, with None, of the reward.
+
+        Of a key given twice, the last counts.
+        """
 
     def wait(self) -> None:  # noqa: B027
         """Returns once the host can read and write the tensors."""
@@ -189,6 +276,10 @@ class Storage(ABC):
 
     def fetch_index(self) -> None:  # noqa: B027
         """Brings `index` and `newest_rows` up to date."""
+
+    def fetch_records(self) -> None:
+        """`fetch_index`, and also the rewards that a GPU has rewritten."""
+        self.fetch_index()
 
     def lend_index(self) -> None:  # noqa: B027
         """Lets the host write steps, until `return_index`."""

@@ -26,6 +26,7 @@ from rlbuffers.replay.layout.draw import GIVEN, PRIORITY, Draw
 from rlbuffers.replay.layout.index import HEADER_WORDS, SAMPLER_STATE
 from rlbuffers.replay.layout.schema import Leaf
 from rlbuffers.replay.layout.spec import Spec
+from rlbuffers.replay.layout.tree import TOUCH
 from rlbuffers.replay.packing.copies import COPY, Copies
 from rlbuffers.replay.packing.copies_gpu import MakeCopies, address_on
 from rlbuffers.replay.packing.packer import Packer
@@ -33,14 +34,16 @@ from rlbuffers.replay.packing.pages import Memory
 from rlbuffers.replay.packing.records_gpu import UnpackFrames
 from rlbuffers.replay.samplers import not_finite
 from rlbuffers.replay.sampling.gather_gpu import ONE_LAUNCH_PROGRAMS, Gather
+from rlbuffers.replay.sampling.keys_gpu import KeyAt
 from rlbuffers.replay.sampling.plan_gpu import Plan
 from rlbuffers.replay.sampling.priorities_gpu import ONE_PROGRAM, Priorities
-from rlbuffers.replay.storage.base import KernelError, Storage, changes_on_host
+from rlbuffers.replay.storage.base import KernelError, Storage, changes_on_host, describe_draw
 from rlbuffers.replay.storage.slabs import device_slab, pinned_slab
 
 _JOURNAL_BYTES = 8 << 20
 _MOST_JOURNALS = 64
 _FEW_LISTED_ROWS = 32
+_DRAW_FAULT = faults.register(describe_draw)
 
 
 class _PinnedJournal(NamedTuple):
@@ -76,6 +79,7 @@ class GpuStorage(Storage):
     """With the CPU as its device, it runs under Triton's interpreter, which is how CI tests it."""
 
     writes_in_place = False
+    checks_keys = True
     sets_priorities_at_once = ONE_PROGRAM
 
     def __init__(self, spec: Spec, name: str) -> None:
@@ -89,9 +93,9 @@ class GpuStorage(Storage):
         self.arena = arena.view(spec.rows, -1)
         self.state = torch.zeros(SAMPLER_STATE.itemsize // 8, dtype=torch.int64, device=device)
         self.tree = torch.zeros(spec.tree_bytes // 8, dtype=torch.float64, device=device)
-        self._mirror = torch.zeros(len(self.index.words), dtype=torch.int64, device=device)
-        self._mirror[:HEADER_WORDS] = torch.from_numpy(self.index.words[:HEADER_WORDS])
-        self._tables = (self._mirror, self.state, self.tree)
+        self.words = torch.zeros(len(self.index.words), dtype=torch.int64, device=device)
+        self.words[:HEADER_WORDS] = torch.from_numpy(self.index.words[:HEADER_WORDS])
+        self._tables = (self.words, self.state, self.tree)
 
         if spec.schema.packed:
             with _blaming_triton():
@@ -101,13 +105,19 @@ class GpuStorage(Storage):
         self._halves = [torch.cuda.Event(), torch.cuda.Event()] if self._cuda else None
         self._write = WriteJournal(spec.schema.arena_row_bytes, device)
         self._priorities = Priorities(self._tables, spec.rows, device) if spec.prioritized else None
-        self._kernels: dict[Draw, _Kernels] = {}
-        # Made now, since each copies a table to the GPU, and its first use may be in a capture.
-        forms = (spec.draw, Draw(GIVEN), Draw(GIVEN, sequences=True))
-        self._gathers = {(form.sequences, form.relabel): self._gather(form) for form in forms}
+        self._key_at = KeyAt(self.words)
         self._rewrites: dict[int, Rewrite] = {}
+        self._rewards_may_differ = False  # from the host's
+        # Made now, since each copies a table to the GPU, and its first use may be in a capture.
+        self._kernels: dict[Draw, _Kernels] = {}
+        self._gathers: dict[tuple[int, ...], Gather] = {}
+        sequences = (Draw(GIVEN, sequences=True, arrival=arrival) for arrival in (False, True))
+        for draw in {spec.draw, spec.draw._replace(source=GIVEN), Draw(GIVEN), *sequences}:
+            self._build(draw)
         with _blaming_triton():
             self._trial_launch()
+        self.set("fault_site", _DRAW_FAULT.number)
+        self.set("fault_address", address_on(device, faults.record(_DRAW_FAULT, device)))
 
     def _trial_launch(self) -> None:
         """Finds a Triton that cannot work now, while there is a storage to fall back on.
@@ -115,11 +125,11 @@ class GpuStorage(Storage):
         The kernels of `add` and `sample` each run twice, since a `Launcher` takes another path
         from its second launch on.
         """
-        kernels, drawn = self._build(self.spec.draw), 0
+        kernels, drawn = self._kernels[self.spec.draw], 0
         sized = kernels.layout.sized((1,))
         for n_step in (2, 1):
             self.set("n_step", n_step)
-            if self._mirror[:HEADER_WORDS].tolist() != self.index.words[:HEADER_WORDS].tolist():
+            if self.words[:HEADER_WORDS].tolist() != self.index.words[:HEADER_WORDS].tolist():
                 raise RuntimeError("the write kernel did not change the index")
             for ways in (kernels, kernels._replace(plan_and_gather=None)):
                 block = torch.zeros(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
@@ -130,7 +140,7 @@ class GpuStorage(Storage):
             if self.packer:
                 self._trial_of_packing(seed=n_step)
             if self._priorities:  # row 0 holds no transition, so this changes nothing
-                self._priorities.reset(self.state.new_zeros(1), 1)
+                self._priorities.reset(self.state.new_zeros(2), 1)
 
     def _trial_of_packing(self, seed: int) -> None:
         """Writes two rows that differ in some words, and reads them. Neither is a transition."""
@@ -177,12 +187,19 @@ class GpuStorage(Storage):
             count, rows = self.packer.pack(journal.targets, rows, pinned.copies), 0
             self._make_copies(pinned.changes[0], pinned.copy_table, count)
         if rows or patches:
-            self._write(self.arena, self._mirror, pinned.changes, rows, patches)
+            self._write(self.arena, self.words, pinned.changes, rows, patches)
         if touched and self._priorities:
             self._priorities.reset(pinned.touched, touched)
 
-    def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
+    def tell_graphs(self) -> None:
         reads_memory_of(self)
+
+    def key_at(self, env: Tensor, age: Tensor) -> Tensor:
+        self.tell_graphs()
+        return self._key_at(self._moved(env), self._moved(age))
+
+    def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
+        self.tell_graphs()
         kernels = self._kernels.get(draw) or self._build(draw)
         sized = kernels.layout.sized(batch_shape)
         block = torch.empty(sized.nbytes, dtype=torch.uint8, device=self.spec.device)
@@ -192,12 +209,13 @@ class GpuStorage(Storage):
             self._fill(kernels, block, batch_shape, sized.slots, given, drawn)
         batch = kernels.layout.batch(block, sized)
         if self._priorities and self.spec.normalize_batch and draw.source == PRIORITY:
-            self._priorities.normalize_weights(batch.key, batch.weight)
+            drawn_keys = batch.key[:, draw.drawn_slot] if draw.sequences else batch.key
+            self._priorities.normalize_weights(drawn_keys, batch.weight)
         return batch
 
     def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
         assert self._priorities
-        reads_memory_of(self)
+        self.tell_graphs()
         if self._cuda and not errors.is_cuda:  # on the host, a bad error can be refused at once
             bad = (~errors.isfinite() & (keys.cpu() >= 0)).nonzero()
             if len(bad):
@@ -205,25 +223,31 @@ class GpuStorage(Storage):
         self._priorities.set(self._moved(keys), self._moved(errors))
         faults.poll(self.spec.device)  # afterwards, so that an old fault costs this call nothing
 
-    def rewrite(self, keys: Tensor, values: list[tuple[Leaf, Tensor]]) -> None:
-        reads_memory_of(self)
+    def rewrite(self, keys: Tensor, values: list[tuple[Leaf | None, Tensor]]) -> None:
+        self.tell_graphs()
         # Two threads that wrote one row at once could leave a mix of both values.
         keys = self._moved(keys)
         ordered, order = keys.sort(stable=True)
         ordered[:-1].masked_fill_(ordered[:-1] == ordered[1:], -1)
         keys = torch.empty_like(keys).scatter_(0, order, ordered)
         for leaf, value in values:
-            if leaf.frame_bytes not in self._rewrites:
-                self._rewrites[leaf.frame_bytes] = Rewrite(leaf.frame_bytes, self.spec.device)
-            rewrite = self._rewrites[leaf.frame_bytes]
-            rewrite(self.arena, self._mirror, keys, self._moved(value), leaf.arena_offset)
+            if (nbytes := value.shape[1]) not in self._rewrites:
+                self._rewrites[nbytes] = Rewrite(nbytes, self.spec.device)
+            self._rewards_may_differ |= leaf is None  # for good, since a graph may do it again
+            table, offset = self._column(leaf)
+            self._rewrites[nbytes](table, self.words, keys, self._moved(value), offset)
+
+    def fetch_records(self) -> None:
+        self.fetch_index()
+        if self._rewards_may_differ:
+            torch.from_numpy(self.index.records).copy_(self.records)
 
     def wait(self) -> None:
         if self._cuda:
             torch.cuda.synchronize(self.spec.device)
 
     def index_changed(self) -> None:
-        self._mirror.copy_(torch.from_numpy(self.index.words))
+        self.words.copy_(torch.from_numpy(self.index.words))
 
     def _moved(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.spec.device)
@@ -237,26 +261,26 @@ class GpuStorage(Storage):
         keys: Tensor,
         drawn: int,
     ) -> None:
-        gather = kernels.plan_and_gather
+        gather, tables = kernels.plan_and_gather, (*self._tables, keys)
         if not (gather and 0 < (programs := gather.programs(slots)) <= ONE_LAUNCH_PROGRAMS):
-            kernels.plan(self._tables, keys, block, batch_shape)
+            kernels.plan(tables, block, batch_shape)
             gather, programs = kernels.gather, kernels.gather.programs(slots)
-        gather(programs, self.arena, self._tables, block, slots, drawn)
+        gather(programs, self.arena, tables, block, slots, drawn)
 
     def _build(self, draw: Draw) -> _Kernels:
-        gather = self._gathers[draw.sequences, draw.relabel]
-        plan = Plan(self.spec.schema.rewards, draw, self.spec.device)
+        if (form := (draw.sequences, draw.relabel, draw.arrival)) not in self._gathers:
+            self._gathers[form] = self._gather(draw)
+        gather, plan = self._gathers[form], Plan(self.spec.schema, draw, self.spec.device)
         # With many leaves, their views take far longer than a launch, and compiling takes long.
-        worth_it = draw == self.spec.draw and gather.listed_rows <= _FEW_LISTED_ROWS
+        worth_it = not draw.sequences and gather.listed_rows <= _FEW_LISTED_ROWS
         both = self._gather(draw, plans=True) if worth_it else None
         return self._kernels.setdefault(draw, _Kernels(gather.layout, plan, gather, both))
 
     def _gather(self, draw: Draw, plans: bool = False) -> Gather:
-        schema, over_the_bus = self.spec.schema, self.name != "device"
-        goal = self.spec.goal if draw.relabel else None
-        layout = BlockLayout(schema, widen_later=False, sequences=draw.sequences, goal=goal)
+        spec, over_the_bus = self.spec, self.name != "device"
+        layout = BlockLayout(spec, draw, widen_later=False)
         return Gather(
-            layout, schema, draw, self.spec.device, over_the_bus=over_the_bus, plans=plans
+            layout, spec.schema, draw, spec.device, over_the_bus=over_the_bus, plans=plans
         )
 
     def _host_memory(self, nbytes: int) -> Tensor:
@@ -268,7 +292,7 @@ class GpuStorage(Storage):
             (torch.uint8, (packer.payload_bytes,) if packer else (targets, self.arena.shape[1])),
             (torch.int64, (targets,)),
             (torch.int64, (2 * patches,)),
-            (torch.int64, (touched,)),
+            (torch.int64, (touched * TOUCH.itemsize // 8,)),
             (torch.int64, (packer.most_copies * COPY.itemsize // 8 if packer else 0,)),
         ]
         offsets, size = pack((int(np.prod(shape)) * dtype.itemsize, 128) for dtype, shape in parts)
@@ -285,7 +309,7 @@ class GpuStorage(Storage):
                 rows=packer.rows if packer else rows.numpy(),
                 targets=targets_view.numpy(),
                 patches=patches_view.numpy().view(PATCH),
-                touched=touched_view.numpy(),
+                touched=touched_view.numpy().view(TOUCH),
                 used=np.zeros(1, USED),
             )
             changes = (rows, targets_view, patches_view)

@@ -9,20 +9,17 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from rlbuffers.memory.graph_safety import reads_memory_of, works_on_host
-from rlbuffers.ops import faults
+from rlbuffers.memory.graph_safety import works_on_host
 from rlbuffers.ops.launch import Launcher, programs_for
 from rlbuffers.replay.adding.journal import Journal
-from rlbuffers.replay.device_writer.index_gpu import index_steps
+from rlbuffers.replay.device_writer.index_gpu import index_steps, sum_episodes
 from rlbuffers.replay.device_writer.writer import DeviceWriter, Tables
 from rlbuffers.replay.layout.index import RING
 from rlbuffers.replay.layout.spec import Spec
-from rlbuffers.replay.packing.copies_gpu import address_on
+from rlbuffers.replay.layout.tree import TOUCH
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.storage.base import nothing_to_draw
 from rlbuffers.replay.storage.gpu import GpuStorage
 
-_NOTHING_TO_DRAW = faults.register(nothing_to_draw)
 _TILE = 128  # rings, one for each thread of a program
 
 
@@ -34,42 +31,45 @@ class GpuWrittenStorage(GpuStorage):
         super().__init__(spec, name)
         device, envs = spec.device, spec.envs
         stack = spec.schema.stack
-        self._index_steps = Launcher(
-            index_steps, device, STACK=stack, PRIORITIZED=spec.prioritized, TILE=_TILE
-        )
-        # Rows that gained or lost a transition, or -1.
-        self._touched = torch.full((envs * (stack + 2),), -1, device=device)
+        options = {"STACK": stack, "PRIORITIZED": spec.prioritized, "BY_EPISODE": spec.queues > 1}
+        self._index_steps = Launcher(index_steps, device, TILE=_TILE, **options)
+        self._sum_episodes = Launcher(sum_episodes, device, TILE=_TILE)
         self._is_lent = False
         self.tables = Tables(
             arena=self.arena,
-            mirror=self._mirror,
+            mirror=self.words,
             rings=torch.zeros(envs, RING.itemsize // 8, dtype=torch.int64, device=device),
             newest_rows=torch.zeros(self.newest_rows.shape, dtype=torch.uint8, device=device),
             outcomes=torch.zeros(envs, dtype=torch.int32, device=device),
-            sizes=torch.zeros(envs, dtype=torch.int32, device=device),
+            sizes=torch.zeros(spec.queues, envs, dtype=torch.int32, device=device),
+            touched=torch.full((envs * (stack + 2), TOUCH.itemsize // 8), -1, device=device),
             envs=envs,
             ring_rows=self.index.ring_rows,
         )
-        self.set("fault_site", _NOTHING_TO_DRAW.number)
-        self.set("fault_address", address_on(device, faults.record(_NOTHING_TO_DRAW, device)))
+        self.set("requires_window", 1)  # the host cannot know whether there is one
 
     def own_writer(self, settings: Settings) -> Callable[..., None]:
         return DeviceWriter(settings, self)
 
     def begin_step(self) -> None:
         """The step is `pending` like a journal, so that the guard completes it after a Ctrl-C."""
-        reads_memory_of(self)
+        self.tell_graphs()
         self.pending = self._step
 
     def _apply(self, journal: Journal) -> None:
         if journal is not self._step:
             return super()._apply(journal)
-        _, mirror, rings, _, outcomes, sizes, envs, ring_rows = self.tables
-        tables = (mirror, rings, outcomes, sizes, self._touched)
-        self._index_steps(programs_for(envs, _TILE), *tables, envs, ring_rows)
+        _, mirror, rings, _, outcomes, sizes, touched, envs, ring_rows = self.tables
+        programs = programs_for(envs, _TILE)
+        self._index_steps(programs, mirror, rings, outcomes, sizes, touched, envs, ring_rows)
+        if len(self.index.queues) > 1:
+            self._sum_episodes(programs, mirror, sizes, envs)
         if self._priorities:
-            self._priorities.reset(self._touched, len(self._touched))
-            self._touched.fill_(-1)
+            self._priorities.reset(touched, len(touched))
+            touched.fill_(-1)
+
+    def holds(self, keys: np.ndarray) -> np.ndarray:
+        return self._holds(self._moved(torch.from_numpy(keys))).numpy(force=True)
 
     def size(self) -> int:
         rings = self.rings()
@@ -83,7 +83,7 @@ class GpuWrittenStorage(GpuStorage):
 
     def fetch_index(self) -> None:
         if not np.array_equal(rings := self.rings(), self.index.rings):
-            torch.from_numpy(self.index.words).copy_(self._mirror)
+            torch.from_numpy(self.index.words).copy_(self.words)
             torch.from_numpy(self.newest_rows).copy_(self.tables.newest_rows)
             self.index.rings[:] = rings  # last, so that an interrupted fetch is made again
 
@@ -104,4 +104,5 @@ class GpuWrittenStorage(GpuStorage):
         words = self.index.rings.view(np.int64).reshape(self.spec.envs, -1)
         self.tables.rings.copy_(torch.from_numpy(words))
         self.tables.newest_rows.copy_(torch.from_numpy(self.newest_rows))
-        self.tables.sizes.copy_(torch.from_numpy(np.diff(self.index.starts["rank"])))
+        sizes = np.stack([queue.added - queue.evicted for queue in self.index.queues])
+        self.tables.sizes.copy_(torch.from_numpy(sizes))

@@ -18,6 +18,7 @@ from rlbuffers.replay.layout.draw import PRIORITY, Draw
 from rlbuffers.replay.layout.index import SAMPLER_STATE
 from rlbuffers.replay.layout.schema import Leaf
 from rlbuffers.replay.layout.spec import Spec
+from rlbuffers.replay.layout.tree import TOUCH
 from rlbuffers.replay.packing.copies import COPY, Copies, make_copies
 from rlbuffers.replay.packing.packer import Packer
 from rlbuffers.replay.packing.pages import Memory
@@ -55,6 +56,7 @@ class HostStorage(Storage):
         state = np.zeros(1, SAMPLER_STATE)
         self.state, self._state = torch.from_numpy(state.view(np.int64)), state[0]
         self.tree = host_bytes(spec.tree_bytes).view(torch.float64)
+        self.words = torch.from_numpy(self.index.words)
         self._tables = (self.index.words, state, self.tree.numpy())
         targets, patches, touched = journal_sizes(spec)
         self.writes_in_place = not (spec.schema.packed or self.directory)
@@ -67,7 +69,7 @@ class HostStorage(Storage):
             rows=self._journal_rows(targets),
             targets=np.zeros(targets, np.int64),
             patches=np.zeros(patches, PATCH),
-            touched=np.zeros(touched, np.int64),
+            touched=np.zeros(touched, TOUCH),
             used=np.zeros(1, USED),
         )
         self._layouts: dict[Draw, tuple[BlockLayout, Fill]] = {}
@@ -100,20 +102,30 @@ class HostStorage(Storage):
             _, _, touched = journal.used.item()
             priorities_cpu.reset_priorities(*self._tables, journal.touched[:touched])
 
+    def tell_graphs(self) -> None:
+        works_on_host(
+            'storage="host"', 'Use "pinned" or "device", or call the buffer outside the graph.'
+        )
+
+    def key_at(self, env: Tensor, age: Tensor) -> Tensor:
+        self.tell_graphs()
+        keys = self.index.key_at(env.numpy(force=True), age.numpy(force=True))
+        return torch.from_numpy(keys).to(self.spec.device)
+
     def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
-        _refuse_capture()
+        self.tell_graphs()
         layout, fill = self._layouts.get(draw) or self._layout(draw)
         sized = layout.sized(batch_shape)
         offsets, numbers = sized.offsets, draw.random_numbers
         moved = int(offsets[layout.moved_columns])
         block = self._host_block(moved if self._staged else sized.nbytes)
         raw = block.numpy()
-        given = _NO_KEYS if keys is None else np.ascontiguousarray(keys.numpy(), np.int64)
+        given = _NO_KEYS if keys is None else np.ascontiguousarray(keys.numpy(force=True), np.int64)
         if draw.sequences:
-            plan_cpu.plan_sequences(*self._tables, raw, offsets, *batch_shape, draw, numbers)
+            plan_cpu.plan_sequences(*self._tables, given, raw, offsets, *batch_shape, draw, numbers)
         fill(raw, given, offsets, sized.slots, moved)
         if self.spec.normalize_batch and draw.source == PRIORITY:
-            self._normalize_weights(raw, offsets, batch_shape)
+            self._normalize_weights(raw, offsets, batch_shape, draw.drawn_slot)
         self._state["drawn"] += batch_shape[0] * numbers
         if self._staged:
             # torch's pinned allocator does not reuse the staging block until the copy has run.
@@ -132,36 +144,32 @@ class HostStorage(Storage):
         return batch
 
     def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
-        _refuse_capture()
+        self.tell_graphs()
         values = errors.numpy(force=True).astype(np.float64)
         bad = priorities_cpu.set_priorities(*self._tables, keys.numpy(force=True), values)
         if bad >= 0:
             raise not_finite(bad, values[bad], skipped=False)
 
-    def rewrite(self, keys: Tensor, values: list[tuple[Leaf, Tensor]]) -> None:
-        _refuse_capture()
+    def rewrite(self, keys: Tensor, values: list[tuple[Leaf | None, Tensor]]) -> None:
+        self.tell_graphs()
         given = keys.numpy(force=True)
         held = self.index.holds(given)
         rows = given[held] % self.spec.rows
         for leaf, value in values:
-            leaf.in_arena(self._rows)[rows] = value.numpy(force=True)[held]
+            table, offset = self._column(leaf)
+            table.numpy()[rows, offset : offset + value.shape[1]] = value.numpy(force=True)[held]
 
     def _normalize_weights(
-        self, block: np.ndarray, offsets: np.ndarray, batch_shape: tuple[int, ...]
+        self, block: np.ndarray, offsets: np.ndarray, batch_shape: tuple[int, ...], slot: int
     ) -> None:
         samples, (index, _, tree) = batch_shape[0], self._tables
         keys = np.ndarray(batch_shape, np.int64, block, offsets[COLUMN.key])
         weights = np.ndarray(samples, np.float32, block, offsets[COLUMN.weight])
-        first_keys = np.ascontiguousarray(keys.reshape(samples, -1)[:, 0])
-        priorities_cpu.normalize_weights(index, tree, first_keys, weights)
+        drawn_keys = np.ascontiguousarray(keys.reshape(samples, -1)[:, slot])
+        priorities_cpu.normalize_weights(index, tree, drawn_keys, weights)
 
     def _layout(self, draw: Draw) -> tuple[BlockLayout, Fill]:
-        layout = BlockLayout(
-            self.spec.schema,
-            widen_later=True,
-            sequences=draw.sequences,
-            goal=self.spec.goal if draw.relabel else None,
-        )
+        layout = BlockLayout(self.spec, draw, widen_later=True)
         return self._layouts.setdefault(draw, (layout, self._filler(layout, draw)))
 
     def _filler(self, layout: BlockLayout, draw: Draw) -> Fill:
@@ -174,9 +182,3 @@ class HostStorage(Storage):
             except RuntimeError:  # this storage is the fallback where pinning is refused
                 self._pin = False
         return self._blocks.empty(nbytes)
-
-
-def _refuse_capture() -> None:
-    works_on_host(
-        'storage="host"', 'Use "pinned" or "device", or call the buffer outside the graph.'
-    )

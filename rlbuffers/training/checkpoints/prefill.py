@@ -72,7 +72,7 @@ def _opened(path: Path, buffer: ReplayBuffer) -> Iterator[Any]:
 
             yield {ours: theirs and mapped(theirs) for ours, theirs in _names_in(members).items()}
     else:
-        yield ReplayBuffer.load(path, **beside(buffer), relabel=False)
+        yield ReplayBuffer.load(path, **beside(buffer), relabel=False, sampler=False)
 
 
 def _names_in(file: Mapping[str, Any]) -> dict[str, str | None]:

@@ -16,6 +16,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
 
 from rlbuffers.replay.resuming import resume
+from rlbuffers.replay.samplers import beta_of
 from rlbuffers.replay.snapshot import Mismatch
 from rlbuffers.training.checkpoints import slurm
 from rlbuffers.training.checkpoints.folder import (
@@ -207,7 +208,7 @@ class Saving(Checkpoint):
         run, model = self._run, read_model(folder)
         saved = model["rlbuffers"]
         load_agent(run.agent, model)
-        beta = getattr(run.buffer.sampler, "beta", None)  # the config overrides the snapshot
+        beta = beta_of(run.buffer.sampler)  # the config overrides the snapshot
         rank, random_states = run.ranks.rank, saved["random_states"]
         files = [buffer_file(folder, number) for number in range(len(random_states))]
         if kept := resume(run.buffer, files, rank, run.ranks.size):

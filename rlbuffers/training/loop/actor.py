@@ -12,15 +12,16 @@ from rlbuffers.agents.layers import in_modes, running_norms
 from rlbuffers.envs.spaces import fields_of
 from rlbuffers.graphs.captured import Captured
 from rlbuffers.memory.arena import Arena
-from rlbuffers.memory.field import Field, kept_as
-from rlbuffers.memory.nest import Nest, filled, leaf_values, named_fields
+from rlbuffers.memory.field import Field, holds_exactly, kept_as
+from rlbuffers.memory.nest import Nest, checked_nest, filled, leaf_values, named_fields
 from rlbuffers.ops.torch_internals import pytree, storage_id
-from rlbuffers.training.errors import RunFailed
+from rlbuffers.training.errors import RunFailed, UsageError
 
 
 class Actor:
     """Acts for `count` environments, and carries their recurrent state.
 
+    With `report_extras`, `extras` has the latest step's values of the agent's `stored_fields`.
     `observe` gets each batch of observations first, on the device. With `on_device`, observations
     and actions are tensors there, and nothing waits.
     """
@@ -34,7 +35,7 @@ class Actor:
         *,
         explore: bool,
         capture: bool,
-        report_state: bool = False,
+        report_extras: bool = False,
         observe: Callable[[Any], None] | None = None,
         on_device: bool = False,
     ) -> None:
@@ -56,13 +57,13 @@ class Actor:
         self._targets = views if on_device else [view.numpy() for view in views]
 
         fields = {"action": _batched(self._action_nest, count)}
-        if report_state:
-            fields["state"] = _batched(state_fields(agent), count)
-        outputs = Arena(fields, pin=pin)
+        stored = stored_fields(agent) if report_extras else {}
+        outputs = Arena(fields | {name: _batched(stored[name], count) for name in stored}, pin=pin)
         outputs = outputs.to(device) if on_device and device.type == "cuda" else outputs
         self._actions = leaf_values(self._action_nest, outputs["action"], "action")
         self._action_arrays = [] if on_device else [view.numpy() for view in self._actions]
-        self.input_state = outputs["state"] if report_state else None
+        self.extras = {name: outputs[name] for name in stored}
+        self._declared = {name: nest for name, nest in stored.items() if name in agent.extra_fields}
 
         name = f"{type(agent).__name__}.act"
         self._act = Captured(self._run, device, name=name) if capture else self._run
@@ -97,26 +98,44 @@ class Actor:
     def _run(self) -> None:
         if self._inputs is not self._given:
             self._inputs.block.copy_(self._given.block, non_blocking=True)
-        if self.input_state is not None:
-            _copy_state(self.input_state, self._state)
+        if "state" in self.extras and "state" not in self._declared:
+            _copy_state(self.extras["state"], self._state)
         if self._observe:
             self._observe(self._obs)
         with in_modes(self._norms_in_eval_mode):
             result = self._agent.act(self._obs, self._state, self._is_first, self._explore)
-        if not isinstance(result, tuple) or len(result) != 2:
+        if not isinstance(result, tuple) or len(result) not in (2, 3):
             raise ValueError("act must return (action, state), with None where there is no state.")
-        parts = leaf_values(self._action_nest, result[0], "The action from act")
-        for target, part in zip(self._actions, parts, strict=True):
-            if not isinstance(part, Tensor) or part.shape != target.shape:
-                got = tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__
-                raise ValueError(
-                    f"act must return a tensor of shape {tuple(target.shape)}, not {got}."
-                )
-            target.copy_(part, non_blocking=self._done_event is not None)
+        self._keep(self._actions, leaf_values(self._action_nest, result[0], "The action from act"))
+        self._keep_extras(result[2] if len(result) == 3 else {})
         if self._state is not None:
             _copy_state(self._state, result[1])
         if self._on_device:  # a NaN would stay in the state, and spoil the steps after its own
             pytree.tree_map_only(Tensor, lambda state: state.nan_to_num_(0, 0, 0), self._state)
+
+    def _keep_extras(self, given: Any) -> None:
+        declared = list(self._agent.extra_fields)
+        if not isinstance(given, Mapping) or not set(given) <= set(declared):
+            got = list(given) if isinstance(given, Mapping) else type(given).__name__
+            raise ValueError(f"act's third result must be a dict of the extras {declared}: {got}.")
+        for name, nest in self._declared.items():
+            targets = leaf_values(nest, self.extras[name], name)
+            if name in given:
+                self._keep(targets, leaf_values(nest, given[name], name), f" for {name}")
+            else:
+                for target in targets:
+                    target.zero_()
+
+    def _keep(self, targets: list[Tensor], parts: list[Any], what: str = "") -> None:
+        for target, part in zip(targets, parts, strict=True):
+            if not isinstance(part, Tensor) or part.shape != target.shape:
+                got = tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__
+                raise ValueError(
+                    f"act must return a tensor of shape {tuple(target.shape)}{what}, not {got}."
+                )
+            if what and not (target.is_floating_point() or holds_exactly(target.dtype, part.dtype)):
+                raise ValueError(f"act returned {part.dtype}{what}, whose field is {target.dtype}.")
+            target.copy_(part, non_blocking=self._done_event is not None)
 
     def _leaves(self, obs: Any) -> list[Any]:
         return leaf_values(self._obs_nest, obs, "obs")
@@ -126,11 +145,18 @@ class Actor:
         return pytree.tree_map_only(Tensor, lambda t: t.detach().to(device, copy=True), state)
 
 
-def state_fields(agent: Agent) -> Any:
-    """The fields of one environment's recurrent state; None for an agent that has none."""
-    return pytree.tree_map_only(
-        Tensor, lambda state: Field(state.shape[1:], kept_as(state.dtype)), agent.initial_state(1)
-    )
+def stored_fields(agent: Agent) -> dict[str, Nest]:
+    """The agent's extras. One that learns from sequences also has its recurrent `state` kept."""
+    fields = {name: checked_nest(nest, name) for name, nest in agent.extra_fields.items()}
+    state = agent.initial_state(1) if agent.sequence_length else None
+    taken = {"obs", "action", "reward", "discount"} | ({"state"} if state is not None else set())
+    if clash := sorted(taken & fields.keys()):
+        raise UsageError(f"extra_fields may not have {clash}, which the trainer stores itself.")
+    if state is not None:
+        fields["state"] = pytree.tree_map_only(
+            Tensor, lambda part: Field(part.shape[1:], kept_as(part.dtype)), state
+        )
+    return fields
 
 
 def _batched(nest: Nest, count: int) -> Nest:

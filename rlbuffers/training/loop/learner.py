@@ -1,4 +1,4 @@
-"""`Learner`: draws a batch, updates the agent, and updates the priorities, as one graph."""
+"""`Learner`: draws a batch, updates the agent, and writes back by key, all as one graph."""
 
 import copy
 from collections import Counter
@@ -9,16 +9,19 @@ from torch import Tensor
 
 from rlbuffers.agents import Agent
 from rlbuffers.graphs.captured import Captured
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
-from rlbuffers.replay.buffer import ReplayBuffer
-from rlbuffers.replay.samplers import Prioritized
+from rlbuffers.replay.buffer import ReplayBuffer, settings_of
+from rlbuffers.replay.drawing import sequences
+from rlbuffers.replay.samplers import Prioritized, keeps_priorities
+from rlbuffers.training.errors import UsageError
 
 
 class Learner:
     def __init__(self, agent: Agent, buffer: ReplayBuffer, batch_size: int, capture: bool) -> None:
         self._agent, self._buffer, self._batch_size = agent, buffer, batch_size
         # Host storage works on the CPU, so its calls stay outside, and the graph gets the batch.
-        self._samples_eagerly = buffer.storage == "host"
+        self._samples_eagerly = buffer.storage in ("host", "disk")
         step: Any = self._learn if self._samples_eagerly else self._sample_and_learn
         name = f"{type(agent).__name__}.update"
         self._step = Captured(step, buffer.device, name=name) if capture else step
@@ -36,7 +39,7 @@ class Learner:
         self._updates += 1
         if self._samples_eagerly:
             batch = self._sample()
-            self._update_priorities(batch.key, self._step(batch))
+            self._write_back(batch.key, *self._step(batch))
         elif unchanged and self.captured:
             self._step.repeat_unchecked()
         else:
@@ -59,7 +62,9 @@ class Learner:
         if length is None:
             batch = self._buffer.sample(self._batch_size)
         else:
-            batch = self._buffer.sample_sequences(self._batch_size, length)
+            batch = self._buffer.sample_sequences(
+                self._batch_size, length, **self._agent.sequence_options
+            )
         if isinstance(self._buffer.sampler, Prioritized):
             # One tiny priority in the buffer would shrink all gradients to below Adam's epsilon.
             batch.weight /= batch.weight.max()
@@ -67,19 +72,22 @@ class Learner:
 
     def _sample_and_learn(self) -> None:
         batch = self._sample()
-        self._update_priorities(batch.key, self._learn(batch))
+        self._write_back(batch.key, *self._learn(batch))
 
-    def _learn(self, batch: Batch) -> Tensor | None:
-        """Returns `td_error`."""
-        outputs = self._agent.update(copy.copy(batch))  # it may assign to its batch
+    def _learn(self, batch: Batch) -> tuple[Tensor | None, dict[str, Any]]:
+        """Returns `td_error`, and the values to write back."""
+        outputs, values = self._agent.update(copy.copy(batch)), {}  # it may assign to its batch
+        if isinstance(outputs, dict) and isinstance(outputs.get("write_back"), dict):
+            outputs = dict(outputs)
+            values = pytree.tree_map_only(Tensor, Tensor.detach, outputs.pop("write_back"))
         if not isinstance(outputs, dict) or not all(
             isinstance(v, Tensor) for v in outputs.values()
         ):
             raise ValueError(f"update must return a dict of tensors, but returned {outputs!r}.")
         scalars = {name: value for name, value in outputs.items() if value.dim() == 0}
         self._accumulate(scalars)
-        td_error = outputs.get("td_error")
-        return None if td_error is None or self._buffer.sampler is None else td_error.detach()
+        td_error = outputs.get("td_error") if keeps_priorities(self._buffer.sampler) else None
+        return None if td_error is None else td_error.detach(), values
 
     @torch.no_grad()
     def _accumulate(self, scalars: dict[str, Tensor]) -> None:
@@ -98,12 +106,28 @@ class Learner:
             assert self._sums is not None
             self._sums[self._names.index(name)] += value
 
-    def _update_priorities(self, keys: Tensor, td_error: Tensor | None) -> None:
-        if self._buffer.sampler is None:
+    def _write_back(self, keys: Tensor, td_error: Tensor | None, values: dict[str, Any]) -> None:
+        if values:
+            self._buffer.update(keys, **values)
+        if not keeps_priorities(self._buffer.sampler):
             return
         if td_error is None:
             raise ValueError(
                 f"A prioritised buffer needs td_error from {type(self._agent).__name__}.update. "
                 f"Return it, or use buffer/sampler=uniform."
             )
-        self._buffer.update_priorities(keys if keys.dim() == 1 else keys[:, 0], td_error)
+        drawn_slot = int(self._agent.sequence_options.get("layout") == "arrival")
+        self._buffer.update_priorities(keys if keys.dim() == 1 else keys[:, drawn_slot], td_error)
+
+
+def check_sequences(agent: Agent, buffer: ReplayBuffer) -> None:
+    """Refuses options that no draw could follow, before any step is taken."""
+    name, length, options = type(agent).__name__, agent.sequence_length, agent.sequence_options
+    if length is None and options:
+        raise UsageError(f"{name} has sequence_options, so it needs a sequence_length.")
+    if length is not None:
+        spec = settings_of(buffer).spec(buffer.device)
+        try:
+            sequences(spec, spec.draw.source, length, **options)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{name}'s sequences cannot be drawn: {error}") from None

@@ -50,9 +50,9 @@ class Lockstep(Stepper):
 
         self._finite.check(rollout.last_observations(), steps + self._env_steps_per_step)
         if config.overlap_add and self._has_added:  # the next updates need something to draw
-            self._unstored = steps, pytree.tree_map(torch.clone, self._extras())
+            self._unstored = steps, pytree.tree_map(torch.clone, self._actor.extras)
         else:
-            self._add(stretch, steps, self._extras())
+            self._add(stretch, steps, self._actor.extras)
         progress.env_steps += self._env_steps_per_step
         if episodes:
             stretch.episodes[progress.env_steps] = episode_charts(episodes)

@@ -18,6 +18,7 @@ from rlbuffers.envs.rollout import seed_for
 from rlbuffers.graphs.optimizers import make_plain
 from rlbuffers.ops import BadIndexError, check
 from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.samplers import beta_of
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import RunFailed
 from rlbuffers.training.loop.collector import Collector, Progress, Stretch
@@ -42,7 +43,7 @@ class OffPolicy(LightningModule):
         self.progress = Progress()
         self.learner, self.collector = learner, collector
         self.stop_signal, self._epoch_is_over = 0, False
-        self._initial_beta = getattr(buffer.sampler, "beta", None)
+        self._initial_beta = beta_of(buffer.sampler)
         self._started = perf_counter()
 
     @property

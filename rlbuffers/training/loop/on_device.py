@@ -37,7 +37,7 @@ class OnDevice(Stepper):
         self._learn(progress, stretch)
         result = self._in_envs(stretch, steps, rollout.receive)
         with self._adding(steps, stretch):
-            rollout.store(result, **self._extras())
+            rollout.store(result, **self._actor.extras)
         progress.env_steps += self._env_steps_per_step
         self._last_step = progress.env_steps
         self._lap(stretch, "add")

@@ -46,7 +46,7 @@ class Stepper(ABC):
             buffer.device,
             explore=True,
             capture=capture,
-            report_state="state" in buffer.fields,
+            report_extras=True,
             observe=None if normalizer is None else self._observe,
             on_device=self._on_device,
         )
@@ -96,10 +96,6 @@ class Stepper(ABC):
             raise RunFailed(f"{name} crashed at step {steps:,}: {error!r}") from error
         self._lap(stretch, "env")
         return result
-
-    def _extras(self) -> dict[str, Any]:
-        state = self._actor.input_state
-        return {} if state is None else {"state": state}
 
     @contextlib.contextmanager
     def _adding(self, steps: int, stretch: Stretch) -> Iterator[None]:

@@ -3,10 +3,11 @@
 import numpy as np
 import torch
 
-from rlbuffers import Field, Hindsight, Prioritized
+from rlbuffers import ByEpisode, Field, Hindsight, Prioritized
 from tests.replay.conftest import build
+from tests.replay.support.samplers import Recent
 from tests.replay.support.simulator import TYPED, Simulator
-from tests.replay.support.world import COMPRESSED, GOALS, LAYOUTS, Screen, World
+from tests.replay.support.world import COMPRESSED, DISCOUNTED, GOALS, LAYOUTS, Screen, World
 
 
 def exercise(storage):
@@ -20,6 +21,16 @@ def exercise(storage):
         buffer.sample_sequences(16, 2, across_episodes=True, full=True, final_step=True)
     buffer.update_priorities(keys[1:2], torch.ones(1, device=keys.device))
     buffer.update_priorities(keys.repeat(100), keys.repeat(100).double())
+    for writer, fields in zip(("host", "device"), DISCOUNTED.values(), strict=True):
+        for sampler in (ByEpisode(), Recent(), Prioritized()):
+            world = World(storage, fields, 1, ring=30, sampler=sampler, writer=writer)
+            world.gives_priorities = isinstance(sampler, Prioritized)
+            buffer = world.run(40).buffer
+            keys = buffer.key_at(0, torch.arange(2))
+            buffer.update(keys, reward=np.ones((2, *buffer.fields["reward"].shape)))
+            if writer == "device" or isinstance(sampler, ByEpisode):
+                buffer.sample(37)
+                buffer.sample_sequences(3, 4, layout="arrival", full=sampler == ByEpisode())
     for strategy in ("final", "episode"):
         relabel = Hindsight(lambda achieved, desired: achieved[:, 0], strategy=strategy)
         World(storage, GOALS, 0, ring=30, n_step=1, relabel=relabel).run(40).buffer.sample(5)

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 from torch.utils import _pytree as pytree
@@ -22,6 +23,8 @@ class Step:
     truncated: bool
     stand_in: bool
     priority: float
+    discount: np.ndarray  # the environment's own
+    cleared: bool = False
 
     @property
     def ended(self):
@@ -41,10 +44,14 @@ class Reference:
         self.ring, self.stack, self.n_step, self.gamma = capacity // num_envs, stack, n_step, gamma
         self.steps = [[] for _ in range(num_envs)]
         self.rows = [0] * num_envs
+        self.unused = [0] * num_envs  # rows from before the last `clear`
         self.episodes = self.breaks = 0
         self.highest = 1.0
 
-    def add(self, env, obs, fields, reward, next_obs, terminated, truncated, stand_in=False):
+    def add(
+        self, env, obs, fields, reward, next_obs, terminated, truncated, stand_in=False,
+        discount=1.0, priority=None,
+    ):  # fmt: skip
         steps = self.steps[env]
         if steps and not steps[-1].ended and not same(steps[-1].next_obs, obs):
             self.breaks += 1
@@ -56,8 +63,9 @@ class Reference:
         step = Step(
             env, len(steps), self.episodes if first else steps[-1].episode, first,
             self.rows[env] - self.stack, obs, fields, reward, obs if stand_in else next_obs,
-            terminated, truncated and not terminated, stand_in, self.highest,
+            terminated, truncated and not terminated, stand_in, priority or self.highest, discount,
         )  # fmt: skip
+        self.highest = max(self.highest, step.priority)
         steps.append(copy.deepcopy(step))
         self.rows[env] += 1
 
@@ -65,8 +73,18 @@ class Reference:
         if self.steps[env] and not self.steps[env][-1].ended:
             self.steps[env][-1].truncated = True
 
+    def clear(self):
+        self.highest = 1.0
+        for env, steps in enumerate(self.steps):
+            self.unused[env] = self.rows[env] - self.stack * bool(steps and not steps[-1].ended)
+            for step in steps:
+                step.cleared = True
+
+    def is_full(self):
+        return min(np.subtract(self.rows, self.unused)) >= self.ring
+
     def is_live(self, step):
-        return step.oldest_row >= self.rows[step.env] - self.ring
+        return not step.cleared and step.oldest_row >= self.rows[step.env] - self.ring
 
     def live(self):
         return [step for steps in self.steps for step in steps if self.is_live(step)]
@@ -74,19 +92,25 @@ class Reference:
     def episode(self, step):
         return [other for other in self.steps[step.env] if other.episode == step.episode]
 
+    def held_episodes(self):
+        return [list(steps) for _, steps in groupby(self.live(), lambda step: step.episode)]
+
     def transition(self, step):
         run = [other for other in self.episode(step) if other.position >= step.position]
         run = run[: self.n_step]
-        last = run[-1]
+        last, reward, discount = run[-1], 0, 1
+        for other in run:
+            reward = reward + discount * other.reward
+            discount = discount * self.gamma * other.discount
         return {
             "obs": step.obs,
             **step.fields,
             "steps": len(run),
-            "reward": sum(self.gamma**i * other.reward for i, other in enumerate(run)),
+            "reward": reward,
             "next_obs": last.next_obs,
             "terminated": last.terminated,
             "truncated": last.truncated,
-            "discount": 0 if last.terminated else self.gamma ** len(run),
+            "discount": discount * (not last.terminated),
         }
 
     def sequence(self, start, length, across_episodes, final_step):
@@ -101,7 +125,7 @@ class Reference:
                 "next_obs": step.next_obs,
                 "terminated": step.terminated,
                 "truncated": step.truncated,
-                "discount": 0 if step.terminated else self.gamma,
+                "discount": self.gamma * step.discount * (not step.terminated),
                 "mask": True,
                 "is_first": step.first,
                 "is_last": step.ended and not final_step,
@@ -113,6 +137,31 @@ class Reference:
             if (step.ended and not across_episodes) or len(slots) >= length:
                 break
         return slots[:length]
+
+    def arrivals(self, start, length, across_episodes):
+        """The slots of layout="arrival", without padding."""
+
+        def after(step):
+            slot = self.sequence(step, 1, False, False)[0]
+            return slot | {"obs": slot.pop("next_obs"), "is_first": False}
+
+        def before(step):
+            return zeros_like(after(step)) | {"obs": step.obs, "mask": True, "is_first": True}
+
+        steps = self.steps[start.env]
+        earlier = None if start.first else steps[start.position - 1]
+        slots = [after(earlier) if earlier and self.is_live(earlier) else before(start)]
+        for step in steps[start.position :]:
+            slots += [before(step)] if step.first and step is not start else []
+            slots.append(after(step))
+            if (step.ended and not across_episodes) or len(slots) >= length:
+                break
+        return [{k: v for k, v in slot.items() if k != "next_obs"} for slot in slots[:length]]
+
+    def window(self, start, length, across_episodes=False, final_step=False, layout=None):
+        if layout == "arrival":
+            return self.arrivals(start, length, across_episodes)
+        return self.sequence(start, length, across_episodes, final_step)
 
     def goals(self, step, strategy):
         """The steps whose outcome hindsight may give to `step` as its goal."""

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from rlbuffers import Field
 from tests.replay.conftest import build
-from tests.replay.support.reference import Reference, same
+from tests.replay.support.reference import Reference, same, zeros_like
 
 ID = Field((), "int64")
 LAYOUTS = {
@@ -26,6 +26,18 @@ LAYOUTS = {
         "action": {"turn": Field((), "float64", store="float32"), "go": Field((2,), "int16")},
         "reward": Field((3,), "float32"),
         "state": {"h": Field((3,), "bfloat16"), "c": Field((2,), "bfloat16", store="int8")},
+    },
+}
+DISCOUNTED = {
+    "one for all": {
+        **LAYOUTS["vector"],
+        "reward": Field((3,), "float32"),
+        "discount": Field((), "float32"),
+    },
+    "one for each": {
+        **LAYOUTS["stacked"],
+        "reward": Field((3,), "float32"),
+        "discount": Field((3,), "float32"),
     },
 }
 GOALS = {
@@ -93,7 +105,7 @@ class World:
         self.obs = [self.fresh("obs") for _ in range(self.num_envs)]
         self.filler = [False] * self.num_envs
         self.end_rate = random.choice([0.05, 0.2, 0.5])
-        self.ids = 0
+        self.ids, self.gives_priorities = 0, False
 
     def fresh(self, name):
         return pytree.tree_map(self.draw, self.fields[name])
@@ -132,10 +144,13 @@ class World:
 
     def _step_of(self, env):
         random, obs = self.random, self.obs[env]
-        names = [name for name in self.fields if name not in ("obs", "reward")]
+        names = [name for name in self.fields if name not in ("obs", "reward", "discount")]
         self.ids += 1
         fields = {**{name: self.fresh(name) for name in names}, "id": np.asarray(self.ids)}
         reward = self.fresh("reward") - 60.0
+        optional = {"priority": 1 + 9 * random.random()} if self.gives_priorities else {}
+        if "discount" in self.fields:
+            optional["discount"] = self.fresh("discount") % 5 / 4
         terminated, truncated = map(bool, random.random(2) < self.end_rate / 2)
         next_obs = shown = self.slid(obs)
         if self.filler[env]:
@@ -145,7 +160,8 @@ class World:
             stand_in = terminated and self.reference.stack > 1 and random.random() < 0.3
             if stand_in:
                 next_obs = shown = self.fresh("obs")
-            self.reference.add(env, obs, fields, reward, next_obs, terminated, truncated, stand_in)
+            step = (obs, fields, reward, next_obs, terminated, truncated, stand_in)
+            self.reference.add(env, *step, **optional)
             self.obs[env] = next_obs
             if (terminated or truncated) and self.autoreset == "next_step":
                 self.filler[env] = True
@@ -159,6 +175,7 @@ class World:
             "reward": reward,
             "next_obs": shown,
             **flags,
+            **optional,
             "final_obs": next_obs,
         }
 
@@ -166,6 +183,26 @@ class World:
         for _ in range(steps):
             self.step()
         return self
+
+    def clear(self):
+        self.buffer.clear()
+        self.reference.clear()
+        return self
+
+    def check_windows(self, drawn, length, **options):
+        """Returns the reference's step that starts each sequence."""
+        batch, live = on_host(drawn), self.live_by_id()
+        del batch["weight"]
+        starts = [live[i] for i in drawn.id[:, int(options.get("layout") == "arrival")].tolist()]
+        for i, start in enumerate(starts):
+            slots = self.reference.window(start, length, **options)
+            assert slots[0].keys() == batch.keys() - {"key"}
+            padding = [zeros_like(slots[0])] * (length - len(slots))
+            assert_matches(row(batch, i), stacked(slots + padding))
+        real = drawn.id > 0
+        assert (drawn.key[~real] == -1).all()
+        assert torch.equal(self.buffer.get(drawn.key[real]).id, drawn.id[real])
+        return starts
 
     def live_by_id(self):
         return {int(step.fields["id"]): step for step in self.reference.live()}
@@ -179,7 +216,7 @@ class World:
         stats = self.buffer.stats()
         assert stats["breaks"] == reference.breaks
         assert stats["evicted"] == sum(map(len, reference.steps)) - len(live)
-        assert stats["full"] == (min(reference.rows) >= reference.ring)
+        assert stats["full"] == reference.is_full()
         batch = on_host(self.buffer.get(self.buffer.keys()))
         for i, step in enumerate(live):
             assert_matches(row(batch, i), reference.transition(step))
