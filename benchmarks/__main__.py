@@ -17,7 +17,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU then leave
 
 import torch
 
-from benchmarks import adding, sampling, simulators, training
+from benchmarks import adding, drawing, sampling, simulators, training
 from benchmarks.frames import compression, disk
 from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
@@ -32,6 +32,9 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
     anywhere |= {
         "scale": partial(isolated, sampling.scale, rows),
         "priorities": partial(isolated, sampling.prioritized, rows),
+        "samplers": partial(isolated, drawing.samplers, rows),
+        "epochs": partial(isolated, drawing.epochs, rows),
+        "sequences": partial(isolated, drawing.sequences, rows),
         "add": partial(isolated, adding.adding, rows),
         "packed-memory": partial(compression.memory, rows),
         "packed-speed": partial(compression.speed, rows),

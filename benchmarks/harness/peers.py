@@ -77,14 +77,9 @@ def cpprb(load: Workload, rows: int, errors: Tensor | None = None) -> dict[str, 
     return {"default": sample}
 
 
-def torchrl(
-    load: Workload,
-    rows: int,
-    errors: Tensor | None = None,
-    home: str = "cpu",
-) -> dict[str, Mode]:
+def torchrl_rows(load: Workload, rows: int, home: str) -> Any:
+    """A TensorDict of them."""
     from tensordict import TensorDict
-    from torchrl import data
 
     def repeated(values: np.ndarray) -> Tensor:
         episode = torch.from_numpy(values).to(home)
@@ -98,7 +93,29 @@ def torchrl(
         "reward": torch.arange(rows, dtype=torch.float32, device=home),
         "done": repeated(load.truncated)[:rows],
     }
-    storage = data.TensorStorage(TensorDict(fields, [rows]), device=home)
+    return TensorDict(fields, [rows])
+
+
+def torchrl_moves(home: str) -> dict[str, Callable[..., Any]]:
+    """The ways to bring a TensorDict to a device."""
+    moves = {"plain": lambda batch, to: batch.to(to)}
+    if home == "cpu" and torch.cuda.is_available():
+        moves |= {
+            "pinned": lambda batch, to: batch.pin_memory().to(to, non_blocking=True),
+            "one block": lambda batch, to: batch.consolidate(pin_memory=True).to(to),
+        }
+    return moves
+
+
+def torchrl(
+    load: Workload,
+    rows: int,
+    errors: Tensor | None = None,
+    home: str = "cpu",
+) -> dict[str, Mode]:
+    from torchrl import data
+
+    storage = data.TensorStorage(torchrl_rows(load, rows, home), device=home)
     options = {}
     if errors is not None:
         try:
@@ -120,13 +137,9 @@ def torchrl(
             buffer.update_priority(info["index"], errors.cpu())
         return batch["obs"], batch["action"], batch["reward"], batch["next_obs"]
 
-    moves = {"plain": lambda batch, to: batch.to(to)}
-    if home == "cpu" and torch.cuda.is_available():
-        moves |= {
-            "pinned": lambda batch, to: batch.pin_memory().to(to, non_blocking=True),
-            "one block": lambda batch, to: batch.consolidate(pin_memory=True).to(to),
-        }
-    return {name: functools.partial(sample, move=move) for name, move in moves.items()}
+    return {
+        name: functools.partial(sample, move=move) for name, move in torchrl_moves(home).items()
+    }
 
 
 def cpprb_stacked(load: Workload, rows: int) -> dict[str, Mode]:

@@ -103,6 +103,17 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
         for end in ("", ", captured")[: len(took) // 2]:
             cell = at_most("ten times the rows", took["large" + end] / took["small" + end], 1.5)
             yield f"ratio{end}", cell._replace(case=case + end)
+    elif kind == "samplers":
+        for name, time in took.items():
+            base = took["uniform, captured" if name.endswith("captured") else "uniform"]
+            if name.startswith("ByEpisode") or (name.startswith("own") and "captured" in name):
+                most = 1.5 if name.startswith("ByEpisode") else 2.5
+                yield f"{name}: ratio", at_most(f"sampler: {name}", time / base, most)
+    elif kind == "epoch":
+        yield "gain", gain("`epoch`", took["TorchRL"] / took["ours"], 3)
+    elif kind == "sequences" and record["storage"] == "pinned":
+        for end in ("", ", captured"):
+            yield f"gain{end}", gain(f"sequences{end}", took["TorchRL"] / took["ours" + end], 8)
     elif kind == "packed-sample" and record["storage"] == "pinned":
         ours, raw = took["packed, captured"], took["raw, captured"]
         yield "gain", gain("compressed, `pinned`, captured", fastest_peer(record) / ours, 50)
