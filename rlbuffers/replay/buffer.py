@@ -306,16 +306,24 @@ class ReplayBuffer(Attributes):
         return self._storage.key_at(*by_key.rings_and_ages(env, age, self.device))
 
     @guarded(DRAWS)
-    def get(self, keys: Any, *, length: int | None = None, **options: Any) -> Batch:
+    def get(
+        self,
+        keys: Any,
+        *,
+        length: int | None = None,
+        across_episodes: bool = False,
+        final_step: bool = False,
+        layout: str = "transition",
+    ) -> Batch:
         """The n-step transitions with these keys, as they were added, each with weight 1.
 
         With `length`, the sequences that start there. The options are `sample_sequences`'s.
         """
-        draw = Draw(GIVEN)
+        draw, options = Draw(GIVEN), {"across_episodes": across_episodes, "final_step": final_step}
         if length is not None:
-            draw, length = drawing.sequences(self._spec, GIVEN, length, **options)
-        elif options:
-            raise ValueError(f"{list(options)} are options of sequences, so they need a length.")
+            draw, length = drawing.sequences(self._spec, GIVEN, length, layout=layout, **options)
+        elif across_episodes or final_step or layout != "transition":
+            raise ValueError("These are options of sequences, so they need a length.")
         return self._drawer.get(draw, by_key.listed_keys(keys), length)
 
     @guarded(CHANGES)

@@ -90,6 +90,8 @@ def checked_pick(name: str, picked: Any, count: int, device: torch.device) -> tu
         wrong, expected = keys, "keys as an int64 tensor"
     elif weights is not None and not (fits(weights) and weights.is_floating_point()):
         wrong, expected = weights, "weights as None or a float tensor"
+    elif weights is not None and weights.is_cpu and not ((weights >= 0) & weights.isfinite()).all():
+        raise ValueError(f"{name}.pick returned a weight that is negative or not finite.")
     else:
         return keys.contiguous(), None if weights is None else weights.detach()
     raise ValueError(

@@ -40,7 +40,7 @@ def sequences(
         raise ValueError('layout="arrival" has a slot for every observation. Leave final_step out.')
     if full and source == GIVEN:
         raise ValueError(
-            "full=True chooses where sequences start, but here their keys are given. Leave it "
+            "full=True chooses where sequences start, but so does the sampler's pick. Leave it "
             "out, and see batch.mask for the padding."
         )
     options = (bool(across_episodes), bool(full), bool(final_step) or arrival, arrival)
@@ -75,9 +75,10 @@ class Drawer:
         if self._defers:
             return storage.empty_batch(draw, shape)
         self.require_transitions()
+        other = "" if draw.across_episodes else " Or pass across_episodes=True."
         raise ValueError(
-            f"full=True needs a run of {length} steps, and the buffer holds none. Add more, "
-            f"shorten the length, or pass across_episodes=True."
+            f"full=True needs a run of {length} {'slots' if draw.final_step else 'steps'}, and the "
+            f"buffer holds none. Add more, or shorten the length.{other}"
         )
 
     def get(self, draw: Draw, keys: Tensor, length: int | None = None) -> Batch:

@@ -84,6 +84,6 @@ def relabel(batch: Batch, hindsight: Hindsight) -> Batch:
     replace(batch.reward, call(hindsight.reward_fn, "reward_fn", batch.reward))
     if hindsight.terminated_fn is not None:
         replace(batch.terminated, call(hindsight.terminated_fn, "terminated_fn", batch.terminated))
-        batch.discount.masked_fill_(batch.terminated, 0)
+        batch.discount.view(len(chosen), -1).masked_fill_(batch.terminated[:, None], 0)
         batch.truncated.masked_fill_(batch.terminated, False)
     return batch

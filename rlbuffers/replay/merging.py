@@ -77,6 +77,8 @@ class Merge:
     def _from_buffer(self, settings: Settings, source: Contents, how: Adaptation) -> Trajectory:
         ours, theirs, storage = settings.schema, source.settings.schema, source.storage
         _require_same_shapes(theirs, ours, how.any_extras)
+        if len(agents := {settings.agents, source.settings.agents} - {None}) > 1:
+            raise ValueError(f"The buffers' agents differ: {' and '.join(map(str, agents))}.")
         storage.wait()
         storage.fetch_records()
         priorities = None

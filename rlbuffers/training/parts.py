@@ -75,12 +75,13 @@ def build_buffer(
     buffer = typed.build(node, "buffer", envs, extras=extras, device=device, seed=seed)
     if agent.sequence_length and buffer.relabel:
         raise UsageError(f"{type(agent).__name__} learns from sequences: use buffer/relabel=none.")
+    first_steps = math.ceil(config.learning_starts / envs.num_envs) + 1
     if (agent.sequence_length or 0) > (rows := buffer.capacity // envs.num_envs):
         raise UsageError(
             f"buffer.capacity is too small for sequences of {agent.sequence_length}: it leaves "
             f"each of {envs.num_envs:,} environments a ring of {rows:,} rows."
         )
-    check_sequences(agent, buffer)
+    check_sequences(agent, buffer, math.inf if config.prefill else first_steps)
     leaves = named_fields({**buffer.fields, "next_obs": buffer.fields["obs"]}, "")
     step_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for _, field in leaves)
     nbytes = config.batch_size * (agent.sequence_length or 1) * (step_bytes + _FIXED_COLUMN_BYTES)

@@ -111,12 +111,18 @@ def test_what_cannot_be_stored_is_refused():
     for step, message in [
         ((obs, {"c": 0}, both, obs, both, both), "'c'"),
         (({"a": [0]}, both, both, obs, both, both), "obs lacks the agent 'b'"),
+        ((obs, both, {"a": 0}, obs, both, both), "reward lacks the agent 'b'"),
+        (({},) * 6, "action is empty"),
         ((obs, both, both, obs, False, both), "terminated must be a dict"),
         ((both, both, both, obs, both, both), r"obs\['a'\] has shape \(\)"),
     ]:
         with pytest.raises(ValueError, match=message):
             buffer.add(*step)
     assert len(buffer) == 0
+    buffer.add(obs, both, both, obs, both, both, discount={"a": 0})
+    assert buffer.sample(1).discount.tolist() == [[0, pytest.approx(0.99)]]
+    with pytest.raises(ValueError, match="agents differ"):
+        ReplayBuffer.for_env(Countdown(b=1, a=3), 10).add_from(buffer)
     with pytest.raises(ValueError, match="take turns"):
         ReplayBuffer.for_env(pettingzoo.utils.parallel_to_aec(env), 10)
     env.action_spaces["b"] = spaces.MultiBinary(2)

@@ -91,7 +91,7 @@ def discount():
 def agents():
     fields = dict.fromkeys(("obs", "action", "reward", "discount"), Field((2,), "float32"))
     buffer = ReplayBuffer(8, fields, agents=["red", 7], n_step=2, gamma=0.5, device="cpu", seed=0)
-    buffer.add(*[{"red": 1, 7: 2}] * 4, {"red": False, 7: True}, {})
+    buffer.add(*[{"red": 1, 7: 2}] * 4, {"red": False, 7: True}, {"red": False, 7: False})
     buffer.add({"red": 1, 7: 2}, *[{"red": 3}] * 3, {"red": False}, {"red": True})
     return buffer
 

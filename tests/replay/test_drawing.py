@@ -146,7 +146,6 @@ def test_the_second_key_of_an_arrival_has_its_priority(make_buffer):
         ({"length": 1, "layout": "arrival"}, "length cannot be 1"),
         ({"length": 2, "layout": "arrival", "final_step": True}, "Leave final_step out"),
         ({"length": 2, "layout": "dreamer"}, 'must be "transition" or "arrival"'),
-        ({"length": 2, "full": True}, "their keys are given"),
     ],
 )
 def test_sequences_that_cannot_be_drawn_are_refused(options, message):
@@ -156,6 +155,8 @@ def test_sequences_that_cannot_be_drawn_are_refused(options, message):
         buffer.sample_sequences(1, **options)
     with pytest.raises(ValueError, match=message):
         buffer.get(buffer.keys(), **options)
+    with pytest.raises(ValueError, match="so does the sampler's pick"):
+        buffer.sample_sequences(1, 2, full=True)
     with pytest.raises(ValueError, match="need a length"):
         buffer.get(buffer.keys(), layout="arrival")
 
@@ -268,6 +269,20 @@ def test_hindsight_relabels_what_a_sampler_picks(storage):
     assert not torch.equal(first.obs["desired_goal"], second.obs["desired_goal"])
 
 
+def test_a_goal_that_terminates_ends_all_discounts_of_its_own_step():
+    pair = Field((2,), "float32")
+    obs = dict.fromkeys(("achieved_goal", "desired_goal"), Field((), "float32"))
+    relabel = Hindsight(lambda a, d: a[:, None].expand(-1, 2), torch.eq, "final", ratio=1)
+    buffer = build(
+        "host", 9, SCALARS | {"obs": obs, "reward": pair, "discount": pair}, relabel=relabel
+    )
+    buffer.add_episode(
+        dict.fromkeys(obs, np.arange(3)), [0, 1], np.zeros((2, 2)), None, False, True
+    )
+    batch = next(buffer.epoch(2))
+    assert batch.discount[batch.action.argsort()].tolist() == [[0.5, 0.5], [0, 0]]
+
+
 def test_a_picked_key_that_names_nothing_raises(make_buffer, storage):
     buffer = make_buffer(sampler=Fixed())
     play(buffer, [1, 2])
@@ -292,6 +307,7 @@ KEYS = torch.ones(4, dtype=torch.int64)
         ((KEYS.float(), None), "but returned float32 of"),
         ((KEYS.numpy(), None), "but returned a value of type ndarray"),
         ((KEYS.to("meta"), None), "on cpu, but returned .* on meta"),
+        ((KEYS, torch.full((4,), torch.nan)), "negative or not finite"),
         ((KEYS, KEYS), "weights as None or a float tensor"),
         ((KEYS, torch.ones(4, 1)), r"weights .* shape \(4, 1\)"),
     ],
@@ -332,13 +348,16 @@ def test_a_subclass_of_prioritized_picks_and_keeps_its_priorities(make_buffer):
 def test_a_users_sampler_is_passed_again_at_load(tmp_path, sampler):
     buffer, path = build("host", sampler=sampler), tmp_path / "saved"
     play(buffer, [1, 2, 3])
+    sampler.beta = 0.9
     buffer.save(path)
+    sampler.beta = 0.1
     with pytest.raises(ValueError, match=f"sampler={type(sampler).__name__}"):
         ReplayBuffer.load(path)
     with pytest.raises(ValueError, match="add_from"):
         ReplayBuffer.load(path, sampler=LossAdjusted())
     for same in (ReplayBuffer.load(path, sampler=sampler), pickle.loads(pickle.dumps(buffer))):
         assert same.sample(9).reward.tolist() == [3] * 9
+    assert sampler.beta == (0.9 if isinstance(sampler, Greedy) else 0.1)
     assert len(ReplayBuffer.load(path, sampler=False).sample(99).key.unique()) == 3
     assert build("host").add_from(path) == 3
     buffer.restore(path)

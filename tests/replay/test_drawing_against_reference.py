@@ -244,7 +244,9 @@ def test_after_clear_no_draw_or_goal_reaches_an_earlier_step(storage, writer):
         for batch in (world.buffer.sample(40), *world.buffer.epoch(40)):
             relabelled = [not world.live_by_id()[i].stand_in for i in batch.id.tolist()]
             assert set(map(tuple, batch.obs["desired_goal"][relabelled].tolist())) <= allowed
-        assert not copied(world, storage).stats()["full"]
+        world.buffer = copied(world, storage)
+        for _ in range(0 if storage == "interpreted" else 45):
+            world.run(1).check_contents()
 
 
 def test_rewritten_rewards_reach_returns_snapshots_and_other_buffers(storage, writer):

@@ -299,12 +299,21 @@ class Dreaming(Agent):
         self.fault = fault
         if fault == "option":
             self.sequence_options = {"layout": "arrival", "final_step": True}
+        elif fault == "full":
+            self.sequence_length, self.sequence_options = 20, {"full": True}
+        elif fault == "sums":
+            self.sequence_length, self.sequence_options = None, {}
+        elif fault == "overflow":
+            self.extra_fields = self.extra_fields | {"time": Field((), "float16")}
 
     def act(self, obs, state, is_first, explore):
         extras = {"time": obs if self.fault == "shape" else obs[:, 0]}
+        extras["time"] = extras["time"] + 1e6 * (self.fault == "overflow")
         return obs[:, 0].long() * 0, None, {"typo": obs} if self.fault == "name" else extras
 
     def update(self, batch):
+        if self.fault == "sums":
+            return {"write_back": {"reward": batch.reward}}
         wrong = (batch.time + 1 != batch.obs[..., 0]) & (batch.key >= 0)
         values = {"visits": batch.visits + 1, "reward": torch.full_like(batch.reward, -7)}
         return {"wrong": wrong.sum(), "td_error": batch.time[:, 1] + 2, "write_back": values}

@@ -35,6 +35,9 @@ def test_extras_are_stored_and_written_back_by_key(run, tmp_path, device, overla
     ("fault", "message"),
     [
         ("option", "Dreaming's sequences cannot be drawn: .*Leave final_step out"),
+        ("full", "full sequences of 20, but learning_starts gives"),
+        ("sums", "its batch has sums of 5"),
+        ("overflow", "refused step 0: time .*1000000"),
         ("name", r"a dict of the extras \['time', 'visits'\]: \['typo'\]"),
         ("shape", r"shape \(4,\) for time, not \(4, 1\)"),
     ],

@@ -1,5 +1,6 @@
 """Turns a step of PettingZoo's, with a dict by agent for each argument, into one of arrays."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.nest import Nest, filled, leaf_values, named_fields
 from rlbuffers.memory.values import as_array, checked_array, to_stored
+from rlbuffers.replay.adding.columns import ARGUMENTS
 from rlbuffers.replay.adding.step import FLAG
 from rlbuffers.replay.layout.schema import Schema
 
@@ -28,8 +30,9 @@ class ByAgent:
             to_stored(self._stacked(value, flags, name), flags, name, flags.shape)
             for name, value in (("terminated", terminated), ("truncated", truncated))
         )
-        for name, value in (("obs", obs), ("next_obs", next_obs), ("terminated", terminated)):
-            self._require(action, name, value)
+        self._require_who_acted(action, dict(zip(ARGUMENTS, step, strict=False)))
+        if isinstance(discounts := extras.get("discount"), Mapping):
+            extras = extras | {"discount": dict.fromkeys(self._agents, 1) | dict(discounts)}
         extras = {
             name: self._stacked(value, self._fields[name], name)
             if name in self._fields and self._is_by_agent(value)
@@ -51,12 +54,13 @@ class ByAgent:
     def _is_by_agent(self, value: Any) -> bool:
         return isinstance(value, Mapping) and all(key in self._agents for key in value)
 
-    def _require(self, action: Any, name: str, value: Any) -> None:
-        """An agent that has acted is no absent one."""
-        if isinstance(action, Mapping) and isinstance(value, Mapping):
-            for agent in (agent for agent in self._agents if agent in action):
-                if agent not in value:
-                    raise ValueError(f"{name} lacks the agent {agent!r}, which has an action.")
+    def _require_who_acted(self, action: Any, arguments: Mapping[str, Any]) -> None:
+        acted = [agent for agent in self._agents if isinstance(action, Mapping) and agent in action]
+        if isinstance(action, Mapping) and not action:
+            raise ValueError("action is empty: no agent has taken this step.")
+        for (name, value), agent in itertools.product(arguments.items(), acted):
+            if isinstance(value, Mapping) and agent not in value:
+                raise ValueError(f"{name} lacks the agent {agent!r}, which has an action.")
 
     def _stacked(self, values: Any, nest: Nest, name: str) -> Any:
         if not self._is_by_agent(values):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlbuffers.replay.samplers import keeps_priorities, same_priorities
+from rlbuffers.replay.samplers import Prioritized, keeps_priorities, same_priorities
 from rlbuffers.replay.snapshot.file import Reader
 
 _AS_SAVED = ("capacity", "num_envs", "n_step", "gamma", "autoreset", "missing_final", "on_bad_step")
@@ -30,6 +30,8 @@ def arguments_for(reader: Reader, relabel: Any, sampler: Any) -> dict[str, Any]:
             f"{reader.source} has the priorities of {saved.priorities}, so it cannot be loaded "
             f"with {sampler!r}. Make a buffer with that sampler, and call its add_from(path)."
         )
+    if isinstance(sampler, Prioritized) and isinstance(saved.sampler, Prioritized):
+        sampler.beta = saved.sampler.beta
     settings = {name: getattr(saved, name) for name in (*_AS_SAVED, "agents")}
     return {
         **settings,

@@ -65,6 +65,7 @@ def read_index_section(storage: Storage, header: Header, fill: Fill) -> None:
     fill(per_ring := np.empty((index.envs, len(_PER_RING)), np.int64))
     for name, column in zip(_PER_RING, per_ring.T, strict=True):
         index.rings[name] = column
+    index.rings["origin"] = header.origins
     rebuild.check_rings(index, header)  # where everything else goes depends on them
     # The format has only the sums of these counters, so the first ring takes them.
     fill(totals := np.empty(len(_TOTALS), np.int64))

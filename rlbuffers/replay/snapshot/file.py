@@ -180,5 +180,4 @@ def _file_size(decoded: Header, header_bytes: int) -> int:
 
 def _encoded_header(settings: Settings, storage: Storage) -> bytes:
     storage.fetch_index()
-    index = storage.index
-    return header.encode(settings, index.used_rows(), len(index), int(index.rings["dropped"].sum()))
+    return header.encode(settings, storage.index)

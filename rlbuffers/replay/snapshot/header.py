@@ -6,9 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rlbuffers.checks import whole_number
 from rlbuffers.memory.field import Field, type_name
 from rlbuffers.memory.nest import Nest, named_fields
+from rlbuffers.replay.layout.index import Index
 from rlbuffers.replay.layout.schema import Schema, without
 from rlbuffers.replay.samplers import ByEpisode, LossAdjusted, Prioritized, arguments_of
 from rlbuffers.replay.settings import Settings
@@ -16,6 +19,7 @@ from rlbuffers.replay.snapshot import features
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
+_MOST_ORIGINS = 1 << 16  # that fit; without them, only `full` and the choice of a ring can differ
 
 _SAMPLERS = {"Prioritized": Prioritized, "LossAdjusted": LossAdjusted, "ByEpisode": ByEpisode}
 
@@ -26,9 +30,10 @@ class Header(NamedTuple):
     used_rows: int
     transitions: int
     dropped: int
+    origins: np.ndarray  # of each ring
 
 
-def encode(settings: Settings, used_rows: int, transitions: int, dropped: int) -> bytes:
+def encode(settings: Settings, index: Index) -> bytes:
     sampler, relabel = ByEpisode() if settings.by_episode else settings.priorities, settings.relabel
     header: dict[str, Any] = {
         "capacity": settings.capacity,
@@ -40,16 +45,21 @@ def encode(settings: Settings, used_rows: int, transitions: int, dropped: int) -
         "relabel": relabel and {"strategy": relabel.strategy, "ratio": relabel.ratio},
         "fields": _encode_nest(settings.schema.fields),
         "row": _row_layout(settings.schema),
-        "used_rows": used_rows,
-        "transitions": transitions,
+        "used_rows": index.used_rows(),
+        "transitions": len(index),
     }
+    if index.rings["origin"].any() and index.envs <= _MOST_ORIGINS:
+        header["origins"] = index.rings["origin"].tolist()
     if used := features.used_by(settings):
         header["features"] = used
     for name in ("missing_final", "agents", "own_sampler"):
         if name in used:
             header[name] = getattr(settings, name)
     if "on_bad_step" in used:
-        header |= {"on_bad_step": settings.on_bad_step, "dropped": dropped}
+        header |= {
+            "on_bad_step": settings.on_bad_step,
+            "dropped": int(index.rings["dropped"].sum()),
+        }
     data = json.dumps(header).encode()
     if len(data) > MAX_BYTES or _depth(data) > MAX_DEPTH:
         raise ValueError("This buffer's fields are too many, or nested too deeply, to be saved.")
@@ -86,7 +96,10 @@ def decode(data: bytes) -> Header:
         transitions = whole_number(header["transitions"], "transitions", 0)
         if (dropped := whole_number(header.get("dropped", 0), "dropped", 0)) >= 2**56:
             raise ValueError("its count of dropped steps is impossible")
-        return Header(settings, header["relabel"], used_rows, transitions, dropped)
+        origins = np.array(header.get("origins", [0]), np.int64)
+        if origins.shape not in ((1,), (settings.envs,)):
+            raise ValueError("its origins do not match its rings")
+        return Header(settings, header["relabel"], used_rows, transitions, dropped, origins)
     except (KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"its header is malformed ({type(error).__name__}: {error})") from None
 

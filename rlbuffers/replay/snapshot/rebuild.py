@@ -19,6 +19,7 @@ def check_rings(index: ix.Index, header: Header) -> None:
     heads, open_steps, fillers = (index.rings[name] for name in ("head", "open_steps", "filler"))
     _require((heads >= 0) & (heads < 2**56 // index.envs), "write positions")
     _require((open_steps >= 0) & (open_steps <= heads) & (fillers >> 1 == 0), "open episodes")
+    _require((index.rings["origin"] >= 0) & (index.rings["origin"] <= heads), "cleared rows")
     _require(header.transitions <= index.used_rows() == header.used_rows, "counts of rows")
 
 
@@ -33,7 +34,6 @@ def rebuild(storage: Storage, header: Header) -> None:
     rings["added"][0] = rings["evicted"][0] = evicted
 
     index.header["longest_episode"], stack = 0, storage.spec.schema.stack
-    oldest = rings["head"] - stack * (rings["open_steps"] > 0)  # the first row that is still needed
     ends = np.zeros(index.envs, np.int64)
     for env, offset in index.used_places(_CHUNK):
         # Each ring's rows, oldest first. `offset` counts from its oldest row.
@@ -50,7 +50,6 @@ def rebuild(storage: Storage, header: Header) -> None:
                 np.where(live, (given > 0) & (given <= max_priority), given == 0), "priorities"
             )
         env, rows, position = env[live], rows[live], position[live]
-        np.minimum.at(oldest, env, position - stack)
         _require(np.isfinite(index.rewards[rows]), "rewards")
         _require((index.discounts[rows] >= 0) & (index.discounts[rows] <= 1), "discounts")
         longest = int(index.ages[rows].max(initial=0)) + 1
@@ -67,9 +66,6 @@ def rebuild(storage: Storage, header: Header) -> None:
     if len(index.queues) > ix.EPISODES:
         is_open = (rings["open_steps"] > 0) & (sizes > 0)
         _require(rings["episodes_added"] == ends + is_open, "episodes")
-    # Eviction frees no more than an episode's first rows, so a wider gap is that of a `clear`.
-    lap_ago = rings["head"] - index.ring_rows
-    rings["origin"] = np.where(oldest > np.where(lap_ago > 0, lap_ago + stack, 0), oldest, 0)
     for queue in index.queues:
         queue.renew_starts()
     index.header["transitions"] = header.transitions

@@ -58,7 +58,9 @@ class Actor:
 
         fields = {"action": _batched(self._action_nest, count)}
         stored = stored_fields(agent) if report_extras else {}
-        outputs = Arena(fields | {name: _batched(stored[name], count) for name in stored}, pin=pin)
+        outputs = Arena(
+            fields | {name: _batched(stored[name], count, True) for name in stored}, pin=pin
+        )
         outputs = outputs.to(device) if on_device and device.type == "cuda" else outputs
         self._actions = leaf_values(self._action_nest, outputs["action"], "action")
         self._action_arrays = [] if on_device else [view.numpy() for view in self._actions]
@@ -151,7 +153,7 @@ def stored_fields(agent: Agent) -> dict[str, Nest]:
     state = agent.initial_state(1) if agent.sequence_length else None
     taken = {"obs", "action", "reward", "discount"} | ({"state"} if state is not None else set())
     if clash := sorted(taken & fields.keys()):
-        raise UsageError(f"extra_fields may not have {clash}, which the trainer stores itself.")
+        raise UsageError(f"extra_fields may not have {clash}: these are no extras.")
     if state is not None:
         fields["state"] = pytree.tree_map_only(
             Tensor, lambda part: Field(part.shape[1:], kept_as(part.dtype)), state
@@ -159,8 +161,13 @@ def stored_fields(agent: Agent) -> dict[str, Nest]:
     return fields
 
 
-def _batched(nest: Nest, count: int) -> Nest:
-    fields = (Field((count, *field.shape), field.dtype) for _, field in named_fields(nest, ""))
+def _batched(nest: Nest, count: int, widen: bool = False) -> Nest:
+    """With `widen`, never float16, so that the buffer narrows the value and sees an overflow."""
+    wider = {torch.float16: torch.float32} if widen else {}
+    fields = (
+        Field((count, *field.shape), wider.get(field.dtype, field.dtype))
+        for _, field in named_fields(nest, "")
+    )
     return filled(nest, fields)
 
 

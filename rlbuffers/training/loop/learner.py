@@ -13,6 +13,7 @@ from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer, settings_of
 from rlbuffers.replay.drawing import sequences
+from rlbuffers.replay.layout.draw import Draw
 from rlbuffers.replay.samplers import Prioritized, keeps_priorities
 from rlbuffers.training.errors import UsageError
 
@@ -25,6 +26,7 @@ class Learner:
         step: Any = self._learn if self._samples_eagerly else self._sample_and_learn
         name = f"{type(agent).__name__}.update"
         self._step = Captured(step, buffer.device, name=name) if capture else step
+        self._drawn_slot = _draw_of(agent, buffer).drawn_slot
         self._names: list[str] = []
         self._sums: Tensor | None = None
         self._updates = 0
@@ -107,6 +109,11 @@ class Learner:
             self._sums[self._names.index(name)] += value
 
     def _write_back(self, keys: Tensor, td_error: Tensor | None, values: dict[str, Any]) -> None:
+        if "reward" in values and keys.dim() == 1 and self._buffer.n_step > 1:
+            raise ValueError(
+                f"update writes back rewards, but its batch has sums of {self._buffer.n_step}, and "
+                f"the buffer keeps single ones. Set buffer.n_step=1."
+            )
         if values:
             self._buffer.update(keys, **values)
         if not keeps_priorities(self._buffer.sampler):
@@ -116,18 +123,28 @@ class Learner:
                 f"A prioritised buffer needs td_error from {type(self._agent).__name__}.update. "
                 f"Return it, or use buffer/sampler=uniform."
             )
-        drawn_slot = int(self._agent.sequence_options.get("layout") == "arrival")
-        self._buffer.update_priorities(keys if keys.dim() == 1 else keys[:, drawn_slot], td_error)
+        drawn = keys if keys.dim() == 1 else keys[:, self._drawn_slot]
+        self._buffer.update_priorities(drawn, td_error)
 
 
-def check_sequences(agent: Agent, buffer: ReplayBuffer) -> None:
-    """Refuses options that no draw could follow, before any step is taken."""
-    name, length, options = type(agent).__name__, agent.sequence_length, agent.sequence_options
-    if length is None and options:
+def check_sequences(agent: Agent, buffer: ReplayBuffer, first_steps: float) -> None:
+    """Refuses options that no draw could follow. A ring has `first_steps` at the first update."""
+    name, length = type(agent).__name__, agent.sequence_length
+    if length is None and agent.sequence_options:
         raise UsageError(f"{name} has sequence_options, so it needs a sequence_length.")
-    if length is not None:
-        spec = settings_of(buffer).spec(buffer.device)
-        try:
-            sequences(spec, spec.draw.source, length, **options)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"{name}'s sequences cannot be drawn: {error}") from None
+    try:
+        draw = _draw_of(agent, buffer)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{name}'s sequences cannot be drawn: {error}") from None
+    if draw.full and length is not None and first_steps + draw.drawn_slot < length:
+        raise UsageError(
+            f"{name} draws full sequences of {length}, but learning_starts gives each environment "
+            f"only {first_steps:.0f} steps. Raise it."
+        )
+
+
+def _draw_of(agent: Agent, buffer: ReplayBuffer) -> Draw:
+    spec, length = settings_of(buffer).spec(buffer.device), agent.sequence_length
+    if length is None:
+        return spec.draw
+    return sequences(spec, spec.draw.source, length, **agent.sequence_options)[0]
