@@ -13,10 +13,21 @@ from rlbuffers.memory.field import Field, as_dtype, holds_exactly, kept_as
 from rlbuffers.memory.nest import Nest, filled, named_fields
 
 _MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": None}
+FIELD_OPTIONS = ("extras", "store", "frame_stack", "stack_axis", "overflow", "compress", "finite")
 
 
-def read_env(env: Any, extras: Mapping[str, Any] | None, *options: Any) -> dict[str, Any]:
-    """The `fields`, `num_envs` and `autoreset` for `env`. The options are `with_options`'s."""
+def read_env(
+    env: Any,
+    extras: Mapping[str, Any] | None = None,
+    store: Any = None,
+    frame_stack: Any = 1,
+    stack_axis: Any = 0,
+    overflow: str = "raise",
+    compress: Any = False,
+    finite: bool = False,
+) -> dict[str, Any]:
+    """The `fields`, `num_envs` and `autoreset` for `env`, or its `agents`."""
+    options = (store, frame_stack, stack_axis, overflow, compress, finite)
     if _has_agents(env):
         return _read_agents(env, extras, *options)
     if is_batched(env):

@@ -17,9 +17,11 @@ from rlbuffers.memory.pinning import resolve_device
 from rlbuffers.ops import faults
 from rlbuffers.replay import by_key, drawing, hindsight, snapshot, walks
 from rlbuffers.replay.adding.by_agent import ByAgent
-from rlbuffers.replay.adding.step import final_name, resets_within_a_step
+from rlbuffers.replay.adding.journal import journal_steps
+from rlbuffers.replay.adding.step import optional, refuse_finals
 from rlbuffers.replay.attributes import Attributes
 from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.chunks.format import Chunk
 from rlbuffers.replay.guard import CHANGES, DRAWS, LOOKS, SAVES, Change, Guard, guarded
 from rlbuffers.replay.hindsight import Hindsight
 from rlbuffers.replay.layout.draw import GIVEN, Draw
@@ -91,6 +93,7 @@ class ReplayBuffer(Attributes):
         seed: int | None = None,
     ) -> None:
         from rlbuffers.replay.adding.writer import Writer  # loads Numba
+        from rlbuffers.replay.chunks.extender import Extender
 
         self._settings = settings = Settings(
             Schema(fields),
@@ -103,7 +106,7 @@ class ReplayBuffer(Attributes):
             relabel,
             missing_final,
             on_bad_step,
-            agents,  # type: ignore[arg-type]
+            agents,
         )
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
@@ -115,6 +118,7 @@ class ReplayBuffer(Attributes):
         self._add = self._storage.own_writer(settings) or self._writer.add
         if settings.agents:
             self._add = ByAgent(settings.agents, settings.schema, self._add)
+        self._extender = Extender(settings, self._storage, journal_steps(self._spec))
         self._drawer = drawing.Drawer(self._storage)
         # Where the errors of earlier calls arrive; None if each call raises its own.
         self._faults_on = self._storage.state.device if writer == "device" else None
@@ -165,10 +169,8 @@ class ReplayBuffer(Attributes):
         if discount is not None or priority is not None:
             extras |= self._optional(discount, priority)
         step = (obs, action, reward, next_obs, terminated, truncated, extras)
-        if final_obs is not None and self.autoreset == "next_step":
-            raise resets_within_a_step("final_obs")
-        if self._autoreset_is_a_guess and (name := final_name(info)):
-            raise resets_within_a_step(f'info["{name}"]')
+        if (final_obs is not None or self._autoreset_is_a_guess) and self.autoreset == "next_step":
+            refuse_finals(final_obs, info, self._autoreset_is_a_guess)
         if self._faults_on is None:
             return self._add(step, info, env_ids, final_obs, mask)
         try:
@@ -210,6 +212,20 @@ class ReplayBuffer(Attributes):
         arrays = columns.as_columns(data, self.fields, final_obs_follows=next_obs is None)
         steps = columns.Columns(schema, arrays, final_obs_follows=next_obs is None)
         self._add_to_one_ring(bulk.Trajectory(schema, steps), env)
+
+    @guarded(CHANGES)
+    def extend(self, chunk: Chunk | bytes, env_ids: Any = None) -> int:
+        """Adds a `Recorder`'s chunk to the rings of `env_ids`. Returns how many steps that was.
+
+        One that is numbered no higher than the last from its recorder is ignored. After a gap,
+        another recorder or any other write, the rings' open episodes are closed as truncated.
+        """
+        chunk = chunk if isinstance(chunk, Chunk) else Chunk(chunk)
+        write = self._extender.writer(chunk, self._writer.checked_envs(env_ids))
+        if write is None:
+            return 0
+        self._guard.carry_out(Change(write, writes_steps=True))
+        return self._extender.added(chunk)
 
     def add_from(self, source: "ReplayBuffer | PathLike") -> int:
         """Adds the episodes of another buffer, or of a snapshot. Returns how many steps are held.
@@ -534,7 +550,7 @@ class ReplayBuffer(Attributes):
         """Gives the memory back once the GPU is done with it. Replay no graph of it afterwards."""
         self._guard.close()
         if self._guard.storage is None:
-            for name in ("_add", "_writer", "_drawer", "_storage"):
+            for name in ("_add", "_writer", "_extender", "_drawer", "_storage"):
                 vars(self).pop(name, None)
 
     # Settings
@@ -576,11 +592,9 @@ class ReplayBuffer(Attributes):
             raise ValueError(f"This buffer draws {how}. Give it sampler=Prioritized() first.")
 
     def _optional(self, discount: Any, priority: Any) -> dict[str, Any]:
-        """Those that are given, to go with a step's extras."""
         if priority is not None:
             self._require_priorities()
-        given = {"discount": discount, "priority": priority}
-        return {name: value for name, value in given.items() if value is not None}
+        return optional(discount, priority)
 
     @guarded(DRAWS, "sample")
     def _draw(self, draw: Draw, batch_size: int, length: int | None = None) -> Batch:
@@ -663,6 +677,7 @@ class ReplayBuffer(Attributes):
             for name, value in values.items():
                 self._assign(name, value)
             reader.read_into(self._storage)
+            self._extender.forget()
             if "beta" in values:
                 set_beta(self.sampler, values["beta"], knows=self._set_beta)
 

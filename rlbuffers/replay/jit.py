@@ -37,7 +37,7 @@ _NO_ENTRY_POINTS = _if_known(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def _sources_digest() -> str:
     """Numba renews a cached kernel when its own file changes, not when one that it uses does."""
     here = Path(__file__)
-    folders = (here.parent / name for name in ("layout", "packing", "adding", "sampling"))
+    folders = (here.parent / name for name in ("layout", "packing", "adding", "chunks", "sampling"))
     paths = [here, *(path for folder in folders for path in sorted(folder.glob("*.py")))]
     paths = [path for path in paths if not path.stem.endswith("_gpu")]
     return f"_{zlib.crc32(b''.join(path.read_bytes() for path in paths if path.is_file())):08x}"

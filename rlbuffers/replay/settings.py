@@ -29,14 +29,14 @@ class Settings:
     schema: Schema
     capacity: int
     num_envs: int | None
-    n_step: int
-    gamma: float
-    autoreset: str | None
-    sampler: AnySampler | None
-    relabel: Hindsight | None
+    n_step: int = 1
+    gamma: float = 0.99
+    autoreset: str | None = None
+    sampler: AnySampler | None = None
+    relabel: Hindsight | None = None
     missing_final: str = "raise"
     on_bad_step: str = "raise"
-    agents: tuple[str | int, ...] | None = None
+    agents: Any = None  # their names, as a tuple once they are checked
     own_sampler: str | None = None  # the name of its class, which is all that a snapshot keeps
 
     def __post_init__(self) -> None:

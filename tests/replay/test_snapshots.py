@@ -142,8 +142,8 @@ def test_a_full_disk_leaves_the_old_file(tmp_path):
         ("marks", 0, 1, "live rows"),  # the first row has a frame, and no transition
         ("marks", 1, 16, "counts of transitions"),  # no longer live, but still counted
         ("rewards", 2, np.inf, "rewards"),
-        ("rings", 0, (3, 4, 0, 2, 0, 1, *[0] * 5), "open episodes"),
-        ("rings", 0, (3, 2, 0, 1, 0, 1, *[0] * 5), "counts of transitions"),  # more than added
+        ("rings", 0, (3, 4, 0, 2, 0, 1, *[0] * 6), "open episodes"),
+        ("rings", 0, (3, 2, 0, 1, 0, 1, *[0] * 6), "counts of transitions"),  # more than added
     ],
 )
 def test_an_index_that_contradicts_itself_is_refused_despite_its_checksum(

@@ -51,5 +51,6 @@ def journal_sizes(spec: Spec) -> tuple[int, int, int]:
     # A row patches its mark, and if it evicts, another mark and an entry of `starts`. A step also
     # patches the rest of its record, its entry of `order`, and the mark of a broken episode.
     step_patches = (2 + spec.queues) * rows + record_words(spec.schema.record_floats) + spec.queues
-    call_patches = spec.queues * spec.envs + 2  # the ranks in `starts`, and two words of the header
+    # A call patches the ranks in `starts` and two words of the header. A chunk may close each ring.
+    call_patches = (spec.queues + 1) * spec.envs + 2
     return steps * rows, steps * step_patches + call_patches, steps * (rows + 1)

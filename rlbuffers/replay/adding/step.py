@@ -80,7 +80,21 @@ def final_name(info: Any) -> str | None:
     return None
 
 
-def resets_within_a_step(name: str) -> ValueError:
+def refuse_finals(final_obs: Any, info: Any, is_a_guess: bool) -> None:
+    """For a buffer under next-step autoreset. If that mode was not declared, `info` counts too."""
+    if final_obs is not None:
+        raise _resets_within_a_step("final_obs")
+    if is_a_guess and (name := final_name(info)):
+        raise _resets_within_a_step(f'info["{name}"]')
+
+
+def optional(discount: Any, priority: Any) -> dict[str, Any]:
+    """Those that are given, to go with a step's extras."""
+    pairs = zip(OPTIONAL, (discount, priority), strict=True)
+    return {name: value for name, value in pairs if value is not None}
+
+
+def _resets_within_a_step(name: str) -> ValueError:
     """Under next-step autoreset, no step has a final observation apart from its next_obs."""
     return ValueError(
         f"{name} shows that the environments reset within a step, but this buffer has "

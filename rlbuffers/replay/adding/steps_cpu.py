@@ -1,10 +1,12 @@
 """How Numba kernels read staged steps: checking them, comparing frames, and making rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlbuffers.replay.jit import address, copy_bytes, inlined, same_bytes, zero_bytes
+from rlbuffers.replay.layout import index as ix
+from rlbuffers.replay.layout.tree import HIGHEST
 
 # A leaf of obs. The last three are addresses, each of [n, stack, frame_bytes].
 OBS_LEAF = np.dtype(
@@ -63,6 +65,27 @@ def check(steps: Steps, count: int, rewards: int) -> tuple[int, int, int]:
         if flags.is_bad and first[0] == FINE:
             first = (fault, i, part)
     return first
+
+
+@inlined
+def check_call(
+    steps: Steps, rings: np.ndarray, envs: np.ndarray, next_step_reset: bool, rewards: int
+) -> tuple[int, int, int]:
+    """`check` for the steps of one `add`, of which some may be fillers."""
+    for i, env in enumerate(envs):
+        steps.flags[i].is_filler = next_step_reset and rings[env].filler != 0
+    return check(steps, len(envs), rewards)
+
+
+@inlined
+def mark_flags(flags: Any) -> int:
+    end = ix.TERMINATED if flags.terminated else ix.TRUNCATED if flags.truncated else 0
+    return end | (ix.STAND_IN if flags.stand_in else 0)
+
+
+@inlined
+def priority_of(flags: Any) -> float:
+    return flags.priority if flags.has_priority else HIGHEST
 
 
 @inlined

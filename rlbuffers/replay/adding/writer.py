@@ -1,63 +1,24 @@
 """`Writer`: turns calls of `add` into episodes in the rings."""
 
-import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from rlbuffers.checks import whole_number
-from rlbuffers.ops import faults
 from rlbuffers.replay.adding import write_cpu
 from rlbuffers.replay.adding.bulk import Pieces, Trajectory
+from rlbuffers.replay.adding.intake import Intake
 from rlbuffers.replay.adding.journal import Destination
 from rlbuffers.replay.adding.staging import Staging
-from rlbuffers.replay.adding.step import dropped, env_numbers, no_final
 from rlbuffers.replay.adding.steps_cpu import FINE
 from rlbuffers.replay.layout.index import filled_rows
 from rlbuffers.replay.settings import Settings
 
-_FEW_STEPS = 16  # too few to warn of
 
-
-class Writer:
-    """With `defers`, it stands in for the GPU's writer: a bad step is dropped, and raises later."""
-
+class Writer(Intake):
     def __init__(self, settings: Settings, storage: Destination, defers: bool) -> None:
-        self._final_required = settings.missing_final == "raise"
-        self._drops, self._defers = settings.on_bad_step == "drop", defers
-        self._storage, self._index, self._autoreset = storage, storage.index, settings.autoreset
-        self._staging = Staging(settings.schema, settings.envs, settings.num_envs is not None)
-        self._all_envs = np.arange(settings.envs, dtype=np.int64)
-        self._warned = self._warned_of_drops = False
-
-    def add(
-        self, step: tuple[Any, ...], info: Any, env_ids: Any, final_obs: Any, mask: Any
-    ) -> None:
-        """`step` is as `flat_values` takes it."""
-        envs, staging = self.checked_envs(env_ids), self._staging
-        next_step = self._autoreset == "next_step"
-        staging.fill(envs, step)
-        if mask is not None:
-            staging.take_mask(mask, len(envs))
-        if self._autoreset == "same_step" or final_obs is not None:
-            missing = staging.take_final_observations(envs, final_obs, info)
-            if missing and self._final_required:
-                self._refuse(no_final(envs[missing[0]]))
-                staging.leave_out(missing)
-        breaks, error = self._write(staging, envs, next_step, self._drops or self._defers)
-        staging.release()
-        if error and not self._drops:
-            self._refuse(error)
-        elif error:
-            self.warn_of_drops(self._index.rings, f" The latest: {error}")
-        if breaks and not self._warned:
-            self.warn_of_breaks(*(self._index.rings[name].sum() for name in ("breaks", "added")))
-
-    def _refuse(self, error: ValueError) -> None:
-        if not self._defers:
-            raise error
-        faults.defer(dropped(error))
+        super().__init__(settings, storage.index.rings, defers)
+        self._storage, self._index = storage, storage.index
 
     def end_episodes(self, envs: np.ndarray) -> None:
         index = self._index
@@ -102,8 +63,9 @@ class Writer:
                     lasts = bounds[stops[first : end + 1] <= chunk.stop] - 1
                     staging.steps.flags["truncated"][lasts] = True
                     ring_of_step = envs[first : end + 1].repeat(np.diff(bounds, prepend=0))
-                    if error := self._write(staging, ring_of_step, False, False)[1]:
-                        raise error
+                    fault, step, part, _ = self._write(staging, ring_of_step, False, False)
+                    if fault != FINE:
+                        raise staging.error(fault, step, part, ring_of_step, self._autoreset)
                 done = totals[last]
 
         def add() -> None:
@@ -129,10 +91,9 @@ class Writer:
 
     def _write(
         self, staging: Staging, envs: np.ndarray, next_step_reset: bool, drop_bad: bool
-    ) -> tuple[int, ValueError | None]:
-        """Returns how many episodes the steps broke, and the error of the first bad step."""
+    ) -> tuple[int, int, int, int]:
         storage, index = self._storage, self._index
-        fault, step, part, breaks = write_cpu.write_steps(
+        found = write_cpu.write_steps(
             index.words,
             index.rings,
             storage.newest_rows,
@@ -144,30 +105,4 @@ class Writer:
             drop_bad,
         )
         storage.commit()
-        if fault == FINE:
-            return breaks, None
-        return breaks, staging.error(fault, step, part, envs, self._autoreset)
-
-    def checked_envs(self, env_ids: Any) -> np.ndarray:
-        return self._all_envs if env_ids is None else env_numbers(env_ids, len(self._all_envs))
-
-    def warn_of_drops(self, rings: np.ndarray, cause: str) -> None:
-        """Once, and only if most steps are dropped, which no exploding robot explains."""
-        drops, added = rings["dropped"].sum(), rings["added"].sum()
-        if self._drops and not self._warned_of_drops and drops > max(added, _FEW_STEPS):
-            self._warned_of_drops = True
-            message = f"{drops:,} steps were dropped for bad values, and {added:,} kept.{cause}"
-            warnings.warn(message, RuntimeWarning, stacklevel=6)
-
-    def warn_of_breaks(self, breaks: int, added: int) -> None:
-        """Once, and only if most steps break their episode."""
-        if not self._warned and breaks >= _FEW_STEPS and 2 * breaks > added:
-            self._warned = True
-            warnings.warn(
-                f"In {breaks} of {added} steps, obs was not the previous next_obs. Each such break "
-                f"ends an episode as truncated, which cuts n-step returns short and takes extra "
-                f"rows. Is obs = next_obs missing, do environments share a ring, or is the data "
-                f"shuffled?",
-                RuntimeWarning,
-                stacklevel=6,
-            )
+        return found

@@ -86,6 +86,7 @@ def index_steps(
     tl.store(outcomes_ptr + env, 0, mask=stepped)
     tl.store(ring_word(rings_ptr, env, "head"), head + new_rows, mask=kept)
     tl.store(ring_word(rings_ptr, env, "open_steps"), open_steps, mask=stepped)
+    tl.store(ring_word(rings_ptr, env, "link"), 0, mask=stepped)
     tl.store(ring_word(rings_ptr, env, "filler"), filler, mask=stepped)
     tl.store(ring_word(rings_ptr, env, "added"), added + 1, mask=kept)
     tl.store(ring_word(rings_ptr, env, "evicted"), evicted, mask=kept)

@@ -108,7 +108,8 @@ def write_steps(
     if FORM.priority != ABSENT:
         priority, other_fault = _floats(addresses, nth(ARGS, FORM.priority), at, read, 1)
         fault = tl.maximum(fault, other_fault)
-    continues, stand_in = open_steps > 0, no_final
+    link = tl.load(ring_word(rings_ptr, env, "link"), mask=exists, other=0)
+    continues, stand_in = (open_steps > 0) & (link == 0), no_final
     for j in tl.static_range(len(MOVES)):
         newest = (newest_ptr, env, head)
         found, differs, jumps = check_leaf(step, read, newest, nth(MOVES, j), FORM.stack, ARGS)

@@ -1,0 +1,182 @@
+"""How Numba kernels append to a ring and evict from it. Every change is noted in a journal."""
+
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.replay.adding.journal import Journal
+from rlbuffers.replay.jit import address, copy_bytes, inlined
+from rlbuffers.replay.layout import index as ix
+from rlbuffers.replay.layout.index_cpu import (
+    header,
+    order,
+    order_word,
+    record,
+    record_word,
+    rewards,
+    shifted,
+    start,
+    start_word,
+)
+from rlbuffers.replay.layout.tree import HIGHEST, MAX_PRIORITY
+
+_TRANSITIONS_WORD = ix.word_of(ix.HEADER, "transitions")
+_LONGEST_EPISODE_WORD = ix.word_of(ix.HEADER, "longest_episode")
+
+
+@inlined
+def finish(
+    index: np.ndarray, rings: np.ndarray, journal: Journal, in_place: bool, first: int, last: int
+) -> None:
+    """Ends a call that has changed the rings from `first` to `last`."""
+    for queue in range(2 if header(index).episodes_offset else 1):
+        _update_starts(index, journal, rings, queue, first, last)
+    header(index).transitions = start(index, ix.TRANSITIONS, len(rings)).rank
+    _patch(journal, _TRANSITIONS_WORD)
+    _patch(journal, _LONGEST_EPISODE_WORD)
+    if not in_place:  # there is a mirror to apply them to
+        fill_in_patches(index, journal)
+
+
+@inlined
+def close_episode(index: np.ndarray, journal: Journal, ring: Any, env: int) -> None:
+    """As truncated, if one is open. No filler step is then expected."""
+    if ring.open_steps:
+        truncate_newest(index, journal, ring, env)
+    ring.open_steps = ring.filler = ring.link = 0
+
+
+@inlined
+def truncate_newest(index: np.ndarray, journal: Journal, ring: Any, env: int) -> None:
+    ring_rows = header(index).ring_rows
+    row = env * ring_rows + (ring.head - 1) % ring_rows
+    record(index, row).mark |= ix.TRUNCATED
+    _patch(journal, record_word(index, row))
+
+
+@inlined
+def append_row(
+    index: np.ndarray, journal: Journal, in_place: bool, ring: Any, env: int, source: int
+) -> int:
+    """Copies the address `source` to the ring's next row, which holds no transition yet."""
+    lap, place = divided(ring.head, header(index).ring_rows)
+    row = env * header(index).ring_rows + place
+    ring.head += 1
+
+    dependent = shifted(index, row, header(index).stack)  # its obs begins with the frame here
+    if record(index, dependent).mark & ix.LIVE:
+        _evict(index, journal, ring, env, dependent)
+
+    record(index, row).mark = (lap * header(index).rows + row) << ix.FLAG_BITS
+    _patch(journal, record_word(index, row))
+    entry, row_bytes = journal.used[0].targets, journal.rows.shape[1]
+    copy_bytes(address(journal.rows) + (row if in_place else entry) * row_bytes, source, row_bytes)
+    journal.targets[entry] = row
+    journal.used[0].targets += 1
+    return row
+
+
+@inlined
+def enter_step(
+    index: np.ndarray,
+    journal: Journal,
+    ring: Any,
+    env: int,
+    row: int,
+    age: int,
+    flags: int,
+    floats: Any,
+    priority: float,
+) -> None:
+    """Makes the ring's newest row a transition. `flags` are those of its mark."""
+    record(index, row).mark |= ix.LIVE | flags
+    record(index, row).age = age
+    for j in range(header(index).rewards + header(index).discounts):
+        rewards(index, row)[j] = floats[j]
+    for word in range(1, header(index).record_words):  # the mark is in the journal already
+        _patch(journal, record_word(index, row) + word)
+    header(index).longest_episode = max(header(index).longest_episode, age + 1)
+    ring.episodes += age == 0
+
+    if header(index).episodes_offset and (age == 0 or ring.added == ring.evicted):
+        _enqueue(index, journal, ix.EPISODES, env, ring.episodes_added, row)
+        ring.episodes_added += 1
+    _enqueue(index, journal, ix.TRANSITIONS, env, ring.added, row)
+    ring.added += 1
+    limited = min(max(priority, header(index).min_priority), MAX_PRIORITY)
+    _touch(journal, row, HIGHEST if priority < 0 else limited)
+
+
+@inlined
+def _enqueue(index: np.ndarray, journal: Journal, queue: int, env: int, n: int, row: int) -> None:
+    place = env * header(index).ring_rows + divided(n, header(index).ring_rows)[1]
+    order(index, queue)[place] = row
+    _patch(journal, order_word(index, queue) + place // 2)
+
+
+@inlined
+def _update_starts(
+    index: np.ndarray,
+    journal: Journal,
+    rings: np.ndarray,
+    queue: int,
+    first_env: int,
+    last_env: int,
+) -> None:
+    """Renews the running sum, after the rings from `first_env` to `last_env` have changed."""
+    rank = np.int64(start(index, queue, first_env).rank)
+    for env in range(first_env, len(rings)):
+        ring = rings[env]
+        episodes = ring.episodes_added - ring.episodes_evicted
+        rank += episodes if queue == ix.EPISODES else ring.added - ring.evicted
+        if start(index, queue, env + 1).rank != rank:
+            start(index, queue, env + 1).rank = rank
+            _patch(journal, start_word(index, queue, env + 1))
+        elif env >= last_env:
+            return
+
+
+@inlined
+def _evict(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int) -> None:
+    """`row` is the ring's oldest transition."""
+    record(index, row).mark &= ~ix.LIVE
+    ring.evicted += 1
+    _dequeue(index, journal, ix.TRANSITIONS, env, ring.evicted)
+    is_last = record(index, row).mark & ix.ENDED != 0 or ring.added == ring.evicted
+    if header(index).episodes_offset and is_last:
+        ring.episodes_evicted += 1
+        _dequeue(index, journal, ix.EPISODES, env, ring.episodes_evicted)
+    _patch(journal, record_word(index, row))
+    _touch(journal, row, 0.0)
+
+
+@inlined
+def _dequeue(index: np.ndarray, journal: Journal, queue: int, env: int, evicted: int) -> None:
+    start(index, queue, env).oldest = evicted % header(index).ring_rows
+    _patch(journal, start_word(index, queue, env))
+
+
+@inlined
+def divided(count: int, size: int) -> tuple[int, int]:
+    """`divmod`, which is slow, only where it is needed."""
+    return (0, count) if count < size else (count, 0) if size == 1 else divmod(count, size)
+
+
+@inlined
+def _patch(journal: Journal, word: int) -> None:
+    journal.patches[journal.used[0].patches].word = word
+    journal.used[0].patches += 1
+
+
+@inlined
+def _touch(journal: Journal, row: int, priority: float) -> None:
+    touch = journal.touched[journal.used[0].touched]
+    touch.row, touch.priority = row, priority
+    journal.used[0].touched += 1
+
+
+@inlined
+def fill_in_patches(index: np.ndarray, journal: Journal) -> None:
+    # Values come last, since a word may change twice, and a GPU applies patches in any order.
+    for entry in range(journal.used[0].patches):
+        journal.patches[entry].value = index[journal.patches[entry].word]

@@ -1,0 +1,65 @@
+"""`Extender`: checks that a chunk suits a buffer, and writes it a journal at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rlbuffers.replay.adding.journal import Destination
+from rlbuffers.replay.chunks import extend_cpu, format
+from rlbuffers.replay.chunks.format import Chunk
+from rlbuffers.replay.settings import Settings
+
+
+class Extender:
+    """`most_steps` is what one of the storage's journals can take."""
+
+    def __init__(self, settings: Settings, storage: Destination, most_steps: int) -> None:
+        self._storage, self._schema, self._most = storage, settings.schema, most_steps
+        self._signature = format.signature(settings)
+        self._entry_bytes = format.entry_bytes(settings.schema)
+        self._progress: dict[int, np.ndarray] = {}
+
+    def forget(self) -> None:
+        """Which chunks it has had."""
+        self._progress.clear()
+
+    def added(self, chunk: Chunk) -> int:
+        """How many steps of the recorder's latest chunk were written."""
+        return self._progress[chunk.recorder].item()[-1]
+
+    def writer(self, chunk: Chunk, envs: np.ndarray) -> Callable[[], None] | None:
+        """None for a chunk to be ignored. If the function is called again, it goes on."""
+        fields, address, nbytes, entries, rows = format.body_of(chunk)
+        if fields != self._signature:
+            found = format.difference(fields, self._signature)
+            raise ValueError(f"The chunk's fields are not this buffer's: {found}.")
+        if chunk.rings != len(envs) or not chunk.rings:
+            raise ValueError(
+                f"The chunk has {chunk.rings:,} environments, but {len(envs):,} rings are to take "
+                f"them. Give env_ids with one for each."
+            )
+        if nbytes != entries * self._entry_bytes + rows * self._schema.row_bytes:
+            raise ValueError("The chunk is damaged: its sizes do not add up.")
+        if (progress := self._progress.get(chunk.recorder)) is None:
+            progress = self._progress[chunk.recorder] = np.zeros(1, extend_cpu.PROGRESS)
+        if chunk.number <= progress.item()[0]:
+            return None
+        storage, index, most = self._storage, self._storage.index, self._most
+        if not storage.writes_in_place and rows > index.ring_rows:  # no row may be in one twice
+            most = min(most, index.ring_rows // (self._schema.stack + 1))
+
+        def write() -> None:
+            described = (chunk.recorder, chunk.number, address, entries, self._entry_bytes, rows)
+            tables, outcome = (index.words, index.rings, storage.newest_rows), extend_cpu.UNFINISHED
+            while outcome == extend_cpu.UNFINISHED:
+                journal, in_place = storage.journal(min(most, entries)), storage.writes_in_place
+                outcome = extend_cpu.extend(
+                    *tables, journal, in_place, envs, progress, described, most
+                )
+                storage.commit()
+            if outcome == extend_cpu.DAMAGED:
+                raise ValueError("The chunk is damaged: it has a step that no recorder writes.")
+            if outcome == extend_cpu.HAS_PRIORITIES:
+                raise ValueError("The chunk has priorities. Give the buffer sampler=Prioritized().")
+
+        return write
