@@ -17,7 +17,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU then leave
 
 import torch
 
-from benchmarks import adding, drawing, sampling, simulators, training
+from benchmarks import actors, adding, drawing, sampling, simulators, training
 from benchmarks.frames import compression, disk
 from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
@@ -36,6 +36,8 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "epochs": partial(isolated, drawing.epochs, rows),
         "sequences": partial(isolated, drawing.sequences, rows),
         "add": partial(isolated, adding.adding, rows),
+        "extend": partial(isolated, actors.extending, rows),
+        "actors": actors.uneven,
         "packed-memory": partial(compression.memory, rows),
         "packed-speed": partial(compression.speed, rows),
         "disk": partial(isolated, disk.against_torchrl, rows),

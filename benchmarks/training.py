@@ -43,9 +43,9 @@ def against_sb3(experiment: str, device: str, steps: int, turns: int) -> Iterato
     config = _composed(overrides)
     ours, theirs = list[float](), {1: [], os.cpu_count(): []} if device == "cpu" else {1: []}
     for _ in range(turns):
-        ours += _speeds(overrides, steps)["charts/SPS"]
-        for threads, speeds in theirs.items():
-            speeds += isolated(sb3_agents.steps_per_second, config, threads, 4.0)
+        ours += speeds(overrides, steps)["charts/SPS"]
+        for threads, found in theirs.items():
+            found += isolated(sb3_agents.steps_per_second, config, threads, 4.0)
     figures = {"SB3": max(map(Figure.of, theirs.values())), "ours": Figure.of(ours)}
     yield {"kind": "training", "name": experiment, "device": device, "figures": figures}
 
@@ -55,7 +55,7 @@ def ablation() -> Iterator[dict[str, Any]]:
     for name, line in _ABLATION.items():
         settings |= dict(override.split("=") for override in line.split())
         steps = 24_000 if settings["capture"] == "true" else 4_000
-        charts = _speeds([f"{key}={value}" for key, value in settings.items()], steps)
+        charts = speeds([f"{key}={value}" for key, value in settings.items()], steps)
         figures = {tag.split("/")[1]: Figure.of(values) for tag, values in charts.items()}
         yield {"kind": "ablation", "name": name, "figures": figures}
 
@@ -113,7 +113,7 @@ def _training_clock(charts: dict[str, list[tuple[int, float]]]) -> dict[int, flo
     return clock
 
 
-def _speeds(overrides: list[str], steps: int) -> dict[str, list[float]]:
+def speeds(overrides: list[str], steps: int) -> dict[str, list[float]]:
     """The speed and the phases in eight stretches of learning, after those that set it up."""
     config = _composed(overrides)
     stretch = steps // 8 // config.env.num_envs * config.env.num_envs

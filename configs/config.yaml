@@ -44,6 +44,15 @@ eval:
     wrappers: null
   video: null
 
+actors:
+  count: 0
+  address: null
+  sync_every: 100
+  chunk_steps: 32
+  chunks_ahead: 2
+  max_failures: 3
+  timeout: 300
+
 checkpoint:
   every_steps: null
   every_minutes: 15

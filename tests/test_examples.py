@@ -38,6 +38,10 @@ def test_it_learns_cartpole(name):
     assert figure(example(name), "mean episode length") > 60
 
 
+def test_workers_episodes_run_on_across_their_chunks():
+    assert 20 < figure(example("many_workers"), "mean episode length") < 25
+
+
 def test_a_lightning_module_learns_and_resumes():
     output = example("lightning_dqn")
     back, added = map(int, re.search(r"(\d+) transitions came back, and (\d+)", output).groups())

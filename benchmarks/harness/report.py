@@ -19,6 +19,8 @@ _TITLES = {
     "sequences": "16 sequences of 64 frames, in microseconds",
     "add": "One add, in microseconds",
     "bulk": "A bulk load, in microseconds",
+    "extend": "Taking one actor's chunk, in microseconds",
+    "actors": "Steps a second while learning, in lock-step and with actors",
     "packed-memory": "Resident bytes with compression, after the rings were lapped twice",
     "peer-memory": "Resident bytes for each step in other libraries' compressed storages",
     "packed-sample": "Sampling frames of games, in microseconds",

@@ -109,6 +109,13 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
             if name.startswith("ByEpisode") or (name.startswith("own") and "captured" in name):
                 most = 1.5 if name.startswith("ByEpisode") else 2.5
                 yield f"{name}: ratio", at_most(f"sampler: {name}", time / base, most)
+    elif kind == "extend":
+        slowest = max(time for name, time in took.items() if name != "cpprb")
+        least = 1 if record["name"] == "Atari" else 3
+        cell = gain(f"`extend`, {record['name']}", took["cpprb"] / slowest, least)
+        yield "least gain", cell._replace(case=f"{record['steps']:,} steps")
+    elif kind == "actors":
+        yield "gain", gain("actors against lock-step", took["actors"] / took["lock-step"], 2)
     elif kind == "epoch":
         yield "gain", gain("`epoch`", took["TorchRL"] / took["ours"], 3)
     elif kind == "sequences" and record["storage"] == "pinned":

@@ -10,6 +10,7 @@ import numpy as np
 from rlbuffers.envs.spaces import autoreset_of
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.recorder import Recorder
 
 
 class Episode(NamedTuple):
@@ -82,7 +83,7 @@ class Rollout:
             self.obs, _ = self.envs.reset(options={"reset_mask": ended})
         return episodes
 
-    def add_to(self, buffer: ReplayBuffer, **extras: Any) -> None:
+    def add_to(self, buffer: ReplayBuffer | Recorder, **extras: Any) -> None:
         """Adds the latest step."""
         step = self._last_step
         if buffer.num_envs is None:

@@ -12,6 +12,7 @@ from rlbuffers.report.runs import Run
 _IGNORED = {
     *("seed", "choices", "hydra", "resume", "evaluate"),
     *("logger", "log_every", "checkpoint", "rank_timeout", "buffer.directory"),
+    *("actors.address", "actors.max_failures", "actors.timeout"),
     *("eval.video", "eval.num_envs", "eval.final_episodes"),
     *("trainer.logger", "trainer.enable_progress_bar", "trainer.enable_model_summary"),
     *("trainer.enable_checkpointing", "trainer.profiler", "trainer.detect_anomaly"),
@@ -23,6 +24,8 @@ _PERIODIC_EVALUATION = {"eval.every", "eval.episodes"}
 # Runs of earlier releases lack these keys, and behaved as these values do.
 _SAME_AS_ABSENT = {
     "overlap_add": False,
+    **{"actors.count": 0, "actors.sync_every": 100},
+    **{"actors.chunk_steps": 32, "actors.chunks_ahead": 2},
     "network.contrast_init": False,
     "eval.epsilon": 0,
     "eval.env.kwargs": None,

@@ -20,11 +20,11 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from rlbuffers.ops import BadIndexError
+from rlbuffers.training import train
 from rlbuffers.training.checkpoints import run_folder, slurm
 from rlbuffers.training.config import mistakes, typed
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.policy import evaluate
-from rlbuffers.training.run import train
 
 _USAGE_ERRORS = (UsageError, HydraException, OmegaConfBaseException, YAMLError, UnicodeError)
 _FAILURES = (RunFailed, BadIndexError)

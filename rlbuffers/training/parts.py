@@ -2,9 +2,11 @@
 
 import copy
 import math
+import random
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
@@ -12,6 +14,7 @@ from rlbuffers.agents import Agent, Normalizer
 from rlbuffers.envs.spaces import fields_of
 from rlbuffers.memory.free import require_free
 from rlbuffers.memory.nest import named_fields
+from rlbuffers.ops import debug_enabled
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.config import typed
 from rlbuffers.training.config.schema import RunConfig
@@ -21,6 +24,18 @@ from rlbuffers.training.loop.learner import check_sequences
 
 _FIXED_COLUMN_BYTES = 50  # keys, flags and the like
 _FOR_TENSORS = {"writer": "device", "finite": True, "on_bad_step": "drop", "missing_final": "raise"}
+
+
+def seed_everything(seed: int) -> None:
+    # Lightning's own leaves the seed in the environment, from where it would reach all ranks.
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def will_capture(config: RunConfig, agent: Agent, device: torch.device) -> bool:
+    possible = agent.capturable and device.type in ("cuda", "cpu")
+    return config.capture and possible and not debug_enabled()
 
 
 def build_agent(
@@ -71,15 +86,18 @@ def build_buffer(
     for group in ("sampler", "relabel"):
         if isinstance(name := config.buffer.get(group), str):
             raise UsageError(f"A {group} is chosen with a slash: buffer/{group}={name}")
-    node, extras = _buffer_node(config, on_device), stored_fields(agent) or None
-    buffer = typed.build(node, "buffer", envs, extras=extras, device=device, seed=seed)
+    given: dict[str, Any] = {"extras": stored_fields(agent) or None, "device": device, "seed": seed}
+    rings = envs.num_envs
+    if config.actors.count:
+        given["num_envs"] = rings = config.actors.count * config.env.num_envs
+    buffer = typed.build(_buffer_node(config, on_device), "buffer", envs, **given)
     if agent.sequence_length and buffer.relabel:
         raise UsageError(f"{type(agent).__name__} learns from sequences: use buffer/relabel=none.")
-    first_steps = math.ceil(config.learning_starts / envs.num_envs) + 1
-    if (agent.sequence_length or 0) > (rows := buffer.capacity // envs.num_envs):
+    first_steps = math.ceil(config.learning_starts / rings) + 1
+    if (agent.sequence_length or 0) > (rows := buffer.capacity // rings):
         raise UsageError(
             f"buffer.capacity is too small for sequences of {agent.sequence_length}: it leaves "
-            f"each of {envs.num_envs:,} environments a ring of {rows:,} rows."
+            f"each of {rings:,} environments a ring of {rows:,} rows."
         )
     check_sequences(agent, buffer, math.inf if config.prefill else first_steps)
     leaves = named_fields({**buffer.fields, "next_obs": buffer.fields["obs"]}, "")

@@ -29,12 +29,11 @@ from rlbuffers.training.errors import UsageError
 from rlbuffers.training.evaluations import FINAL
 from rlbuffers.training.loop.actor import Actor
 from rlbuffers.training.loop.evaluator import Evaluator
-from rlbuffers.training.parts import build_agent
+from rlbuffers.training.parts import build_agent, will_capture
 from rlbuffers.training.run import (
     apply_process_settings,
     final_episodes,
     setting_up,
-    will_capture,
 )
 from rlbuffers.training.video import Recorder
 

@@ -41,7 +41,7 @@ class Charts(Callback):
         if not steps:
             return
         times = {**stretch.seconds, "other": seconds - sum(stretch.seconds.values())}
-        values = {"charts/SPS": steps / seconds}
+        values = {"charts/SPS": steps / seconds, **stretch.charts}
         values |= {f"time/{phase}_us": 1e6 * spent / steps for phase, spent in times.items()}
         values |= {f"losses/{name}": value for name, value in stretch.losses.items()}
         values |= {f"buffer/{name}": float(value) for name, value in run.buffer.stats().items()}

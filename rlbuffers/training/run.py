@@ -4,12 +4,10 @@ import contextlib
 import difflib
 import errno
 import json
-import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -17,11 +15,11 @@ from lightning.pytorch import Callback, Trainer
 from omegaconf import DictConfig
 
 from rlbuffers.adapters.lightning import CheckIndices
-from rlbuffers.agents import Agent
 from rlbuffers.envs.rollout import seed_for
 from rlbuffers.envs.spaces import autoreset_of
 from rlbuffers.envs.vector import AsNumpy
 from rlbuffers.ops import check, debug_enabled, set_debug
+from rlbuffers.training import actors
 from rlbuffers.training.checkpoints import run_folder, slurm
 from rlbuffers.training.checkpoints.folder import CheckpointFolder
 from rlbuffers.training.checkpoints.savable import require_savable
@@ -32,12 +30,19 @@ from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
 from rlbuffers.training.config.trainer_options import strategy_of, trainer_options
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.evaluations import Evaluations
+from rlbuffers.training.loop.collector import Collector
 from rlbuffers.training.loop.evaluator import Evaluator
 from rlbuffers.training.loop.learner import Learner
 from rlbuffers.training.loop.lockstep import Lockstep
 from rlbuffers.training.loop.module import OffPolicy
 from rlbuffers.training.loop.on_device import OnDevice
-from rlbuffers.training.parts import build_agent, build_buffer, check_environments
+from rlbuffers.training.parts import (
+    build_agent,
+    build_buffer,
+    check_environments,
+    seed_everything,
+    will_capture,
+)
 from rlbuffers.training.ranks import Ranks, RanksStrategy
 from rlbuffers.training.report import Charts, StepBar
 
@@ -125,11 +130,6 @@ def final_episodes(config: RunConfig) -> int:
     return config.eval.final_episodes or (10 if has_long_episodes(config.env) else 100)
 
 
-def will_capture(config: RunConfig, agent: Agent, device: torch.device) -> bool:
-    possible = agent.capturable and device.type in ("cuda", "cpu")
-    return config.capture and possible and not debug_enabled()
-
-
 def apply_process_settings(config: RunConfig, stack: contextlib.ExitStack) -> None:
     stack.callback(set_debug, debug_enabled())
     set_debug(debug_enabled() or config.debug.sync)
@@ -167,9 +167,14 @@ def _assemble(
                 f"hydra.run.dir."
             )
 
-    envs = stack.enter_context(opened(config.env, config.env.num_envs))
+    if config.actors.count:
+        actors.check_config(config, ranks.size)
+    # With actors, the learner needs an environment only for its spaces.
+    envs = stack.enter_context(
+        opened(config.env, 1 if config.actors.count else config.env.num_envs)
+    )
     envs, on_device = _in_steppable_form(config, envs, device)
-    _seed_everything(seed_for(config.seed, ranks.rank))
+    seed_everything(seed_for(config.seed, ranks.rank))
     spaces = envs.single_observation_space, envs.single_action_space
     agent, normalizer = build_agent(config, *spaces, device)
     require_savable(agent)
@@ -178,8 +183,12 @@ def _assemble(
     stack.callback(buffer.close)
     capture = will_capture(config, agent, device)
     learner = Learner(agent, buffer, config.batch_size, capture)
-    kind = OnDevice if on_device else Lockstep
-    collector = kind(config, agent, buffer, envs, learner, ranks.size, capture, normalizer)
+    collector: Collector
+    if config.actors.count:
+        collector = actors.collector(config, agent, buffer, learner, normalizer, stack)
+    else:
+        kind = OnDevice if on_device else Lockstep
+        collector = kind(config, agent, buffer, envs, learner, ranks.size, capture, normalizer)
     run = OffPolicy(config, agent, buffer, learner, collector, ranks)
     evaluator = eval_envs = None
     if ranks.rank == 0:
@@ -209,17 +218,14 @@ def _in_steppable_form(
     """The environments, and whether their tensors can stay on the device."""
     if (theirs := tensor_device(config.env, envs)) is None:
         return envs, False
+    if config.actors.count:
+        raise UsageError(
+            f"{config.env.id} steps on tensors, which needs no actors. Leave them out."
+        )
     # Resetting some by hand, and counting lives, both need the host to see each step.
     if theirs == device and autoreset_of(envs) and not config.env.life_loss:
         return envs, True
     return AsNumpy(envs, theirs), False
-
-
-def _seed_everything(seed: int) -> None:
-    # Lightning's own leaves the seed in the environment, from where it would reach all ranks.
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 class _Start(Callback):

@@ -78,10 +78,10 @@ class Saving(Checkpoint):
         run, config = self._run, self._run.config.checkpoint
         period = 60 * (config.every_minutes or math.inf)
         overdue = run.update_seconds() // period > self._saved_seconds // period
-        news = run.ranks.all_gather((run.stop_signal, overdue, run.stretch.no_room))
-        signals, overdues, no_room = zip(*news, strict=True)
-        if any(no_room):
-            self._save_and_fail(trainer, next(filter(None, no_room)))
+        news = run.ranks.all_gather((run.stop_signal, overdue, run.stretch.dead_end))
+        signals, overdues, dead_ends = zip(*news, strict=True)
+        if any(dead_ends):
+            self._save_and_fail(trainer, next(filter(None, dead_ends)))
         if max(signals) or overdues[0] or run.crossed(config.every_steps):
             self.save(trainer)
         if max(signals):
@@ -125,7 +125,7 @@ class Saving(Checkpoint):
     def _save_and_fail(self, trainer: Trainer, cause: str) -> NoReturn:
         try:
             self.save(trainer)
-        except Exception as error:  # the same lack of room can stop the save
+        except Exception as error:  # a lack of room can stop the save too
             raise RunFailed(f"{cause} Saving failed too: {error}") from None
         self._run.ranks.leave()
         raise RunFailed(cause + self._how_to_continue())

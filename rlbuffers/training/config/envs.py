@@ -82,9 +82,9 @@ def make_envs(
             envs = gym.make_vec(spec, count, **kwargs | (scoring.kwargs if scoring else {}) | more)
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         if spec.namespace in _SIMULATORS:
-            raise _missing_extra(config.id, _SIMULATORS[spec.namespace], error) from None
+            raise missing_extra(config.id, _SIMULATORS[spec.namespace], error) from None
         if is_mujoco(config):
-            raise _missing_extra(config.id, "mujoco", error) from None
+            raise missing_extra(config.id, "mujoco", error) from None
         raise UsageError(f"{config.id} needs a package that is missing: {error}") from None
     except (TypeError, gym.error.Error) as error:
         given = "env.kwargs and eval.env.kwargs" if scoring and scoring.kwargs else "env.kwargs"
@@ -165,7 +165,7 @@ def find_spec(name: str) -> registration.EnvSpec:
             try:
                 importlib.import_module(package)
             except ImportError as error:
-                raise _missing_extra(name, extra, error) from None
+                raise missing_extra(name, extra, error) from None
     try:
         if module:
             importlib.import_module(module)
@@ -189,7 +189,7 @@ def has_long_episodes(config: EnvConfig) -> bool:
     return is_mujoco(config) or "ale_py" in str(spec.entry_point) or spec.namespace in _SIMULATORS
 
 
-def _missing_extra(name: str, extra: str, error: Exception) -> UsageError:
+def missing_extra(name: str, extra: str, error: Exception) -> UsageError:
     return UsageError(
         f'{name} needs the extra "{extra}" ({error.__cause__ or error}). '
         f'Install it in the checkout with: pip install ".[{extra}]"'

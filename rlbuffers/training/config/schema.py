@@ -71,6 +71,24 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True)
+class ActorsConfig:
+    count: int = 0
+    address: str | None = None
+    sync_every: int = 100
+    chunk_steps: int = 32
+    chunks_ahead: int = 2
+    max_failures: int = 3
+    timeout: float = 300
+
+    def __post_init__(self) -> None:
+        _at_least(self, "actors.", count=0, sync_every=1, chunk_steps=1, chunks_ahead=1)
+        whole_number(self.max_failures, "actors.max_failures", 1)
+        real_number(self.timeout, "actors.timeout", 1)
+        if self.address is not None and not self.count:
+            raise UsageError("actors.address names a cluster for actors. Set actors.count too.")
+
+
+@dataclass(frozen=True)
 class DebugConfig:
     sync: bool = False
 
@@ -104,6 +122,7 @@ class RunConfig:
     matmul_precision: Literal["highest", "high", "medium"] | None = None
     logger: list[LoggerName] | LoggerName | None = "tensorboard"
     agent_defaults: dict[str, Any] = field(default_factory=dict)  # that other keys refer to
+    actors: ActorsConfig = field(default_factory=ActorsConfig)
     debug: DebugConfig = field(default_factory=DebugConfig)
     choices: dict[str, Any] = field(default_factory=dict)  # of the config groups, in a saved run
 

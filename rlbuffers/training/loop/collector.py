@@ -26,7 +26,8 @@ class Stretch:
     # The charts of the episodes that ended, by the step at which they did.
     episodes: dict[int, dict[str, float]] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
-    no_room: str | None = None  # why the buffer takes no more steps; the run then saves and ends
+    charts: dict[str, float] = field(default_factory=dict)  # the collector's own, by their tags
+    dead_end: str | None = None  # why no more steps can be taken; the run then saves and ends
 
 
 class Collector(Protocol):

@@ -35,7 +35,7 @@ class Lockstep(Stepper):
         GPU learns while the CPU steps the environments."""
         config, rollout, steps = self._config, self._rollout, progress.env_steps
         self._request(rollout.obs, rollout.is_first, steps, stretch)
-        self._learn(progress, stretch)
+        self._learn(progress, stretch, self._env_steps_per_step)
 
         if not config.overlap and self._buffer.device.type == "cuda":
             torch.cuda.synchronize()
@@ -65,7 +65,7 @@ class Lockstep(Stepper):
             self._lap(stretch, "add")
 
     def _add(self, stretch: Stretch, steps: int, extras: dict[str, Any]) -> None:
-        if not stretch.no_room:
+        if not stretch.dead_end:
             with self._adding(steps, stretch):
                 self._rollout.add_to(self._buffer, **extras)
             self._has_added = True

@@ -122,7 +122,7 @@ class OffPolicy(LightningModule):
 
     def _must_stop_now(self) -> bool:
         """Ranks must take equal numbers of steps, so they stop only between stretches."""
-        return self.ranks.size == 1 and bool(self.stop_signal or self.stretch.no_room)
+        return self.ranks.size == 1 and bool(self.stop_signal or self.stretch.dead_end)
 
     def _check_health(self) -> None:
         """A bad loss is often the cause of whatever else went wrong, so it is looked for first."""

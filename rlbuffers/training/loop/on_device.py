@@ -34,7 +34,7 @@ class OnDevice(Stepper):
         self._request(rollout.obs, rollout.is_first, steps, stretch)
         action = self._random_actions() if steps < self._config.random_steps else actor.wait()
         self._in_envs(stretch, steps, rollout.send, action)
-        self._learn(progress, stretch)
+        self._learn(progress, stretch, self._env_steps_per_step)
         result = self._in_envs(stretch, steps, rollout.receive)
         with self._adding(steps, stretch):
             rollout.store(result, **self._actor.extras)

@@ -1,0 +1,43 @@
+"""Many actors on Ray, and one learner. Ray is imported only once a run asks for actors."""
+
+import contextlib
+import importlib
+
+from rlbuffers.agents import Agent, Normalizer
+from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.training.config.envs import missing_extra
+from rlbuffers.training.config.schema import RunConfig
+from rlbuffers.training.errors import UsageError
+from rlbuffers.training.loop.collector import Collector
+from rlbuffers.training.loop.learner import Learner
+
+
+def check_config(config: RunConfig, ranks: int) -> None:
+    if ranks > 1:
+        raise UsageError(f"Actors feed one learner, but there are {ranks} ranks. Use one device.")
+    if config.env.vectorization == "async":
+        raise UsageError("Each actor is a process already. Use env.vectorization=sync.")
+    if config.buffer.get("writer") == "device":
+        raise UsageError("The steps of actors arrive on the host. Leave buffer.writer=device out.")
+    try:
+        importlib.import_module("ray")
+    except ImportError as error:
+        raise missing_extra("actors.count", "ray", error) from None
+
+
+def collector(
+    config: RunConfig,
+    agent: Agent,
+    buffer: ReplayBuffer,
+    learner: Learner,
+    normalizer: Normalizer | None,
+    stack: contextlib.ExitStack,
+) -> Collector:
+    """`stack` stops the actors, and a Ray that was started for them."""
+    from rlbuffers.training.actors.cluster import connected
+    from rlbuffers.training.actors.remote import Remote
+
+    stack.enter_context(connected(config.actors))
+    return stack.enter_context(
+        contextlib.closing(Remote(config, agent, buffer, learner, normalizer))
+    )

@@ -1,0 +1,69 @@
+"""Joins a Ray cluster, or starts a Ray of our own. Every private name of Ray's is here."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+import ray
+
+from rlbuffers.training.config.schema import ActorsConfig
+from rlbuffers.training.errors import UsageError
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """A Ray that is started meanwhile listens on loopback, and asks nothing of other machines.
+
+    Ray swaps "127.0.0.1" for the machine's own address, unless clusters are turned off as they are
+    on macOS. And with neither dashboard nor usage reports, it still starts the server for those
+    reports, which asks three clouds' metadata services where it is. If a release has moved either
+    name, this raises, and nothing is started.
+    """
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def connected(config: ActorsConfig) -> Iterator[None]:
+    """A program that has connected to Ray itself keeps that connection."""
+    if ray.is_initialized():
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        options: dict[str, Any] = {"address": config.address, "logging_level": logging.WARNING}
+        if config.address is None:
+            stack.enter_context(on_loopback())
+            options |= {"address": "local", "include_dashboard": False, "num_cpus": config.count}
+            options |= {"num_gpus": 0, "resources": {"TPU": 0}}  # or it would ask about them
+        else:
+            _require_listener(config.address)
+        if threading.current_thread() is threading.main_thread():  # Ray sets a handler of its own
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        ray.init(**options)
+        yield
+
+
+def _require_listener(address: str) -> None:
+    """Ray would go on trying for minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        if "/" in address or parts.port is None:
+            raise ValueError("it must be HOST:PORT, or auto")
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise UsageError(f"There is no Ray cluster at actors.address={address}: {error}") from None

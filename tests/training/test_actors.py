@@ -1,0 +1,163 @@
+"""Actors on a real Ray, which stays on loopback."""
+
+import ipaddress
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+
+import psutil
+import pytest
+import torch
+from gymnasium.envs.classic_control import CartPoleEnv
+
+from rlbuffers.training import load_policy
+from tests.training.conftest import ROOT, charts, checkpoints, finish, result_of, start
+from tests.training.test_drawing import saved_buffer
+
+pytest.importorskip("ray")
+
+ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+@pytest.fixture
+def actors(tmp_path):
+    """Starts runs with two actors. Afterwards, none of their processes may be left."""
+    tag = uuid.uuid4().hex
+
+    def processes():
+        found = psutil.process_iter(["environ", "status"])
+        return [
+            p
+            for p in found
+            if (p.info["environ"] or {}).get("RUN_TAG") == tag and p.info["status"] != "zombie"
+        ]
+
+    def begin(*overrides, environment=(), **kwargs):
+        env = [f"+env.kwargs.{k}={v}" for k, v in {"folder": tmp_path, **kwargs}.items()]
+        env += ["env.id=tests.training.remote:Fragile-v0", "actors.count=2"]
+        own = [*env, f"hydra.run.dir={tmp_path / 'run'}"] if "resume=" not in overrides[0] else []
+        return start(*own, *overrides, RUN_TAG=tag, SPT_NOENV="1", **dict(environment))
+
+    begin.processes = processes
+    yield begin
+    _, left = psutil.wait_procs(processes(), timeout=10)
+    assert [p.cmdline() for p in left] == []
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, process.communicate()[0]
+        time.sleep(0.2)
+
+
+def assert_only_true_transitions(buffer):
+    """Each step follows from its obs by CartPole's physics, and an episode's steps join up."""
+    physics = CartPoleEnv()
+    for episode in buffer.episodes():
+        assert torch.equal(episode.obs[1:], episode.next_obs[:-1])
+        assert episode.obs[0].abs().max() <= 0.05 or not episode.is_first[0]
+        physics.reset()
+        outcomes = []
+        for obs, action in zip(episode.obs.tolist(), episode.action.tolist(), strict=True):
+            physics.state = obs
+            outcomes.append(physics.step(action)[0].tolist())
+        torch.testing.assert_close(torch.tensor(outcomes), episode.next_obs, atol=1e-4, rtol=0)
+
+
+def test_two_actors_learn_cartpole_though_one_is_killed(actors, tmp_path):
+    long = ["total_steps=60_000", "learning_starts=1000", "batch_size=64", "log_every=1000"]
+    long += ["buffer.capacity=100_000", "eval.every=5000", "eval.episodes=5", "stop_at_return=150"]
+    run, process = tmp_path / "run", actors(*long, at=333, harm="kill")
+    wait_for(lambda: any(tmp_path.glob("node-*")), process)
+    sockets = [c for p in actors.processes() for c in p.net_connections("inet")]
+    hosts = {ipaddress.ip_address(end.ip) for c in sockets for end in (c.laddr, c.raddr) if end}
+    assert hosts and all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
+    assert not any("dashboard.py" in " ".join(p.cmdline()) for p in actors.processes())
+
+    assert "and starts afresh: its process died" in finish(process)
+    result, found, buffer = result_of(run), charts(run), saved_buffer(run)
+    assert found["eval/return"][-1][1] >= 150
+    assert result["updates"] == (result["env_steps"] - 1000) // 4
+    assert found["actors/failures"][-1][1] == 1
+    assert max(lag for _, lag in found["actors/policy_lag"]) <= 100 + 4 * 128 / 4
+    assert (len(buffer), buffer.stats()["breaks"]) == (result["env_steps"], 0)
+    assert_only_true_transitions(buffer)
+
+
+def test_an_actor_that_keeps_failing_ends_the_run_with_a_checkpoint(actors, tmp_path):
+    process = actors("total_steps=1e6", at=70, harm="raise")
+    output = finish(process, 1)
+    assert "has failed 3 times in a row: OSError('the robot is gone'). Continue with" in output
+    assert len(saved_buffer(tmp_path / "run")) == checkpoints(tmp_path / "run")[-1] >= 128
+
+
+@pytest.mark.parametrize("whom", ["the learner", "all processes"])
+def test_sigterm_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, whom):
+    slow = ["total_steps=1e6", "replay_ratio=0.01", "network.normalize=true", "eval.every=null"]
+    run, process = tmp_path / "run", actors(*slow, "buffer.capacity=100_000", sleep=0.002)
+    wait_for(lambda: run.exists() and len(charts(run).get("actors/alive", ())) > 3, process)
+    for each in [process] if whom == "the learner" else actors.processes():
+        os.kill(each.pid, signal.SIGTERM)
+    assert "SIGTERM at step" in finish(process, 128 + signal.SIGTERM)
+    (steps,), found = checkpoints(run), charts(run)
+    assert found["actors/learner_waiting"][-1][1] > 0.5 > found["actors/waiting"][-1][1]
+    counts = [v for k, v in load_policy(run).agent.state_dict().items() if k.endswith(".count")]
+    assert counts and all((count == steps).all() for count in counts)
+    if whom == "the learner":
+        more = [
+            f"total_steps={steps + 600}",
+            "actors.count=1",
+            "replay_ratio=4",
+            "env.kwargs.sleep=0",
+        ]
+        finish(actors(f"resume={run}", *more))
+        assert result_of(run)["env_steps"] == steps + 640
+        assert charts(run)["actors/waiting"][-1][1] > 0.5
+        assert_only_true_transitions(saved_buffer(run))
+
+
+def test_a_cluster_of_two_nodes_holds_two_actors_and_not_three(actors, tmp_path):
+    command, pipes = [sys.executable, "-m", "tests.training.remote"], [subprocess.PIPE] * 2
+    with subprocess.Popen(command, cwd=ROOT, stdin=pipes[0], stdout=pipes[1], text=True) as cluster:
+        address = "actors." + next(line for line in cluster.stdout if "address=" in line).strip()
+        too_many = ["actors.count=3", "actors.timeout=30", "total_steps=1e6", "replay_ratio=0.01"]
+        too_many += ["buffer.capacity=100_000"]
+        output = finish(actors(address, *too_many, environment=ON_LOOPBACK, sleep=0.01), 1)
+        assert "need a CPU each, and the cluster has 2. Continue with" in output
+        run = tmp_path / "run"
+        more = ["actors.count=2", "actors.timeout=300", f"total_steps={checkpoints(run)[-1] + 500}"]
+        finish(actors(f"resume={run}", *more, environment=ON_LOOPBACK))
+        assert len(list(tmp_path.glob("node-*"))) == 2
+        assert cluster.poll() is None
+        cluster.stdin.close()
+    assert_only_true_transitions(saved_buffer(run))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trainer.devices=2", "Actors feed one learner"),
+        ("env.vectorization=async", "a process already"),
+        ("buffer.writer=device", "arrive on the host"),
+        ("actors.address=ray://127.0.0.1:1", "must be HOST:PORT"),
+        ("actors.chunk_steps=0", "actors.chunk_steps"),
+    ],
+)
+def test_what_actors_cannot_do_is_refused_before_training(command, tmp_path, override, message):
+    code, output = command("actors.count=2", override)
+    assert (code, message in output, (tmp_path / "config.yaml").exists()) == (2, True, False), (
+        output
+    )
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(command):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        address = f"actors.address=127.0.0.1:{ours.getsockname()[1]}"
+        assert "There is no Ray cluster" in command("actors.count=2", address)[1]
+        assert "Set actors.count too" in command(address)[1]
