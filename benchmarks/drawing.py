@@ -94,7 +94,7 @@ def epochs(rows: int | None) -> Iterator[dict[str, Any]]:
 
 def _time_of_a_batch(name: str, begin: Callable[[], Any]) -> float:
     start = time.perf_counter()
-    rewards = [batch["reward"] for batch in begin()]
+    rewards = [batch["reward"].clone() for batch in begin()]
     numbers = torch.cat(rewards).cpu()
     seconds = time.perf_counter() - start
     if not (numbers.sort().values.diff() == 1).all():

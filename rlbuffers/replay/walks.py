@@ -21,18 +21,18 @@ class Epoch(Walk):
         works_on_host("epoch()", "Pass its batches to the captured function.")
         storage.fetch_index()
         self._storage, self._size, self._done = storage, batch_size, 0
-        self._keys = storage.index.keys()
+        self._keys, self._losses = storage.index.keys(), storage.losses()
         storage.advance_stream().shuffle(self._keys)
         self._moved = torch.from_numpy(self._keys).to(storage.words.device)
 
     def next_keys(self) -> Tensor | None:
+        if self._done < len(self._keys) and self._storage.losses() == self._losses:
+            self._done += self._size
+            return self._moved[self._done - self._size : self._done]
         parts, wanted = [], self._size
         while wanted and self._done < len(self._keys):
             part = slice(self._done, self._done + self._size)
             keys, held = self._moved[part], self._storage.holds(self._keys[part])
-            if wanted == self._size and held.all():
-                self._done = part.stop
-                return keys
             places = np.flatnonzero(held)[:wanted]
             wanted -= len(places)
             self._done = part.stop if wanted else part.start + int(places[-1]) + 1

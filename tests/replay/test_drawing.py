@@ -193,6 +193,16 @@ def test_a_walk_ends_once_the_buffer_is_cleared(make_buffer):
     assert list(epoch) == list(episodes) == []
 
 
+def test_an_epoch_sees_a_restore(make_buffer):
+    buffer = make_buffer()
+    play(buffer, [1, 2])
+    earlier = buffer.state_dict()
+    play(buffer, [3, 4], start=2)
+    epoch = buffer.epoch(9)
+    buffer.load_state_dict(earlier)
+    assert sorted(next(epoch).reward.tolist()) == [1, 2]
+
+
 def test_clear_keeps_the_open_episode_and_gives_every_ring_its_room_back(make_buffer):
     buffer = make_buffer(20, num_envs=2)
     for t in range(35):

@@ -18,8 +18,8 @@ USED = np.dtype([("targets", np.int64), ("patches", np.int64), ("touched", np.in
 class Journal(NamedTuple):
     rows: np.ndarray  # [n, row_bytes] uint8: the new plain rows, or the arena itself
     targets: np.ndarray  # [n] int64: the row that each belongs in
-    patches: np.ndarray  # [n] PATCH
-    touched: np.ndarray  # [n] tree.TOUCH
+    patches: np.ndarray  # [n] PATCH; empty where there is no mirror to apply them to
+    touched: np.ndarray  # [n] tree.TOUCH; it may be empty where there are no priorities
     used: np.ndarray  # [1] USED
 
 

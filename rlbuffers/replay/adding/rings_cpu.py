@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.replay.adding.journal import Journal
-from rlbuffers.replay.jit import address, copy_bytes, inlined
+from rlbuffers.replay.jit import address, copy_bytes, inlined, prefetch
 from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout.index_cpu import (
     header,
@@ -14,7 +14,6 @@ from rlbuffers.replay.layout.index_cpu import (
     record,
     record_word,
     rewards,
-    shifted,
     start,
     start_word,
 )
@@ -25,17 +24,14 @@ _LONGEST_EPISODE_WORD = ix.word_of(ix.HEADER, "longest_episode")
 
 
 @inlined
-def finish(
-    index: np.ndarray, rings: np.ndarray, journal: Journal, in_place: bool, first: int, last: int
-) -> None:
+def finish(index: np.ndarray, rings: np.ndarray, journal: Journal, first: int, last: int) -> None:
     """Ends a call that has changed the rings from `first` to `last`."""
     for queue in range(2 if header(index).episodes_offset else 1):
         _update_starts(index, journal, rings, queue, first, last)
     header(index).transitions = start(index, ix.TRANSITIONS, len(rings)).rank
     _patch(journal, _TRANSITIONS_WORD)
     _patch(journal, _LONGEST_EPISODE_WORD)
-    if not in_place:  # there is a mirror to apply them to
-        fill_in_patches(index, journal)
+    fill_in_patches(index, journal)
 
 
 @inlined
@@ -63,7 +59,9 @@ def append_row(
     row = env * header(index).ring_rows + place
     ring.head += 1
 
-    dependent = shifted(index, row, header(index).stack)  # its obs begins with the frame here
+    # The obs of the transition `stack` rows on begins with the frame here.
+    stack, ring_rows = header(index).stack, header(index).ring_rows
+    dependent = row + stack - ring_rows * (place + stack >= ring_rows)
     if record(index, dependent).mark & ix.LIVE:
         _evict(index, journal, ring, env, dependent)
 
@@ -72,6 +70,10 @@ def append_row(
     entry, row_bytes = journal.used[0].targets, journal.rows.shape[1]
     copy_bytes(address(journal.rows) + (row if in_place else entry) * row_bytes, source, row_bytes)
     journal.targets[entry] = row
+    prefetch(address(index) + 8 * record_word(index, row + 8))  # for this ring's later steps
+    if in_place:
+        prefetch(address(journal.rows) + (row + 4) * row_bytes)
+        prefetch(address(journal.rows) + (row + 4) * row_bytes + 64)
     journal.used[0].targets += 1
     return row
 
@@ -152,27 +154,32 @@ def _evict(index: np.ndarray, journal: Journal, ring: Any, env: int, row: int) -
 
 @inlined
 def _dequeue(index: np.ndarray, journal: Journal, queue: int, env: int, evicted: int) -> None:
-    start(index, queue, env).oldest = evicted % header(index).ring_rows
+    start(index, queue, env).oldest = divided(evicted, header(index).ring_rows)[1]
     _patch(journal, start_word(index, queue, env))
 
 
 @inlined
-def divided(count: int, size: int) -> tuple[int, int]:
-    """`divmod`, which is slow, only where it is needed."""
-    return (0, count) if count < size else (count, 0) if size == 1 else divmod(count, size)
+def divided(count: int, size: int) -> tuple[Any, Any]:
+    """`divmod` of what is not negative. Dividing is slow, so it is done only where needed."""
+    if count < size or size == 1:
+        return (0, count) if count < size else (count, 0)
+    laps = np.int64(np.uint64(count) // np.uint64(size))
+    return laps, count - laps * size
 
 
 @inlined
 def _patch(journal: Journal, word: int) -> None:
-    journal.patches[journal.used[0].patches].word = word
-    journal.used[0].patches += 1
+    if len(journal.patches):
+        journal.patches[np.uint64(journal.used[0].patches)].word = word
+        journal.used[0].patches += 1
 
 
 @inlined
 def _touch(journal: Journal, row: int, priority: float) -> None:
-    touch = journal.touched[journal.used[0].touched]
-    touch.row, touch.priority = row, priority
-    journal.used[0].touched += 1
+    if len(journal.touched):
+        touch = journal.touched[np.uint64(journal.used[0].touched)]
+        touch.row, touch.priority = row, priority
+        journal.used[0].touched += 1
 
 
 @inlined

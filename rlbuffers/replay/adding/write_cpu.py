@@ -83,7 +83,7 @@ def write_steps(
                 marks, priority = mark_flags(flags), priority_of(flags)
                 enter_step(index, journal, ring, env, row, age, marks, floats, priority)
         first_env, last_env = min(first_env, env), max(last_env, env)
-    finish(index, rings, journal, in_place, first_env, last_env)
+    finish(index, rings, journal, first_env, last_env)
     return fault, step, part, all_breaks
 
 

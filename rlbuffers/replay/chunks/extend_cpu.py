@@ -86,7 +86,7 @@ def extend(
     for place, env in enumerate(envs):
         first_env, last_env = min(first_env, env), max(last_env, env)
         rings[env].link = link + place if done.entries == entries else _UNDER_WAY
-    finish(index, rings, journal, in_place, first_env, last_env)
+    finish(index, rings, journal, first_env, last_env)
     return DONE if done.entries == entries else UNFINISHED
 
 

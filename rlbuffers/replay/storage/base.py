@@ -82,6 +82,7 @@ class Storage(ABC):
         # with. A ring's n-th row is at n % stack, so a step writes only one.
         self.newest_rows = np.zeros((spec.envs, schema.stack, schema.row_bytes), np.uint8)
         self.pending: Journal | None = None
+        self._renewals = 0
 
     def seed(self, seed: int) -> None:
         """Starts the sampler's state afresh."""
@@ -142,6 +143,10 @@ class Storage(ABC):
         """Whether each key names a transition that is still there."""
         return self.index.holds(keys)
 
+    def losses(self) -> tuple[int, bytes]:
+        """A value that stays the same until a transition goes."""
+        return self._renewals, self.rings()["evicted"].tobytes()
+
     def _holds(self, keys: Tensor) -> Tensor:
         marks = self.records[:, ix.word_of(ix.RECORD, "mark")]
         return ix.names_live(marks.take(keys % self.spec.rows), keys)
@@ -156,8 +161,8 @@ class Storage(ABC):
         """Changes a setting in the index's header."""
         journal, word = self.journal(), ix.word_of(ix.HEADER, name)
         self.index.header[name] = value
-        journal.patches[0] = (word, self.index.words[word])
-        journal.used[0]["patches"] = 1
+        journal.patches[:1] = (word, self.index.words[word])
+        journal.used[0]["patches"] = len(journal.patches[:1])
         self.commit()
 
     def journal(self, steps: int = 0) -> Journal:
@@ -287,5 +292,6 @@ class Storage(ABC):
     def return_index(self) -> None:  # noqa: B027
         """Tells the GPU's writer what the host has written."""
 
-    def index_changed(self) -> None:  # noqa: B027
+    def index_changed(self) -> None:
         """To be called after `index` was rewritten without a journal."""
+        self._renewals += 1

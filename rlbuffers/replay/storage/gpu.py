@@ -247,6 +247,7 @@ class GpuStorage(Storage):
             torch.cuda.synchronize(self.spec.device)
 
     def index_changed(self) -> None:
+        super().index_changed()
         self.words.copy_(torch.from_numpy(self.index.words))
 
     def _moved(self, tensor: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class HostStorage(Storage):
         self.tree = host_bytes(spec.tree_bytes).view(torch.float64)
         self.words = torch.from_numpy(self.index.words)
         self._tables = (self.index.words, state, self.tree.numpy())
-        targets, patches, touched = journal_sizes(spec)
+        targets, _, touched = journal_sizes(spec)
         self.writes_in_place = not (spec.schema.packed or self.directory)
         if spec.schema.packed:
             pools = (self._page_memory(), Memory(host_slab))
@@ -68,8 +68,8 @@ class HostStorage(Storage):
         self._journal = Journal(
             rows=self._journal_rows(targets),
             targets=np.zeros(targets, np.int64),
-            patches=np.zeros(patches, PATCH),
-            touched=np.zeros(touched, TOUCH),
+            patches=np.zeros(0, PATCH),
+            touched=np.zeros(touched * spec.prioritized, TOUCH),
             used=np.zeros(1, USED),
         )
         self._layouts: dict[Draw, tuple[BlockLayout, Fill]] = {}
