@@ -35,7 +35,7 @@ from rlbuffers.training.run import (
     final_episodes,
     setting_up,
 )
-from rlbuffers.training.video import Recorder
+from rlbuffers.training.video import Camera
 
 
 class Policy:
@@ -89,18 +89,16 @@ def evaluate(given: DictConfig, run: str | Path) -> dict[str, Any]:
             config = checked_config(resolved(given))
             apply_process_settings(config, stack)
             device, episodes = resolve_device(accelerator_of(config)), final_episodes(config)
-            recorder = Recorder(config) if config.eval.video else None
+            camera = Camera(config) if config.eval.video else None
             count = min(config.eval.num_envs, episodes)
             envs = stack.enter_context(opened(config.env, count, config.eval.env))
             agent, steps = _saved_agent(config, run, envs, device)
         seed = seed_for(config.seed, steps, FINAL, 0)
         capture = will_capture(config, agent, device)
         returns = Evaluator(agent, envs, device, capture, config.eval).returns(episodes, seed)
-        if recorder:
-            with contextlib.closing(recorder):
-                Evaluator(agent, recorder.envs, device, False, config.eval).returns(
-                    1, seed, recorder
-                )
+        if camera:
+            with contextlib.closing(camera):
+                Evaluator(agent, camera.envs, device, False, config.eval).returns(1, seed, camera)
     return {
         "env_steps": steps,
         "episodes": episodes,

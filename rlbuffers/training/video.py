@@ -14,7 +14,7 @@ from rlbuffers.training.errors import UsageError
 _MAX_FRAMES = 2000
 
 
-class Recorder:
+class Camera:
     """Has one environment, and takes a frame of it at each call. `close` writes the file."""
 
     def __init__(self, config: RunConfig) -> None:

@@ -130,6 +130,14 @@ def test_each_actor_has_its_own_rings():
     assert found.next_obs == [12, 12, 3, 23, 23, 23, 2, 2, 13]
 
 
+def test_recorders_that_share_rings_are_warned_of():
+    buffer, recorders = build("host", 400), [Recorder(SCALARS), Recorder(SCALARS)]
+    with pytest.warns(RuntimeWarning, match="16 of 17 chunks did not follow"):
+        for t in range(20):
+            buffer.extend(steps(recorders[t % 2], t // 2 * 5, 5))
+    assert buffer.stats()["breaks"] == 19
+
+
 def test_a_recorder_refuses_and_drops_as_a_buffer_does():
     strict, lenient = (Recorder(SCALARS, on_bad_step=way) for way in ("raise", "drop"))
     play(lenient, [1, np.nan, 3])

@@ -3,6 +3,7 @@
 It loads no Lightning, so that an actor starts quickly.
 """
 
+import math
 import os
 import signal
 import sys
@@ -32,7 +33,8 @@ class Fragile(CartPoleEnv):
             os.kill(os.getpid(), signal.SIGKILL)
         if self.in_actor and self.harm == "raise" and (self.folder / "harmed").exists():
             raise OSError("the robot is gone")
-        return super().step(action)
+        obs, reward, *rest = super().step(action)
+        return obs, math.nan if self.harm == "reward" and self.count == self.at else reward, *rest
 
     def _is_first_to_ask(self):
         try:

@@ -89,10 +89,18 @@ def test_two_actors_learn_cartpole_though_one_is_killed(actors, tmp_path):
     assert_only_true_transitions(buffer)
 
 
-def test_an_actor_that_keeps_failing_ends_the_run_with_a_checkpoint(actors, tmp_path):
-    process = actors("total_steps=1e6", at=70, harm="raise")
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        ("raise", ", 3 times in a row: OSError('the robot is gone')"),
+        ("reward", "reward (environment 0) is nan, but it must be finite"),
+    ],
+)
+def test_an_actor_that_cannot_go_on_ends_the_run_with_a_checkpoint(actors, tmp_path, harm, cause):
+    process = actors("total_steps=1e6", at=70, harm=harm)
     output = finish(process, 1)
-    assert "has failed 3 times in a row: OSError('the robot is gone'). Continue with" in output
+    assert f"{cause}. Continue with" in output
+    assert ("starts afresh" in output) == (harm == "raise")
     assert len(saved_buffer(tmp_path / "run")) == checkpoints(tmp_path / "run")[-1] >= 128
 
 
@@ -119,6 +127,13 @@ def test_sigterm_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, w
         assert result_of(run)["env_steps"] == steps + 640
         assert charts(run)["actors/waiting"][-1][1] > 0.5
         assert_only_true_transitions(saved_buffer(run))
+
+
+def test_sigterm_while_ray_starts_leaves_no_process(actors):
+    process = actors("total_steps=1e6")
+    wait_for(lambda: len(actors.processes()) > 1, process)
+    process.terminate()
+    finish(process, 128 + signal.SIGTERM)
 
 
 def test_a_cluster_of_two_nodes_holds_two_actors_and_not_three(actors, tmp_path):

@@ -19,8 +19,9 @@ from rlbuffers.replay.jit import address, copy_bytes, inlined, lean_kernel, poin
 from rlbuffers.replay.layout.index import ENDED, LIVE, STAND_IN
 from rlbuffers.replay.layout.index_cpu import header
 
-# For each recorder: its latest chunk, and how much of that has been written.
-PROGRESS = np.dtype([(name, np.int64) for name in ("number", "entries", "rows", "added")])
+# For each recorder: its latest chunk, and how much of that has been written, and how many episodes
+# had to be closed first.
+PROGRESS = np.dtype([(name, np.int64) for name in ("number", "entries", "rows", "added", "closed")])
 
 DONE, UNFINISHED, DAMAGED, HAS_PRIORITIES = range(4)
 
@@ -51,11 +52,13 @@ def extend(
         fault = _check(index, chunk, len(envs))
         if fault != DONE:
             return fault
+        done.number, done.entries, done.rows, done.added, done.closed = number, 0, 0, 0, 0
         for place, env in enumerate(envs):
             if rings[env].link != link - len(envs) + place:
+                rings[env].breaks += rings[env].open_steps > 0
+                done.closed += rings[env].open_steps > 0
                 close_episode(index, journal, rings[env], env)
             rings[env].link = _UNDER_WAY
-        done.number, done.entries, done.rows, done.added = number, 0, 0, 0
     source = body + entries * entry_bytes + done.rows * row_bytes
     for at in range(done.entries, min(done.entries + most, entries)):
         entry = struct_at(body + at * entry_bytes, ENTRY)

@@ -1,5 +1,6 @@
 """`Extender`: checks that a chunk suits a buffer, and writes it a journal at a time."""
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -8,6 +9,8 @@ from rlbuffers.replay.adding.journal import Destination
 from rlbuffers.replay.chunks import extend_cpu, format
 from rlbuffers.replay.chunks.format import Chunk
 from rlbuffers.replay.settings import Settings
+
+_FEW_CHUNKS = 16  # fewer are not warned of
 
 
 class Extender:
@@ -18,6 +21,7 @@ class Extender:
         self._signature = format.signature(settings)
         self._entry_bytes = format.entry_bytes(settings.schema)
         self._progress: dict[int, np.ndarray] = {}
+        self._chunks = self._closing = 0
 
     def forget(self) -> None:
         """Which chunks it has had."""
@@ -25,7 +29,17 @@ class Extender:
 
     def added(self, chunk: Chunk) -> int:
         """How many steps of the recorder's latest chunk were written."""
-        return self._progress[chunk.recorder].item()[-1]
+        *_, added, closed = self._progress[chunk.recorder].item()
+        self._chunks += 1
+        self._closing += closed > 0
+        if closed and self._closing == _FEW_CHUNKS and 2 * self._closing > self._chunks:
+            warnings.warn(
+                f"{self._closing} of {self._chunks} chunks did not follow the last in their rings, "
+                f"which cut the open episodes. Do recorders share rings? Give each its env_ids.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        return added
 
     def writer(self, chunk: Chunk, envs: np.ndarray) -> Callable[[], None] | None:
         """None for a chunk to be ignored. If the function is called again, it goes on."""

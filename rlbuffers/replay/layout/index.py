@@ -79,7 +79,7 @@ RING = np.dtype(
         ("episodes", np.int64),
         ("breaks", np.int64),
         ("dropped", np.int64),  # steps left out for a bad value
-        ("link", np.int64),  # names the chunk that wrote to it last; 0 after any other write
+        ("link", np.int64),  # names the last chunk with its steps; 0 after any other write
         ("origin", np.int64),  # the rows before this one were given up by `clear`
         ("episodes_added", np.int64),  # to their queue, if there is one
         ("episodes_evicted", np.int64),

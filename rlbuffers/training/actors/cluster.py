@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -50,10 +51,28 @@ def connected(config: ActorsConfig) -> Iterator[None]:
             options |= {"num_gpus": 0, "resources": {"TPU": 0}}  # or it would ask about them
         else:
             _require_listener(config.address)
-        if threading.current_thread() is threading.main_thread():  # Ray sets a handler of its own
-            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-        ray.init(**options)
+        with _stop_signals_held(stack):
+            try:
+                ray.init(**options)
+            except OSError as error:
+                advice = " Set RAY_TMPDIR to a shorter path." * ("AF_UNIX" in str(error))
+                raise UsageError(f"Ray cannot be used: {error}{advice}") from None
         yield
+
+
+@contextlib.contextmanager
+def _stop_signals_held(stack: contextlib.ExitStack) -> Iterator[None]:
+    """A Ray that is half started cannot be shut down. Afterwards, either signal unwinds `stack`."""
+    is_main, held = threading.current_thread() is threading.main_thread(), list[int]()
+    numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+    for number in numbers:
+        stack.callback(signal.signal, number, signal.signal(number, lambda n, _: held.append(n)))
+    with mock.patch("ray._private.utils.set_sigterm_handler"):
+        yield
+    for number in numbers:
+        signal.signal(number, lambda n, _: sys.exit(128 + n))
+    if held:
+        sys.exit(128 + held[0])
 
 
 def _require_listener(address: str) -> None:

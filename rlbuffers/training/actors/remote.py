@@ -18,12 +18,13 @@ from rlbuffers.agents import Agent, Normalizer
 from rlbuffers.envs.rollout import episode_charts
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.buffer import ReplayBuffer
-from rlbuffers.training.actors.worker import Delivery, Weights, Worker
+from rlbuffers.training.actors.worker import Delivery, EnvironmentCrashed, Weights, Worker
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.loop.collector import Progress, Stretch
 from rlbuffers.training.loop.learner import Learner
 from rlbuffers.training.loop.paced import Paced
 
+_LONGEST_PAUSE = 60  # seconds before a new attempt; they double up to this
 _POLL_SECONDS = 0.2  # the longest that a signal to stop goes unheeded while waiting
 
 
@@ -34,14 +35,14 @@ class _Slot:
     number: int
     handle: Any
     rings: range
-    down_since: float | None = None  # while Ray starts or restarts it
+    down: tuple[Any, float] | None = None  # while it starts: the answer to `begin`, and by when
     failures: int = 0  # since its last chunk
     cause: str = ""  # of the latest
 
 
 class _Request(NamedTuple):
     slot: _Slot
-    updates: int | None  # of the weights that a chunk is made with; None for `is_up`
+    updates: int | None  # of the weights that a chunk is made with; None for `begin`
 
 
 class Remote(Paced):
@@ -67,7 +68,7 @@ class Remote(Paced):
         ]
         self._requests: dict[Any, _Request] = {}  # the oldest first, so that none is starved
         self._weights: Weights | None = None
-        self._restarts = 0
+        self._failures = 0
         self._delivered: list[tuple[int, float, float]] = []  # lag, work and wait in this stretch
 
     def start(self, seed: int, env_steps: int) -> None:
@@ -88,7 +89,7 @@ class Remote(Paced):
         except RayError as error:
             return self._note_failure(slot, error, progress, stretch)
         if updates is None:
-            slot.down_since = None
+            slot.down = None
             for _ in range(self._config.actors.chunks_ahead):
                 self._request(slot, progress)
             return
@@ -106,8 +107,8 @@ class Remote(Paced):
             return
         lag, worked, waited = map(sum, zip(*self._delivered, strict=True))
         stretch.charts = {
-            "actors/alive": sum(slot.down_since is None for slot in self._slots),
-            "actors/failures": self._restarts,
+            "actors/alive": sum(slot.down is None for slot in self._slots),
+            "actors/failures": self._failures,
             "actors/policy_lag": lag / len(self._delivered),
             "actors/waiting": waited / (waited + worked),
             "actors/learner_waiting": stretch.seconds["wait"] / sum(stretch.seconds.values()),
@@ -116,8 +117,9 @@ class Remote(Paced):
 
     def close(self) -> None:
         """Environments get a moment to close, after the chunks that they are making."""
-        closing = [slot.handle.close.remote() for slot in self._slots if slot.down_since is None]
-        ray.wait(closing, num_returns=len(closing), timeout=5) if closing else None
+        closing = [slot.handle.close.remote() for slot in self._slots if slot.down is None]
+        if closing:
+            ray.wait(closing, num_returns=len(closing), timeout=5)
         for slot in self._slots:
             ray.kill(slot.handle)
 
@@ -126,7 +128,7 @@ class Remote(Paced):
         with self._adding(progress.env_steps, stretch):
             buffer.extend(delivery.chunk, slot.rings)
         if self._normalizer is not None:
-            ages = torch.arange(self._config.actors.chunk_steps)
+            ages = torch.arange(len(delivery.chunk) // len(slot.rings))
             keys = buffer.key_at(torch.tensor(slot.rings)[:, None], ages)
             self._normalizer.observe(buffer.get(keys[keys >= 0]).obs)
         progress.env_steps += self._chunk_steps
@@ -144,41 +146,43 @@ class Remote(Paced):
 
     def _await(self, slot: _Slot) -> None:
         """Forgets the actor's requests, and asks only to hear when it is up."""
+        pause = min(2**slot.failures, _LONGEST_PAUSE) if slot.failures else 0
+        answer = slot.handle.begin.options(max_task_retries=-1).remote(self._failures, pause)
         self._requests = {k: v for k, v in self._requests.items() if v.slot is not slot}
-        self._requests[slot.handle.is_up.options(max_task_retries=-1).remote()] = _Request(
-            slot, None
-        )
-        slot.down_since = perf_counter()
+        self._requests[answer] = _Request(slot, None)
+        slot.down = answer, perf_counter() + pause + self._config.actors.timeout
 
     def _note_failure(
         self, slot: _Slot, error: RayError, progress: Progress, stretch: Stretch
     ) -> None:
         self._buffer.end_episodes(slot.rings)
-        slot.failures, self._restarts = slot.failures + 1, self._restarts + 1
-        slot.cause = _cause_of(error)
-        if slot.failures >= self._config.actors.max_failures:
-            print(error, file=sys.stderr)
-            stretch.dead_end = (
-                f"Actor {slot.number} has failed {slot.failures} times in a row: {slot.cause}"
-            )
-            return
-        where = f"Actor {slot.number} failed at step {progress.env_steps:,}"
-        print(f"{where}, and starts afresh: {slot.cause}", file=sys.stderr)
-        self._await(slot)
+        slot.failures, self._failures = slot.failures + 1, self._failures + 1
+        raised = error.cause if isinstance(error, RayTaskError) else None
+        slot.cause = (
+            "its process died" if isinstance(error, RayActorError) else str(raised or error)
+        )
+        failed = f"Actor {slot.number} failed at step {progress.env_steps:,}"
+        if raised is not None and not isinstance(raised, EnvironmentCrashed):
+            stretch.dead_end = f"{failed}: {slot.cause.rstrip('.')}."
+        elif slot.failures >= self._config.actors.max_failures:
+            stretch.dead_end = f"{failed}, {slot.failures} times in a row: {slot.cause}."
+        else:
+            print(f"{failed}, and starts afresh: {slot.cause}.", file=sys.stderr)
+            return self._await(slot)
+        print(error, file=sys.stderr)  # with the actor's traceback
 
     def _check_patience(self, stretch: Stretch) -> None:
+        """An answer may have come in time, and still be behind others in the queue."""
         config = self._config.actors
         for slot in self._slots:
-            if slot.down_since is not None and perf_counter() > slot.down_since + config.timeout:
-                before = f" Before that: {slot.cause}" if slot.cause else ""
+            if (
+                slot.down
+                and perf_counter() > slot.down[1]
+                and ray.wait([slot.down[0]], timeout=0)[1]
+            ):
+                before = f" Before that: {slot.cause}." if slot.cause else ""
                 stretch.dead_end = (
                     f"Actor {slot.number} has not started within actors.timeout={config.timeout:g} "
                     f"seconds. The {config.count} actors need a CPU each, and the cluster has "
                     f"{ray.cluster_resources().get('CPU', 0):g}.{before}"
                 )
-
-
-def _cause_of(error: RayError) -> str:
-    if isinstance(error, RayTaskError):
-        return f"{error.cause!r}."
-    return "its process died." if isinstance(error, RayActorError) else f"{error!r}."

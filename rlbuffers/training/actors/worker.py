@@ -1,6 +1,8 @@
 """`Worker`: one actor's process. It steps its environments, and gives the learner chunks."""
 
 import contextlib
+import time
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -33,24 +35,45 @@ class Delivery(NamedTuple):
     waited: float  # for the learner, before that
 
 
+class EnvironmentCrashed(RuntimeError):
+    """The one kind of exception after which an actor starts afresh. Others end the run."""
+
+
+@contextlib.contextmanager
+def _in_envs() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise EnvironmentCrashed(repr(error)) from error
+
+
 class Worker:
-    """It builds its parts at the first `collect`, and again after one that has raised."""
+    """It builds its parts at the first `collect` after `begin`."""
 
     def __init__(self, config: RunConfig, number: int, recorder_options: dict[str, Any]) -> None:
         self._config, self._number, self._recorder_options = config, number, recorder_options
         self._parts: contextlib.ExitStack | None = None
+        self._attempt, self._has_failed = 0, False
         torch.set_num_threads(1)
 
-    def is_up(self) -> None:
-        """Returns once Ray has started, or restarted, this process."""
+    def begin(self, attempt: int, pause: float) -> None:
+        """Returns once Ray has started or restarted this process, and the pause is over."""
+        time.sleep(pause)
+        self._attempt, self._has_failed = attempt, False
 
-    def collect(self, weights: Weights, env_steps: int) -> Delivery:
-        """One chunk, which is expected to arrive after `env_steps` of the run."""
+    def collect(self, weights: Weights, env_steps: int) -> Delivery | None:
+        """One chunk, which is expected to arrive after `env_steps` of the run.
+
+        After an exception it does nothing, since the learner forgets its other requests.
+        """
+        if self._has_failed:
+            return None
         try:
             if self._parts is None:
                 self._build(env_steps)
             return self._collect(weights, env_steps)
         except Exception:
+            self._has_failed = True
             with contextlib.suppress(Exception):
                 self.close()
             raise
@@ -62,15 +85,17 @@ class Worker:
 
     def _build(self, env_steps: int) -> None:
         config, env, self._parts = self._config, self._config.env, contextlib.ExitStack()
-        seed_everything(seed := seed_for(config.seed, self._number, env_steps, 0, 0, 0))
-        envs = self._parts.enter_context(opened(env, env.num_envs))
+        seed_everything(seed := seed_for(config.seed, self._number, env_steps, self._attempt, 0, 0))
+        with _in_envs():
+            envs = self._parts.enter_context(opened(env, env.num_envs))
         spaces = envs.single_observation_space, envs.single_action_space
         self._agent, _ = build_agent(config, *spaces, _CPU)
         options: Any = {"explore": True, "capture": will_capture(config, self._agent, _CPU)}
         self._actor = Actor(self._agent, spaces, env.num_envs, _CPU, report_extras=True, **options)
         self._recorder = Recorder(num_envs=env.num_envs, **self._recorder_options)
         self._rollout = Rollout(envs, clip_rewards=env.clip_rewards, life_loss=env.life_loss)
-        self._rollout.reset(seed)
+        with _in_envs():
+            self._rollout.reset(seed)
         envs.action_space.seed(seed)
         self._finite, self._updates = FiniteCheck(spaces[0]), -1
         self._finished = perf_counter()
@@ -86,7 +111,8 @@ class Worker:
             action = self._actor.wait()
             if env_steps < config.random_steps:
                 action = rollout.envs.action_space.sample()
-            episodes += rollout.step(action)
+            with _in_envs():
+                episodes += rollout.step(action)
             env_steps += config.env.num_envs
             self._finite.check(rollout.last_observations(), env_steps)
             rollout.add_to(self._recorder, **self._actor.extras)
