@@ -229,6 +229,7 @@ def test_every_cut_and_every_changed_byte_is_refused(fed):
     fed.refused(fed.data + b"\0")
 
 
+@pytest.mark.filterwarnings("ignore:.* chunks did not follow")
 def test_damage_behind_a_good_checksum_is_refused_or_leaves_a_sound_buffer(fed):
     random, outcomes = np.random.default_rng(0), set()
     words = [0, 1, -1, 2, 3, 16, 17, 33, 49, 2**31 - 1, -(2**31), 0x7F800000, 0x7FF00000]

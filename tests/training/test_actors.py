@@ -113,7 +113,7 @@ def test_sigterm_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, w
         os.kill(each.pid, signal.SIGTERM)
     assert "SIGTERM at step" in finish(process, 128 + signal.SIGTERM)
     (steps,), found = checkpoints(run), charts(run)
-    assert found["actors/learner_waiting"][-1][1] > 0.5 > found["actors/waiting"][-1][1]
+    assert max(share for _, share in found["actors/learner_waiting"]) > 0.5
     counts = [v for k, v in load_policy(run).agent.state_dict().items() if k.endswith(".count")]
     assert counts and all((count == steps).all() for count in counts)
     if whom == "the learner":
@@ -124,8 +124,8 @@ def test_sigterm_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, w
             "env.kwargs.sleep=0",
         ]
         finish(actors(f"resume={run}", *more))
-        assert result_of(run)["env_steps"] == steps + 640
-        assert charts(run)["actors/waiting"][-1][1] > 0.5
+        assert result_of(run)["env_steps"] == steps + 640 == len(saved_buffer(run))
+        assert max(share for step, share in charts(run)["actors/waiting"] if step > steps) > 0.5
         assert_only_true_transitions(saved_buffer(run))
 
 

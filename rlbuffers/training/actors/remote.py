@@ -79,7 +79,7 @@ class Remote(Paced):
     def step(self, progress: Progress, stretch: Stretch) -> None:
         """Takes one answer, if one comes soon."""
         self._lap_start = perf_counter()
-        ready, _ = ray.wait(list(self._requests), timeout=_POLL_SECONDS)
+        ready = self._answered()
         self._lap(stretch, "wait")
         if not ready:
             return self._check_patience(stretch)
@@ -122,6 +122,15 @@ class Remote(Paced):
             ray.wait(closing, num_returns=len(closing), timeout=5)
         for slot in self._slots:
             ray.kill(slot.handle)
+
+    def _answered(self) -> list[Any]:
+        """Oldest first, and of each actor only its oldest. `ray.wait` alone may choose any."""
+        oldest: dict[int, Any] = {}
+        for answer, request in self._requests.items():
+            oldest.setdefault(request.slot.number, answer)
+        answers = list(oldest.values())
+        ray.wait(answers, timeout=_POLL_SECONDS)
+        return ray.wait(answers, num_returns=len(answers), timeout=0)[0]
 
     def _store(self, slot: _Slot, delivery: Delivery, progress: Progress, stretch: Stretch) -> None:
         buffer, self.suspicion = self._buffer, self.suspicion or delivery.suspicion
