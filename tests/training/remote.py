@@ -15,20 +15,26 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 
 class Fragile(CartPoleEnv):
-    """Within an actor, it notes its node in `folder`, and does `harm` at its step `at`."""
+    """Within an actor, it notes its node and its steps in `folder`, takes its first step once
+    `nodes` nodes have been noted, and does `harm` at its step `at`."""
 
-    def __init__(self, folder, at=0, harm="", sleep=0.0):
+    def __init__(self, folder, at=0, harm="", sleep=0.0, nodes=1):
         super().__init__()
         self.folder, self.at, self.harm, self.sleep, self.count = Path(folder), at, harm, sleep, 0
+        self.nodes = nodes
         self.in_actor = "default_worker" in sys.argv[0]
 
     def step(self, action):
         self.count += self.in_actor
         time.sleep(self.sleep * self.in_actor)
+        with (self.folder / "steps").open("a") as steps:
+            steps.write("." * self.in_actor)
         if self.count == 1:
             import ray
 
             (self.folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+            while len(list(self.folder.glob("node-*"))) < self.nodes:
+                time.sleep(0.1)
         if self.count == self.at > 0 and self._is_first_to_ask() and self.harm == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         if self.in_actor and self.harm == "raise" and (self.folder / "harmed").exists():

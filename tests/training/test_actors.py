@@ -1,24 +1,42 @@
-"""Actors on a real Ray, which stays on loopback."""
+"""Actors on a real Ray, which stays on loopback.
+
+Ray gives actors a low priority, so on a busy machine one may pause for any time. Nothing here may
+depend on how fast any process is.
+"""
 
 import ipaddress
-import os
+import itertools
 import signal
 import socket
 import subprocess
 import sys
 import time
 import uuid
+from contextlib import suppress
 
 import psutil
 import pytest
 import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 
+from rlbuffers import ReplayBuffer
 from rlbuffers.training import load_policy
-from tests.training.conftest import ROOT, charts, checkpoints, finish, result_of, start
+from rlbuffers.training.config.schema import checked_config, resolved
+from rlbuffers.training.parts import build_agent
+from tests.training.conftest import (
+    ROOT,
+    charts,
+    checkpoints,
+    compose,
+    finish,
+    result_of,
+    start,
+    steps_of,
+)
 from tests.training.test_drawing import saved_buffer
 
-pytest.importorskip("ray")
+remote = pytest.importorskip("rlbuffers.training.actors.remote")
+worker = pytest.importorskip("rlbuffers.training.actors.worker")
 
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
@@ -29,7 +47,7 @@ def actors(tmp_path):
     tag = uuid.uuid4().hex
 
     def processes():
-        found = psutil.process_iter(["environ", "status"])
+        found = psutil.process_iter(["environ", "status", "cmdline", "net_connections"])
         return [
             p
             for p in found
@@ -44,8 +62,8 @@ def actors(tmp_path):
 
     begin.processes = processes
     yield begin
-    _, left = psutil.wait_procs(processes(), timeout=10)
-    assert [p.cmdline() for p in left] == []
+    _, left = psutil.wait_procs(processes(), timeout=60)
+    assert [p.info["cmdline"] for p in left] == []
 
 
 def wait_for(condition, process):
@@ -74,17 +92,16 @@ def test_two_actors_learn_cartpole_though_one_is_killed(actors, tmp_path):
     long += ["buffer.capacity=100_000", "eval.every=5000", "eval.episodes=5", "stop_at_return=150"]
     run, process = tmp_path / "run", actors(*long, at=333, harm="kill")
     wait_for(lambda: any(tmp_path.glob("node-*")), process)
-    sockets = [c for p in actors.processes() for c in p.net_connections("inet")]
+    sockets = [c for p in actors.processes() for c in p.info["net_connections"] or ()]
     hosts = {ipaddress.ip_address(end.ip) for c in sockets for end in (c.laddr, c.raddr) if end}
     assert hosts and all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
-    assert not any("dashboard.py" in " ".join(p.cmdline()) for p in actors.processes())
+    assert not any("dashboard.py" in str(p.info["cmdline"]) for p in actors.processes())
 
     assert "and starts afresh: its process died" in finish(process)
     result, found, buffer = result_of(run), charts(run), saved_buffer(run)
     assert found["eval/return"][-1][1] >= 150
     assert result["updates"] == (result["env_steps"] - 1000) // 4
     assert found["actors/failures"][-1][1] == 1
-    assert max(lag for _, lag in found["actors/policy_lag"]) <= 100 + 4 * 128 / 4
     assert (len(buffer), buffer.stats()["breaks"]) == (result["env_steps"], 0)
     assert_only_true_transitions(buffer)
 
@@ -110,23 +127,41 @@ def test_sigterm_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, w
     run, process = tmp_path / "run", actors(*slow, "buffer.capacity=100_000", sleep=0.002)
     wait_for(lambda: run.exists() and len(charts(run).get("actors/alive", ())) > 3, process)
     for each in [process] if whom == "the learner" else actors.processes():
-        os.kill(each.pid, signal.SIGTERM)
+        with suppress(psutil.NoSuchProcess):
+            each.terminate()
     assert "SIGTERM at step" in finish(process, 128 + signal.SIGTERM)
     (steps,), found = checkpoints(run), charts(run)
-    assert max(share for _, share in found["actors/learner_waiting"]) > 0.5
+    for tag in ("actors/learner_waiting", "actors/waiting"):
+        assert all(0 < share < 1 for _, share in found[tag])
     counts = [v for k, v in load_policy(run).agent.state_dict().items() if k.endswith(".count")]
     assert counts and all((count == steps).all() for count in counts)
     if whom == "the learner":
-        more = [
-            f"total_steps={steps + 600}",
-            "actors.count=1",
-            "replay_ratio=4",
-            "env.kwargs.sleep=0",
-        ]
-        finish(actors(f"resume={run}", *more))
+        (tmp_path / "steps").unlink()
+        more = ["actors.count=1", "replay_ratio=1", "env.kwargs.sleep=0"]
+        finish(actors(f"resume={run}", f"total_steps={steps + 600}", *more))
         assert result_of(run)["env_steps"] == steps + 640 == len(saved_buffer(run))
-        assert max(share for step, share in charts(run)["actors/waiting"] if step > steps) > 0.5
         assert_only_true_transitions(saved_buffer(run))
+        ahead = 2 * 32 * 4  # steps, and as many updates
+        assert 640 <= len((tmp_path / "steps").read_text()) <= 640 + ahead
+        lags = [lag for step, lag in charts(run)["actors/policy_lag"] if step > steps]
+        assert lags == [0, ahead / 2, ahead, ahead, ahead]
+
+
+def test_an_actor_reports_how_long_it_worked_and_waited(monkeypatch):
+    config, env = checked_config(resolved(compose("actors.count=1"))), CartPoleEnv()
+    agent, _ = build_agent(config, env.observation_space, env.action_space, torch.device("cpu"))
+    clock = itertools.accumulate([100, 0, 3, 7, 2])  # begun, built, done, asked again, done
+    monkeypatch.setattr(worker, "perf_counter", lambda: next(clock))
+    monkeypatch.setattr(worker.ray, "get", lambda state: state)
+    actor = worker.Worker(config, 0, {"fields": ReplayBuffer.for_env(env, 100).fields})
+    made = [actor.collect(worker.Weights(0, agent.state_dict()), 0) for _ in range(2)]
+    actor.close()
+    assert [(each.seconds, each.waited) for each in made] == [(3, 0), (2, 7)]
+
+
+def test_the_charts_give_each_sides_share_of_waiting():
+    found = remote.pace_charts([(10, 3, 0), (20, 1, 12)], {"wait": 1, "add": 2, "learn": 7})
+    assert found == {"actors/policy_lag": 15, "actors/waiting": 0.75, "actors/learner_waiting": 0.1}
 
 
 def test_sigterm_while_ray_starts_leaves_no_process(actors):
@@ -140,14 +175,13 @@ def test_a_cluster_of_two_nodes_holds_two_actors_and_not_three(actors, tmp_path)
     command, pipes = [sys.executable, "-m", "tests.training.remote"], [subprocess.PIPE] * 2
     with subprocess.Popen(command, cwd=ROOT, stdin=pipes[0], stdout=pipes[1], text=True) as cluster:
         address = "actors." + next(line for line in cluster.stdout if "address=" in line).strip()
-        too_many = ["actors.count=3", "actors.timeout=30", "total_steps=1e6", "replay_ratio=0.01"]
-        too_many += ["buffer.capacity=100_000"]
-        output = finish(actors(address, *too_many, environment=ON_LOOPBACK, sleep=0.01), 1)
-        assert "need a CPU each, and the cluster has 2. Continue with" in output
-        run = tmp_path / "run"
-        more = ["actors.count=2", "actors.timeout=300", f"total_steps={checkpoints(run)[-1] + 500}"]
-        finish(actors(f"resume={run}", *more, environment=ON_LOOPBACK))
+        run, slow = tmp_path / "run", ["replay_ratio=0.01", "buffer.capacity=100_000"]
+        finish(actors(address, *slow, environment=ON_LOOPBACK, sleep=0.01, nodes=2))
         assert len(list(tmp_path.glob("node-*"))) == 2
+        too_many = ["actors.count=3", "actors.timeout=30", "total_steps=1e6"]
+        output = finish(actors(f"resume={run}", *too_many, environment=ON_LOOPBACK), 1)
+        assert "need a CPU each, and the cluster has 2. Continue with" in output
+        assert checkpoints(run)[-1] == steps_of(run, "actors/alive")[-1] == len(saved_buffer(run))
         assert cluster.poll() is None
         cluster.stdin.close()
     assert_only_true_transitions(saved_buffer(run))

@@ -45,6 +45,18 @@ class _Request(NamedTuple):
     updates: int | None  # of the weights that a chunk is made with; None for `begin`
 
 
+def pace_charts(
+    delivered: list[tuple[int, float, float]], learner_seconds: dict[str, float]
+) -> dict[str, float]:
+    """From each chunk's lag in updates, and the seconds that its actor worked and waited."""
+    lag, worked, waited = map(sum, zip(*delivered, strict=True))
+    return {
+        "actors/policy_lag": lag / len(delivered),
+        "actors/waiting": waited / (waited + worked),
+        "actors/learner_waiting": learner_seconds["wait"] / sum(learner_seconds.values()),
+    }
+
+
 class Remote(Paced):
     suspicion: str | None = None
 
@@ -69,7 +81,7 @@ class Remote(Paced):
         self._requests: dict[Any, _Request] = {}  # the oldest first, so that none is starved
         self._weights: Weights | None = None
         self._failures = 0
-        self._delivered: list[tuple[int, float, float]] = []  # lag, work and wait in this stretch
+        self._delivered: list[tuple[int, float, float]] = []  # in this stretch
 
     def start(self, seed: int, env_steps: int) -> None:
         self._buffer.end_episodes()
@@ -105,13 +117,10 @@ class Remote(Paced):
     def flush(self, stretch: Stretch) -> None:
         if not self._delivered:
             return
-        lag, worked, waited = map(sum, zip(*self._delivered, strict=True))
         stretch.charts = {
             "actors/alive": sum(slot.down is None for slot in self._slots),
             "actors/failures": self._failures,
-            "actors/policy_lag": lag / len(self._delivered),
-            "actors/waiting": waited / (waited + worked),
-            "actors/learner_waiting": stretch.seconds["wait"] / sum(stretch.seconds.values()),
+            **pace_charts(self._delivered, stretch.seconds),
         }
         self._delivered.clear()
 
