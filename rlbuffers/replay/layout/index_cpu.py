@@ -71,6 +71,19 @@ def shifted(index: np.ndarray, row: int, by: int) -> int:
 
 
 @inlined
+def ring_of(index: np.ndarray, row: int) -> tuple[int, int]:
+    """Its first row and its last."""
+    first = row - np.int64(np.uint32(row) % np.uint32(header(index).ring_rows))
+    return first, first + header(index).ring_rows - 1
+
+
+@inlined
+def next_row(ring: tuple[int, int], row: int) -> int:
+    """`shifted` by one, without its division."""
+    return ring[0] if row == ring[1] else row + 1
+
+
+@inlined
 def holds(index: np.ndarray, key: int) -> bool:
     """Whether the key names a transition that is still there."""
     mark = record(index, key % header(index).rows).mark

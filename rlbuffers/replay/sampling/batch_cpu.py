@@ -14,7 +14,7 @@ from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout.block import COLUMN, PLAN, BlockLayout
 from rlbuffers.replay.layout.draw import Draw
 from rlbuffers.replay.layout.segments import padded_bytes
-from rlbuffers.replay.sampling.gather_cpu import COPY, copy_table, gather, gather_packed
+from rlbuffers.replay.sampling.gather_cpu import COPY, Task, copy_table, gather, gather_packed
 from rlbuffers.replay.sampling.plan_cpu import plan_transitions
 from rlbuffers.replay.sampling.team import Team
 
@@ -108,6 +108,7 @@ def _work(job_ptr: Any) -> None:
     copies = array_at(job.copies, job.copy_count, COPY)
     packed = array_at(job.packed, job.packed_count, COPY)
     frame = np.empty(job.frame_bytes, np.uint8)
+    task = Task(job.arena, job.row_bytes, index, job.block, offsets, plans)
     while True:
         first = fetch_add(address(jobs) + _SLOTS_TAKEN, job.share)
         if first >= job.slots:
@@ -127,7 +128,6 @@ def _work(job_ptr: Any) -> None:
                 job.relabel,
                 job.random_numbers,
             )
-        arena, row_bytes, block = job.arena, job.row_bytes, job.block
-        gather(arena, row_bytes, index, block, offsets, plans, copies, first, end)
-        gather_packed(arena, row_bytes, index, block, offsets, plans, packed, first, end, frame)
+        gather(task, copies, first, end)
+        gather_packed(task, packed, first, end, frame)
         fetch_add(address(jobs) + _SLOTS_DONE, end - first)

@@ -1,5 +1,7 @@
 """Copies the planned rows from the arena into the block, in their stored types."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from rlbuffers.replay.jit import (
@@ -28,8 +30,21 @@ COPY = np.dtype(
     ]
 )
 
+_Shape = tuple[int, int, int]  # a copy's `runs`, `run_bytes` and `stack`, held in registers
+
 _LOOK_AHEAD = 12  # slots; about one trip to memory
 _READ_AHEAD = 512  # bytes; the hardware does not prefetch past the end of a page
+
+
+class Task(NamedTuple):
+    """What one batch is gathered from and into. `arena` and `block` are addresses."""
+
+    arena: int
+    row_bytes: int
+    words: np.ndarray  # of the index
+    block: int
+    offsets: np.ndarray  # of its columns
+    plans: np.ndarray
 
 
 def copy_table(layout: BlockLayout, *, packed: bool) -> np.ndarray:
@@ -45,102 +60,121 @@ def copy_table(layout: BlockLayout, *, packed: bool) -> np.ndarray:
 
 
 @lean_kernel
-def gather(
-    arena: int,
-    row_bytes: int,
-    index: np.ndarray,
-    block: int,
-    offsets: np.ndarray,
-    plans: np.ndarray,
-    copies: np.ndarray,
-    first_slot: int,
-    end_slot: int,
-) -> None:
-    """For each slot and copy: column[slot] = the `stack` frames that end at the planned row.
+def gather(task: Task, copies: np.ndarray, first_slot: int, end_slot: int) -> None:
+    """For each copy and slot: column[slot] = the `stack` frames that end at the planned row.
 
-    For next_obs, they end `ahead` rows later. `arena` and `block` are addresses.
+    For next_obs, they end `ahead` rows later.
     """
-    plan_words = pointer_to(address(plans), np.int32)
-    for slot in range(first_slot, end_slot):
-        if slot + _LOOK_AHEAD < end_slot:
-            soon = arena + plans[slot + _LOOK_AHEAD].obs_row * row_bytes
-            for line in range(0, min(2 * row_bytes + 63, 512), 64):
-                prefetch(soon + line)
-        for copy in copies:
-            offset, runs, run_bytes, stack = copy.offset, copy.runs, copy.run_bytes, copy.stack
-            row, nbytes = plan_words[slot * PLAN_WORDS + copy.row_word], runs * run_bytes * stack
-            for is_next in range(2 if copy.next_column >= 0 else 1):
-                out = block + offsets[copy.next_column if is_next else copy.column] + slot * nbytes
-                if row < 0:
-                    zero_bytes(out, nbytes)
-                    continue
-                for frame in range(stack):
-                    by = frame - stack + 1 + is_next * plans[slot].ahead
-                    source = arena + (shifted(index, row, by) if by else row) * row_bytes + offset
-                    _copy_frame(out + frame * run_bytes, source, runs, run_bytes, stack)
+    plans, row_bytes, plan_words = (
+        task.plans,
+        task.row_bytes,
+        pointer_to(address(task.plans), np.int32),
+    )
+    for copy in copies:
+        runs, run_bytes, stack = shape = copy.runs, copy.run_bytes, copy.stack
+        leaf, row_word, paired = task.arena + copy.offset, copy.row_word, copy.next_column >= 0
+        column, next_column = _column(task, copy.column), _column(task, copy.next_column)
+        for slot in range(first_slot, end_slot):
+            soon = slot + _LOOK_AHEAD
+            if soon < end_slot:
+                newest = leaf + plan_words[soon * PLAN_WORDS + row_word] * row_bytes
+                _prefetch_frame(newest, runs * run_bytes)
+                if paired:  # next_obs is elsewhere only where the ring wraps
+                    _prefetch_frame(newest + plans[soon].ahead * row_bytes, runs * run_bytes)
+            row, at = plan_words[slot * PLAN_WORDS + row_word], slot * runs * run_bytes * stack
+            _copy_stack(column + at, task, leaf, row, 0, shape)
+            if paired:
+                _copy_stack(next_column + at, task, leaf, row, plans[slot].ahead, shape)
 
 
 @lean_kernel
 def gather_packed(
-    arena: int,
-    row_bytes: int,
-    index: np.ndarray,
-    block: int,
-    offsets: np.ndarray,
-    plans: np.ndarray,
-    copies: np.ndarray,
-    first_slot: int,
-    end_slot: int,
-    frame: np.ndarray,
+    task: Task, copies: np.ndarray, first_slot: int, end_slot: int, frame: np.ndarray
 ) -> None:
     """`gather` for compressed leaves. Each frame of a slot is unpacked once, into `frame`."""
-    plan_words = pointer_to(address(plans), np.int32)
+    plans, plan_words = task.plans, pointer_to(address(task.plans), np.int32)
     for copy in copies:
-        runs, run_bytes, stack = copy.runs, copy.run_bytes, copy.stack
-        nbytes, paired = runs * run_bytes * stack, copy.next_column >= 0
+        runs, run_bytes, stack = shape = copy.runs, copy.run_bytes, copy.stack
+        leaf, nbytes, paired = (
+            task.arena + copy.offset,
+            runs * run_bytes * stack,
+            copy.next_column >= 0,
+        )
         for slot in range(first_slot, end_slot):
             row, ahead = plan_words[slot * PLAN_WORDS + copy.row_word], plans[slot].ahead
-            out = block + offsets[copy.column] + slot * nbytes
-            next_out = block + offsets[copy.next_column] + slot * nbytes
+            out = _column(task, copy.column) + slot * nbytes
+            next_out = _column(task, copy.next_column) + slot * nbytes
             if row < 0:
                 zero_bytes(out, nbytes)
                 zero_bytes(next_out, nbytes * paired)
                 continue
             if slot + 2 < end_slot:
-                _prefetch_packed(arena + copy.offset, row_bytes, index, plans, slot, stack)
+                _prefetch_packed(task, leaf, slot, stack)
             # `place` counts frames from the oldest of obs.
             for number in range(stack + min(ahead, stack) * paired):
                 place = number if number < stack else number + max(ahead - stack, 0)
-                reference = arena + shifted(index, row, place - stack + 1) * row_bytes + copy.offset
+                reference = _frame_at(task, leaf, row, place - stack + 1)
                 unpack_frame(address(frame), reference, runs * run_bytes)
                 if place < stack:
-                    _copy_frame(out + place * run_bytes, address(frame), runs, run_bytes, stack)
+                    _copy_frame(out + place * run_bytes, address(frame), shape)
                 if paired and place >= ahead:
-                    next_frame = next_out + (place - ahead) * run_bytes
-                    _copy_frame(next_frame, address(frame), runs, run_bytes, stack)
+                    _copy_frame(next_out + (place - ahead) * run_bytes, address(frame), shape)
 
 
 @inlined
-def _prefetch_packed(
-    references: int, row_bytes: int, index: np.ndarray, plans: np.ndarray, slot: int, stack: int
-) -> None:
+def _column(task: Task, number: int) -> Any:
+    return task.block + task.offsets[number]
+
+
+@inlined
+def _frame_at(task: Task, leaf: int, row: int, by: int) -> Any:
+    """`leaf` is its address in the arena's first row."""
+    return leaf + (shifted(task.words, row, by) if by else row) * task.row_bytes
+
+
+@inlined
+def _prefetch_frame(frame: int, nbytes: int) -> None:
+    prefetch(frame)
+    prefetch(frame + min(nbytes, _READ_AHEAD) - 1)
+    for line in range(64, min(nbytes, _READ_AHEAD), 64):
+        prefetch(frame + line)
+
+
+@inlined
+def _prefetch_packed(task: Task, leaf: int, slot: int, stack: int) -> None:
     """The next slot's records, and the references of the slot after, which lead to its own."""
-    soon, later = plans[slot + 1].obs_row, plans[slot + 2].obs_row
+    soon, later = task.plans[slot + 1].obs_row, task.plans[slot + 2].obs_row
     for by in range(1 - stack, 2) if soon >= 0 and later >= 0 else range(0):
-        prefetch(references + shifted(index, later, by) * row_bytes)
-        record = pointer_to(references + shifted(index, soon, by) * row_bytes, np.int64)[1]
+        prefetch(_frame_at(task, leaf, later, by))
+        record = pointer_to(_frame_at(task, leaf, soon, by), np.int64)[1]
         for line in range(0, _READ_AHEAD, 64):
             prefetch(record + line)
 
 
 @inlined
-def _copy_frame(out: int, source: int, runs: int, run_bytes: int, stack: int) -> None:
+def _copy_stack(out: int, task: Task, leaf: int, row: int, ahead: int, shape: _Shape) -> None:
+    runs, run_bytes, stack = shape
+    if row < 0:
+        zero_bytes(out, runs * run_bytes * stack)
+        return
+    for frame in range(stack):
+        source = _frame_at(task, leaf, row, frame - stack + 1 + ahead)
+        _copy_frame(out + frame * run_bytes, source, shape)
+
+
+@inlined
+def _copy_frame(out: int, source: int, shape: _Shape) -> None:
+    runs, run_bytes, stack = shape
     # A copy of a constant size compiles to a move, where any other is a call.
     if runs == 1 and run_bytes >= 64:
         for at in range(0, run_bytes - 64, 64):
             prefetch(source + at + _READ_AHEAD)
             copy_bytes(out + at, source + at, 64)
         copy_bytes(out + run_bytes - 64, source + run_bytes - 64, 64)
+    elif runs == 1 and run_bytes >= 16:
+        for at in range(0, run_bytes - 16, 16):
+            copy_bytes(out + at, source + at, 16)
+        copy_bytes(out + run_bytes - 16, source + run_bytes - 16, 16)
     elif run_bytes == 1:
         for i in range(runs):
             copy_bytes(out + i * stack, source + i, 1)

@@ -6,7 +6,15 @@ from rlbuffers.replay.jit import address, array_at, inlined, kernel, prefetch
 from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout.block import COLUMN, PLAN, FixedColumns
 from rlbuffers.replay.layout.draw import BY_EPISODE, EPISODE, FINAL, GIVEN, PRIORITY, TRIES, Draw
-from rlbuffers.replay.layout.index_cpu import header, record, record_word, rewards, shifted
+from rlbuffers.replay.layout.index_cpu import (
+    header,
+    next_row,
+    record,
+    record_word,
+    rewards,
+    ring_of,
+    shifted,
+)
 from rlbuffers.replay.sampling.pick_cpu import (
     candidates,
     lowest_priority,
@@ -51,29 +59,14 @@ def plan_transitions(
         pick_rows(index, state, tree, draw, 1, first_slot * random_numbers, random_numbers, rows)
     for row in rows:  # a pass of its own lets the cache misses overlap
         prefetch(address(index) + 8 * record_word(index, row))
+        prefetch(address(index) + 8 * record_word(index, row + n_step) - 1)
     lowest = lowest_priority(tree) if source == PRIORITY else 1.0
-    returns, own = np.empty(reward_size), np.ones(reward_size)  # the product of their discounts
     for slot in range(first_slot, end_slot):
         row = last = out.key[slot]
-        steps, discount = 0, 1.0
-        for j in range(reward_size):
-            returns[j], own[j] = 0.0, 1.0
-        while True:
-            for j in range(reward_size):
-                returns[j] += discount * own[j] * rewards(index, last)[j]
-                if discounts:
-                    own[j] *= rewards(index, last)[reward_size + min(j, discounts - 1)]
-            steps, discount = steps + 1, discount * gamma
-            if steps == n_step:
-                break
-            # After an episode's end, and after the newest step, comes a row that is not live.
-            after = shifted(index, last, 1)
-            if not record(index, after).mark & ix.LIVE:
-                break
-            last = after
-        for j in range(reward_size):
-            out.reward[slot, j] = returns[j]
-
+        ring, steps = ring_of(index, row), 1
+        # After an episode's end, and after the newest step, comes a row that is not live.
+        while steps < n_step and record(index, next_row(ring, last)).mark & ix.LIVE:
+            last, steps = next_row(ring, last), steps + 1
         key, last_mark = record(index, row).mark >> ix.FLAG_BITS, record(index, last).mark
         stand_in, goal_row = last_mark & ix.STAND_IN != 0, -1
         if relabel and not stand_in:
@@ -85,8 +78,16 @@ def plan_transitions(
         plan.ahead, plan.joined = steps - stand_in, False
         terminated = last_mark & ix.TERMINATED != 0 and goal_row < 0
         out.key[slot], out.steps[slot] = key, steps
-        for j in range(out.discount.shape[1]):
-            out.discount[slot, j] = 0.0 if terminated else discount * own[j]
+        for j in range(reward_size):
+            step, total, discount, own = row, 0.0, 1.0, 1.0
+            for _ in range(steps):
+                total += discount * own * rewards(index, step)[j]
+                if discounts:
+                    own *= rewards(index, step)[reward_size + min(j, discounts - 1)]
+                step, discount = next_row(ring, step), discount * gamma
+            out.reward[slot, j] = total
+            if j < out.discount.shape[1]:
+                out.discount[slot, j] = 0.0 if terminated else discount * own
         out.terminated[slot], out.truncated[slot] = terminated, last_mark & ix.TRUNCATED != 0
         out.mask[slot] = goal_row >= 0
         out.weight[slot] = weight_of(index, tree, source, row, lowest)

@@ -54,7 +54,7 @@ class HostStorage(Storage):
         self.arena = self._arena_memory().view(spec.rows, -1)
         self._rows = self.arena.numpy()
         state = np.zeros(1, SAMPLER_STATE)
-        self.state, self._state = torch.from_numpy(state.view(np.int64)), state[0]
+        self.state, self._drawn = torch.from_numpy(state.view(np.int64)), state["drawn"]
         self.tree = host_bytes(spec.tree_bytes).view(torch.float64)
         self.words = torch.from_numpy(self.index.words)
         self._tables = (self.index.words, state, self.tree.numpy())
@@ -126,7 +126,7 @@ class HostStorage(Storage):
         fill(raw, given, offsets, sized.slots, moved)
         if self.spec.normalize_batch and draw.source == PRIORITY:
             self._normalize_weights(raw, offsets, batch_shape, draw.drawn_slot)
-        self._state["drawn"] += batch_shape[0] * numbers
+        self._drawn[0] += batch_shape[0] * numbers
         if self._staged:
             # torch's pinned allocator does not reuse the staging block until the copy has run.
             staging, used = block, slice(int(offsets[COLUMN.key]), moved)
