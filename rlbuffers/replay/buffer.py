@@ -1,6 +1,7 @@
 """`ReplayBuffer`: the public calls. Each checks its arguments, and hands the work on."""
 
 import copy
+import functools
 import multiprocessing.context
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -181,8 +182,9 @@ class ReplayBuffer(Attributes):
     @guarded(CHANGES)
     def end_episodes(self, env_ids: Any = None) -> None:
         """For a caller that has reset its environments: closes their open episodes as truncated."""
-        envs = self._writer.checked_envs(env_ids)
-        self._guard.carry_out(Change(lambda: self._writer.end_episodes(envs), writes_steps=True))
+        end = functools.partial(self._writer.end_episodes, self._writer.checked_envs(env_ids))
+        is_one_kernel = not self._storage.writes_on_gpu
+        self._guard.carry_out(Change(end, whole_meanwhile=is_one_kernel, writes_steps=True))
 
     def add_episode(
         self,

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import rlbuffers
-from rlbuffers import Field, Prioritized, ReplayBuffer
+from rlbuffers import Field, Prioritized, Recorder, ReplayBuffer
 from rlbuffers.replay.adding import bulk
 from tests.replay import conftest
 from tests.replay.conftest import GPU, build
@@ -27,6 +27,7 @@ FIELDS = {
     "action": Field((), "int64"),
     "pair": (Field((), "float32"), Field((), "int64")),
 }
+SHORT_CHANGES = ("add", "end_episodes", "update_priorities", "n_step")  # a handler may save in them
 
 
 def steps(t):
@@ -53,6 +54,10 @@ def calls(folder):
     other.update_priorities(other.keys(), np.arange(8.0))
     other.save(folder / "other")
     keys = torch.tensor([2, 3, 4, 5, 14, 15, 16])
+    recorder = Recorder(FIELDS, num_envs=2)
+    for t in range(3):
+        recorder.add(**steps(np.array([t + 30, t + 63])))
+    chunk = recorder.take()
     return {
         "add": lambda buffer: buffer.add(**steps(np.array([7, 50]))),
         "update_priorities": lambda buffer: buffer.update_priorities(keys, keys + 2.0),
@@ -62,6 +67,9 @@ def calls(folder):
         "n_step": lambda buffer: setattr(buffer, "n_step", 3),
         "add_episode": lambda buffer: buffer.add_episode(**steps(np.arange(5))),
         "add_from": lambda buffer: buffer.add_from(other),
+        "end_episodes": lambda buffer: buffer.end_episodes(),
+        "clear": lambda buffer: buffer.clear(),
+        "extend": lambda buffer: buffer.extend(chunk),
     }
 
 
@@ -108,7 +116,7 @@ def assert_draws_as_its_snapshot(buffer):
 @pytest.mark.parametrize("held", [0, 7], ids=["cold", "warm"])
 @pytest.mark.parametrize(
     "name",
-    ["add", "update_priorities", "save", "restore", "update", "n_step", "add_episode", "add_from"],
+    [*SHORT_CHANGES, "save", "restore", "update", "add_episode", "add_from", "clear", "extend"],
 )
 def test_a_handler_finds_and_leaves_the_buffer_before_or_after(
     storage, name, held, tmp_path, monkeypatch
@@ -119,7 +127,8 @@ def test_a_handler_finds_and_leaves_the_buffer_before_or_after(
     state, before = warm.state_dict(), contents(warm)
     call(warm)
     after, sizes = contents(warm), {len(warm), len(filled("host", held))}
-    assert (before == after) == (name == "save" or (name.startswith("update") and not held))
+    needs_steps = name in ("update", "update_priorities", "end_episodes", "clear")
+    assert (before == after) == (name == "save" or (needs_steps and not held))
 
     def fresh():
         if not held and storage != "interpreted":
@@ -143,7 +152,7 @@ def test_a_handler_finds_and_leaves_the_buffer_before_or_after(
             assert contents(buffer) in (before, after)
         except RuntimeError as error:
             assert "in the middle of" in str(error)
-            assert name not in ("add", "update_priorities", "n_step")
+            assert name not in SHORT_CHANGES
 
     def interrupt(buffer):
         raise KeyboardInterrupt
