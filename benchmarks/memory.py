@@ -90,7 +90,7 @@ def main() -> None:
     before = memory_bytes()
     buffer = atari.filled(arguments.rows)
     batch = buffer.sample(8)
-    atari.verify("rlbuffers", buffer.device, batch.obs, batch.action, batch.reward, batch.next_obs)
+    atari.verify("ours", 8, buffer.device, batch.obs, batch.action, batch.reward, batch.next_obs)
     rise = memory_bytes() - before
     print(f"{arguments.rows:,} rows of {buffer.storage} storage: {rise / 1e9:.3f} GB more resident")
     if arguments.repeats:

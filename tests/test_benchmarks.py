@@ -93,3 +93,13 @@ def test_the_command_runs_a_part_beside_its_peers(tmp_path):
     assert [r["batch"] for r in records if r["kind"] == "cpu"] == [256, 4096, 32768]
     assert set(records[0]["figures"]) == {"SB3", "cpprb", "TorchRL", "ours"}
     assert "| HalfCheetah | 4,096 |" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("module", "size", "row"),
+    [("memory", "--rows=2000", "| load"), ("plugin.datasets", "--steps=20000", "| add_from, 10 |")],
+)
+def test_a_benchmark_outside_the_suite_runs(module, size, row):
+    pytest.importorskip("h5py")
+    command = [sys.executable, "-m", f"benchmarks.{module}", size, "--repeats=1"]
+    assert row in subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)

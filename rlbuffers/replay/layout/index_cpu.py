@@ -71,7 +71,7 @@ def shifted(index: np.ndarray, row: int, by: int) -> int:
 
 
 @inlined
-def ring_of(index: np.ndarray, row: int) -> tuple[int, int]:
+def ring_of(index: np.ndarray, row: int) -> tuple[Any, Any]:
     """Its first row and its last."""
     first = row - np.int64(np.uint32(row) % np.uint32(header(index).ring_rows))
     return first, first + header(index).ring_rows - 1
