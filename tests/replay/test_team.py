@@ -29,11 +29,11 @@ def test_large_work_runs_once_on_each_of_torchs_threads():
 
 
 def test_after_a_stall_the_caller_works_alone_for_a_while(monkeypatch):
-    team = Team()
-    team.run(as_c(lambda _: time.sleep(0.3)), 0, 3, LARGE)
+    team, clock = Team(), [0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[-1])
+    team.run(as_c(lambda _: clock.append(0.3)), 0, 3, LARGE)
     assert team.size(LARGE) == 1
-    later = time.perf_counter() + 100
-    monkeypatch.setattr(time, "perf_counter", lambda: later)
+    clock.append(100)
     assert team.size(LARGE) == 3
 
 

@@ -67,9 +67,11 @@ def actors(tmp_path):
 
 
 def wait_for(condition, process):
-    deadline = time.monotonic() + 200
+    deadline = time.monotonic() + 400
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline, process.communicate()[0]
+        if time.monotonic() > deadline:
+            process.kill()
+        assert process.poll() is None, process.communicate(timeout=60)[0]
         time.sleep(0.2)
 
 

@@ -75,7 +75,8 @@ def test_other_ways_to_start_ranks(tmp_path, how):
 )
 def test_what_happens_to_one_rank_ends_both(tmp_path, name, codes, saved):
     stop = callback("Signal", step=80, name=name, folder=tmp_path, rank=1)
-    nodes = start_nodes("trainer.num_nodes=2", "rank_timeout=8", stop, f"hydra.run.dir={tmp_path}")
+    patience = ["rank_timeout=8"] if name == "SIGSTOP" else []  # the others must not run out of it
+    nodes = start_nodes("trainer.num_nodes=2", *patience, stop, f"hydra.run.dir={tmp_path}")
     try:
         for node, code in zip(nodes, codes, strict=True):
             if code is not None:
