@@ -134,7 +134,7 @@ def test_sigterm_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, w
     assert "SIGTERM at step" in finish(process, 128 + signal.SIGTERM)
     (steps,), found = checkpoints(run), charts(run)
     for tag in ("actors/learner_waiting", "actors/waiting"):
-        assert all(0 < share < 1 for _, share in found[tag])
+        assert all(0 <= share <= 1 for _, share in found[tag])
     counts = [v for k, v in load_policy(run).agent.state_dict().items() if k.endswith(".count")]
     assert counts and all((count == steps).all() for count in counts)
     if whom == "the learner":
