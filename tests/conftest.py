@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -42,3 +43,25 @@ def private_folders(tmp_path_factory):
     """Tests leave the user's plan cache and Minari datasets alone."""
     for name in ("RLBUFFERS_CACHE_DIR", "MINARI_DATASETS_PATH"):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """Triton's interpreter patches its language again at every call within a kernel, which takes
+    half of its time. Once for each module in a launch has the same effect."""
+    if torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
+        return
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*arguments, **named):
+        patched.clear()
+        return launch(*arguments, **named)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
