@@ -65,11 +65,8 @@ def gather(task: Task, copies: np.ndarray, first_slot: int, end_slot: int) -> No
 
     For next_obs, they end `ahead` rows later.
     """
-    plans, row_bytes, plan_words = (
-        task.plans,
-        task.row_bytes,
-        pointer_to(address(task.plans), np.int32),
-    )
+    plans, row_bytes = task.plans, task.row_bytes
+    plan_words = pointer_to(address(plans), np.int32)
     for copy in copies:
         runs, run_bytes, stack = shape = copy.runs, copy.run_bytes, copy.stack
         leaf, row_word, paired = task.arena + copy.offset, copy.row_word, copy.next_column >= 0
@@ -95,11 +92,8 @@ def gather_packed(
     plans, plan_words = task.plans, pointer_to(address(task.plans), np.int32)
     for copy in copies:
         runs, run_bytes, stack = shape = copy.runs, copy.run_bytes, copy.stack
-        leaf, nbytes, paired = (
-            task.arena + copy.offset,
-            runs * run_bytes * stack,
-            copy.next_column >= 0,
-        )
+        leaf, paired = task.arena + copy.offset, copy.next_column >= 0
+        nbytes = runs * run_bytes * stack
         for slot in range(first_slot, end_slot):
             row, ahead = plan_words[slot * PLAN_WORDS + copy.row_word], plans[slot].ahead
             out = _column(task, copy.column) + slot * nbytes
@@ -167,14 +161,9 @@ def _copy_frame(out: int, source: int, shape: _Shape) -> None:
     runs, run_bytes, stack = shape
     # A copy of a constant size compiles to a move, where any other is a call.
     if runs == 1 and run_bytes >= 64:
-        for at in range(0, run_bytes - 64, 64):
-            prefetch(source + at + _READ_AHEAD)
-            copy_bytes(out + at, source + at, 64)
-        copy_bytes(out + run_bytes - 64, source + run_bytes - 64, 64)
+        _copy_in_pieces(out, source, run_bytes, 64)
     elif runs == 1 and run_bytes >= 16:
-        for at in range(0, run_bytes - 16, 16):
-            copy_bytes(out + at, source + at, 16)
-        copy_bytes(out + run_bytes - 16, source + run_bytes - 16, 16)
+        _copy_in_pieces(out, source, run_bytes, 16)
     elif run_bytes == 1:
         for i in range(runs):
             copy_bytes(out + i * stack, source + i, 1)
@@ -184,3 +173,13 @@ def _copy_frame(out: int, source: int, shape: _Shape) -> None:
     else:
         for i in range(runs):
             copy_bytes(out + i * stack * run_bytes, source + i * run_bytes, run_bytes)
+
+
+@inlined
+def _copy_in_pieces(out: int, source: int, nbytes: int, piece: int) -> None:
+    """The last piece may overlap the one before."""
+    for at in range(0, nbytes - piece, piece):
+        if piece == 64:  # a cache line
+            prefetch(source + at + _READ_AHEAD)
+        copy_bytes(out + at, source + at, piece)
+    copy_bytes(out + nbytes - piece, source + nbytes - piece, piece)

@@ -59,7 +59,7 @@ def plan_transitions(
         pick_rows(index, state, tree, draw, 1, first_slot * random_numbers, random_numbers, rows)
     for row in rows:  # a pass of its own lets the cache misses overlap
         prefetch(address(index) + 8 * record_word(index, row))
-        prefetch(address(index) + 8 * record_word(index, row + n_step) - 1)
+        prefetch(address(index) + 8 * record_word(index, row + n_step) - 1)  # the last step's
     lowest = lowest_priority(tree) if source == PRIORITY else 1.0
     for slot in range(first_slot, end_slot):
         row = last = out.key[slot]
