@@ -6,6 +6,7 @@ without touching the GPU. Only `check` is public.
 """
 
 import ctypes
+import functools
 import os
 import threading
 import warnings
@@ -44,6 +45,12 @@ class _Record:
         )
         self.tensor = self.rows[0]
         self.fault = _Fault.from_address(self.tensor.data_ptr())
+        self._device = device
+
+    @functools.cached_property
+    def rows_on_device(self) -> Tensor:
+        """Made once, since `capture` refuses a call that uses other memory each time."""
+        return alias_on(self._device, self.rows)
 
 
 class _Records(NamedTuple):
@@ -97,7 +104,7 @@ def defer(error: Exception) -> None:
 
 def note_if(found: Tensor, site: Site, position: Tensor, value: Tensor, detail: int) -> None:
     """`note` in torch's ops, which a CUDA graph can record. Each tensor has the shape [1]."""
-    rows = alias_on(found.device, _record(site, found.device).rows)
+    rows = _record(site, found.device).rows_on_device
     number, details = torch.full_like(value, site.number), torch.full_like(value, detail)
     # Writing the old words back instead could erase a fault that another stream has just noted.
     row = (~found | (rows[0, 0] != 0)).long()

@@ -1,10 +1,11 @@
 """An agent's own sequences, extras and write-back, and other samplers, in the trainer."""
 
 import pytest
+import torch
 
 from rlbuffers import ReplayBuffer
 from tests.training.conftest import charts
-from tests.training.outside import STEPS, agent
+from tests.training.outside import STEPS, agent, callback
 
 
 def saved_buffer(folder, **options):
@@ -18,7 +19,8 @@ def saved_buffer(folder, **options):
 def test_extras_are_stored_and_written_back_by_key(run, tmp_path, device, overlap_add):
     sampler = ["buffer/sampler=prioritized", "buffer.sampler.alpha=1", "buffer.sampler.eps=0"]
     options = [f"trainer.accelerator={device.type}", f"overlap_add={overlap_add}"]
-    run(STEPS, *agent("Dreaming"), *sampler, *options, "buffer.n_step=1")
+    keep = callback("Keep", folder=tmp_path)
+    run(STEPS, *agent("Dreaming"), *sampler, *options, "buffer.n_step=1", keep)
     assert {value for _, value in charts(tmp_path)["losses/wrong"]} == {0}
     buffer = saved_buffer(tmp_path)
     held = buffer.get(buffer.keys())
@@ -28,7 +30,11 @@ def test_extras_are_stored_and_written_back_by_key(run, tmp_path, device, overla
     priorities = buffer.priorities(held.key)
     is_its_own = priorities == held.time + 2
     assert is_its_own.sum() > 50
-    assert (is_its_own | (priorities == 1) | (priorities == priorities.max())).all()
+    # The others have the highest priority of their time, which never falls within a ring.
+    rings = torch.arange(4).repeat_interleave(buffer.ring_sizes())
+    assert ((10 * rings + priorities.round())[~is_its_own].diff() >= 0).all()
+    assert (priorities.min(), priorities.max()) == (1, 6)
+    assert torch.load(tmp_path / "kept_0.pt")["captured"] or device.type == "cpu"
 
 
 @pytest.mark.parametrize(
