@@ -211,8 +211,9 @@ class Index:
     def live_rows(self) -> Iterator[np.ndarray]:
         """The rows of all transitions, by rank, a chunk at a time."""
         for env, offset in _walk(np.diff(self.starts["rank"]), _CHUNK):
-            places = (self.starts["oldest"][env] + offset) % self.ring_rows
-            yield self.order[env, places].astype(np.int64)
+            places = self.starts["oldest"][env] + offset
+            places[places >= self.ring_rows] -= self.ring_rows
+            yield self.order.take(env * self.ring_rows + places).astype(np.int64)
 
     def used_rows(self) -> int:
         """How many rows have been written at least once."""
@@ -224,8 +225,8 @@ class Index:
 
     def keys(self) -> np.ndarray:
         """The keys of all transitions, by rank."""
-        marks = [self.marks[rows] for rows in self.live_rows()]
-        return np.concatenate(marks) >> FLAG_BITS if marks else np.zeros(0, np.int64)
+        keys = [self.marks[rows] >> FLAG_BITS for rows in self.live_rows()]
+        return np.concatenate(keys) if keys else np.zeros(0, np.int64)
 
     def episode_keys(self) -> list[np.ndarray]:
         """`keys`, split wherever an episode or a ring ends."""
