@@ -75,14 +75,14 @@ def _set_priorities(
             elif phase == 1:
                 if RESET:
                     live = tl.load(record(index_ptr, row), mask=changes, other=0) & LIVE != 0
-                    bits = tl.load(key_ptr + TOUCH_PRIORITY, mask=live, other=0)
-                    bits = tl.where(bits < 0, tl.load(highest_ptr), bits)
+                    bits = tl.load(key_ptr + TOUCH_PRIORITY, mask=entry < count, other=0)
+                    bits = tl.where(live, tl.where(bits < 0, tl.load(highest_ptr), bits), 0)
                 else:
                     bits = tl.where(
                         changes, _priority_bits(index_ptr, tl.where(finite, error, 0.0)), 0
                     )
-                tl.atomic_max(leaves_ptr + row, bits, mask=changes)
-                tl.atomic_max(highest_ptr, tl.max(bits, 0))
+                tl.atomic_max(leaves_ptr + row, bits, mask=changes, sem="relaxed")
+                tl.atomic_max(highest_ptr, tl.max(bits, 0), sem="relaxed")
             else:
                 _refresh_ancestor(tree_ptr, first_leaf, row, changes, phase - 1)
             start += tl.num_programs(0) * TILE

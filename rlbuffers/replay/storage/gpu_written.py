@@ -20,7 +20,7 @@ from rlbuffers.replay.layout.tree import TOUCH
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.storage.gpu import GpuStorage
 
-_TILE = 128  # rings, one for each thread of a program
+_TILE = 64  # rings of a program. Their words lie far apart, so many small programs are fastest
 
 
 class GpuWrittenStorage(GpuStorage):
