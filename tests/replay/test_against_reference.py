@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rlbuffers import Field, Hindsight, LossAdjusted, Prioritized
+from tests.replay.conftest import build
 from tests.replay.support.helpers import assert_same_batch
 from tests.replay.support.reference import same
 from tests.replay.support.world import GOALS, LAYOUTS, World, assert_matches, on_host, row, stacked
@@ -62,6 +63,23 @@ def test_uniform_draws_are_those_of_the_cpu(storage, layout):
         for full in (False, True):
             options = {"full": full, "across_episodes": True}
             assert_same_batch(*(w.buffer.sample_sequences(2, 3, **options) for w in (ours, cpu)))
+
+
+@pytest.mark.parametrize("layout", ["transition", "arrival"])
+def test_long_sequences_are_those_of_the_cpu(storage, layout):
+    """A GPU plans a run of steps in parts. These runs need several, and pass the ring's end."""
+
+    def drawn(name):
+        buffer, first = build(name, 300), 0
+        for steps in (170, 3, 160, 19, 1, 60):
+            obs = np.arange(first, first := first + steps + 1)
+            buffer.add_episode(obs, obs[1:], obs[1:], None, steps == 19, steps != 19)
+        for full, across in itertools.product([False, True], repeat=2):
+            options = {"full": full, "across_episodes": across, "layout": layout}
+            yield buffer.sample_sequences(*((2, 140) if full else (5, 21)), **options)
+
+    for ours, cpu in zip(drawn(storage), drawn("host"), strict=True):
+        assert_same_batch(ours, cpu)
 
 
 @pytest.mark.parametrize("layout", ["stacked", "nested"])

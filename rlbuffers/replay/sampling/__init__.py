@@ -2,9 +2,9 @@
 
     pick        chooses transitions: uniformly, by priority or by episode
     plan        turns a choice into rows to read, and works out rewards and flags
+    sequences   the GPU's plan for sequences
     gather      copies those rows into the batch's block
     priorities  changes the priority tree
-    keys        finds a transition by its ring and age; on the CPU, `Index` does that
 
 `batch_cpu` runs the CPU's plan and gather on a `team` of threads.
 

@@ -1,4 +1,9 @@
-"""Plans a batch: picks transitions, says which rows to read, and fills the fixed columns."""
+"""Plans a batch of transitions: picks them, says which rows to read, and fills the fixed columns.
+
+`sequences_gpu` does the same for sequences.
+"""
+
+from typing import Any
 
 import torch
 import triton
@@ -10,7 +15,6 @@ from rlbuffers.ops.launch import Launcher, kernel, programs_for
 from rlbuffers.replay.layout import draw as draws
 from rlbuffers.replay.layout.block_gpu import PLAN_WORDS, plan_word, store_column
 from rlbuffers.replay.layout.index_gpu import (
-    ENDED,
     FLAG_BITS,
     LIVE,
     STAND_IN,
@@ -27,21 +31,16 @@ from rlbuffers.replay.layout.index_gpu import (
 )
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.sampling.pick_gpu import (
-    PRIORITY,
-    candidates,
     pick_row,
-    priority_of,
     random_bits,
     random_fraction,
-    row_of,
     weight_of,
 )
 
 _GIVEN = tl.constexpr(draws.GIVEN)
 _FINAL = tl.constexpr(draws.FINAL)
 _EPISODE = tl.constexpr(draws.EPISODE)
-_TRIES = tl.constexpr(draws.TRIES)
-_NOTHING_TO_DRAW = tl.constexpr(draws.NOTHING_TO_DRAW)
+NOTHING_TO_DRAW = tl.constexpr(draws.NOTHING_TO_DRAW)
 _BAD_KEY = tl.constexpr(draws.BAD_KEY)
 
 
@@ -84,7 +83,7 @@ def plan_tile(
     index_ptr, state_ptr, tree_ptr, _ = tables
     slot = first_slot + tl.arange(0, TILE)
     used, number = slot < slots, slot * RANDOM_NUMBERS
-    row, found = _first_rows(tables, slot, used, number, DRAW)
+    row, found = first_rows(tables, slot, used, number, DRAW)
     last_mark = tl.load(record(index_ptr, row), mask=found, other=0)
     key = tl.where(found, last_mark >> FLAG_BITS, -1)
     gamma = setting(index_ptr, "gamma")
@@ -119,20 +118,20 @@ def plan_tile(
     out = (block_ptr, slots, slot, used)
     ahead = steps - stand_in.to(tl.int64)
     obs_row, step_row = tl.where(found, shifted(index_ptr, row, -1), -1), tl.where(found, row, -1)
-    _store_plan(out, obs_row, step_row, goal_row, ahead, joined=row < 0)
+    store_plan(out, obs_row, step_row, goal_row, ahead, joined=row < 0)
     store_column(out, "key", key)
     store_column(out, "steps", steps)
     store_column(out, "terminated", terminated)
     store_column(out, "truncated", last_mark & TRUNCATED != 0)
     store_column(out, "mask", goal_row >= 0)
     discount = tl.where(terminated | ~found, 0.0, discount)
-    _store_returns(out, returns, discount[:, None] * own, REWARDS, DISCOUNTS)
+    store_returns(out, returns, discount[:, None] * own, REWARDS, DISCOUNTS)
     weight = weight_of(index_ptr, tree_ptr, DRAW.source, row)
     store_column(out, "weight", tl.where(found, weight, 0.0))
 
 
 @triton.jit
-def _first_rows(
+def first_rows(
     tables: tl.tuple, sample: tl.tensor, used: tl.tensor, number: tl.tensor, DRAW: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """A row for each sample, and whether it has a transition. If not, that is reported."""
@@ -144,18 +143,18 @@ def _first_rows(
         none = tl.max(sample, 0) + 1
         first = tl.min(tl.where(used & ~found, sample, none), 0)
         if first < none:
-            _report(index_ptr, first, tl.sum(tl.where(sample == first, key, 0), 0), _BAD_KEY)
+            report_draw(index_ptr, first, tl.sum(tl.where(sample == first, key, 0), 0), _BAD_KEY)
     else:
         row = pick_row(index_ptr, state_ptr, tree_ptr, DRAW, 1, number)
         transitions = tl.load(index_ptr + header_word("transitions"))
         if transitions == 0:
-            _report(index_ptr, transitions, transitions, _NOTHING_TO_DRAW)
+            report_draw(index_ptr, transitions, transitions, NOTHING_TO_DRAW)
         found = used & (transitions > 0)
     return row, found
 
 
 @triton.jit
-def _report(
+def report_draw(
     index_ptr: tl.tensor, position: tl.tensor, key: tl.tensor, DETAIL: tl.constexpr
 ) -> None:
     address = tl.load(index_ptr + header_word("fault_address"))
@@ -165,177 +164,34 @@ def _report(
             report(fault_ptr, position, key, position * 0 + DETAIL)
 
 
-@kernel(unaligned=("keys_ptr",))
-def _plan_sequences(
-    index_ptr: tl.tensor,
-    state_ptr: tl.tensor,
-    tree_ptr: tl.tensor,
-    keys_ptr: tl.tensor,
-    block_ptr: tl.tensor,
-    samples: tl.int64,
-    length: tl.int64,
-    DRAW: tl.constexpr,
-    RANDOM_NUMBERS: tl.constexpr,
-    REWARDS: tl.constexpr,
-    DISCOUNTS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """For each sample: a first transition, then the steps that follow it, then padding."""
-    sample = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    used = sample < samples
-    slots = samples * length
-    if DRAW.full:  # TILE is 1: the lanes are the tries of one sample
-        number = tl.program_id(0).to(tl.int64) * RANDOM_NUMBERS
-        chosen = _pick_full_window(index_ptr, state_ptr, tree_ptr, DRAW, length, number)
-        is_empty = tl.load(index_ptr + header_word("transitions")) == 0
-        if is_empty | ((chosen < 0) & (tl.load(index_ptr + header_word("requires_window")) != 0)):
-            _report(index_ptr, number, number, _NOTHING_TO_DRAW)
-        row = sample * 0 + tl.where(is_empty, -1, chosen)
-    else:
-        tables = (index_ptr, state_ptr, tree_ptr, keys_ptr)
-        row, found = _first_rows(tables, sample, used, sample, DRAW)
-        row = tl.where(found, row, -1)
-    weight = weight_of(index_ptr, tree_ptr, DRAW.source, tl.maximum(row, 0))
-    store_column((block_ptr, slots, sample, used), "weight", tl.where(row >= 0, weight, 0.0))
-
-    final, joined = sample < 0, sample < 0
-    t = length * 0
-    while t < length:
-        goes_on = (row >= 0) & ~final  # a step follows this slot's obs
-        held_mark = tl.load(record(index_ptr, row), mask=row >= 0, other=0)
-        stand_in = held_mark & STAND_IN != 0
-        before = tl.where(row < 0, row, shifted(index_ptr, row, -1))
-        if DRAW.arrival:
-            earlier_mark = tl.load(record(index_ptr, before), mask=goes_on, other=0)
-            is_first = goes_on & (earlier_mark & LIVE == 0)
-            step_row = tl.where(is_first, -1, tl.where(goes_on, before, row))
-            mark = tl.where(is_first, 0, tl.where(goes_on, earlier_mark, held_mark))
-        else:
-            is_first = goes_on & (age_of(index_ptr, row, goes_on) == 0)
-            step_row, mark = tl.where(goes_on, row, -1), tl.where(goes_on, held_mark, 0)
-        is_step, terminated = step_row >= 0, mark & TERMINATED != 0
-        discount = tl.where(is_step & ~terminated, setting(index_ptr, "gamma"), 0.0)[:, None]
-        if DISCOUNTS > 0:
-            discount *= discounts_of(index_ptr, step_row, is_step, REWARDS, DISCOUNTS)
-
-        out = (block_ptr, slots, sample * length + t, used)
-        obs_row, no_goal = tl.where(final & ~stand_in, row, before), row * 0 - 1
-        _store_plan(out, obs_row, step_row, no_goal, goes_on & ~stand_in, joined)
-        store_column(out, "key", tl.where(is_step, mark >> FLAG_BITS, -1))
-        store_column(out, "steps", is_step)
-        store_column(out, "terminated", terminated)
-        store_column(out, "truncated", mark & TRUNCATED != 0)
-        store_column(out, "mask", row >= 0)
-        rewards = rewards_of(index_ptr, step_row, is_step, REWARDS)
-        _store_returns(out, rewards, discount, REWARDS, DISCOUNTS)
-        store_column(out, "is_first", is_first)
-        if DRAW.final_step and not DRAW.arrival:
-            store_column(out, "is_last", final)
-        else:
-            store_column(out, "is_last", mark & ENDED != 0)
-        row, final, joined = _following(index_ptr, row, final, DRAW)
-        t += 1
-
-
-@triton.jit
-def _following(
-    index_ptr: tl.tensor, row: tl.tensor, final: tl.tensor, DRAW: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The next slot of a sequence: its row or -1, whether it is a final observation, and whether
-    its obs is this slot's next_obs."""
-    mark = tl.load(record(index_ptr, row), mask=row >= 0, other=0)
-    ended = mark & ENDED != 0
-    after = shifted(
-        index_ptr, row, tl.where(ended, tl.load(index_ptr + header_word("stack")) + 1, 1)
-    )
-    wanted = row >= 0 if DRAW.across_episodes else (row >= 0) & ~ended
-    next_mark = tl.load(record(index_ptr, after), mask=wanted, other=0)
-    # Past the newest step lies the oldest one, which has a lower key.
-    goes_on = (next_mark & LIVE != 0) & (next_mark > mark)
-    to_final = ended & ~final if DRAW.final_step else ended & ~ended
-    if DRAW.arrival:
-        to_final |= (row >= 0) & ~final & ~goes_on
-    joined = tl.where(to_final, mark & STAND_IN == 0, goes_on & ~ended)
-    return tl.where(to_final, row, tl.where(goes_on, after, -1)), to_final, joined
-
-
-@triton.jit
-def _is_full(
-    index_ptr: tl.tensor, row: tl.tensor, length: tl.tensor, DRAW: tl.constexpr
-) -> tl.tensor:
-    """Whether the window that starts at `row` has no padding."""
-    final = row < -1
-    left = length - 1
-    while (left > 0) & (tl.max(row, 0) >= 0):
-        row, final, _joined = _following(index_ptr, row, final, DRAW)
-        left -= 1
-    return row >= 0
-
-
-@triton.jit
-def _pick_full_window(
-    index_ptr: tl.tensor,
-    state_ptr: tl.tensor,
-    tree_ptr: tl.tensor,
-    DRAW: tl.constexpr,
-    length: tl.tensor,
-    number: tl.tensor,
-) -> tl.tensor:
-    """The first row of a full window, or -1 if a captured draw finds that none is left.
-
-    It is rejection sampling; where that fails, a draw from all full windows.
-    """
-    lane = tl.arange(0, _TRIES)
-    tries = pick_row(index_ptr, state_ptr, tree_ptr, DRAW, length, number + lane)
-    first = tl.min(tl.where(_is_full(index_ptr, tries, length, DRAW), lane, _TRIES), 0)
-    chosen = tl.max(tl.where(lane == first, tries, -1), 0)
-    if chosen < 0:
-        # The first pass adds up the shares of all full windows, and the second finds the drawn one.
-        count, bits = candidates(index_ptr, DRAW), random_bits(state_ptr, number + _TRIES)
-        target = tl.full([], float("inf"), tl.float64)
-        for _ in range(2):
-            running = tl.zeros([], tl.float64)
-            start = count * 0
-            while (start < count) & (running <= target):
-                rank = start + lane
-                row = row_of(index_ptr, tl.minimum(rank, count - 1), bits, DRAW, length)
-                row = tl.where(rank < count, row, -1)
-                is_full = _is_full(index_ptr, row, length, DRAW)
-                share = is_full.to(tl.float64)
-                if DRAW.source == PRIORITY:
-                    share *= priority_of(index_ptr, tree_ptr, tl.maximum(row, 0))
-                before = running + (tl.cumsum(share, 0) - share)
-                last = tl.max(tl.where(is_full & (before <= target), lane, -1), 0)
-                chosen = tl.where(last >= 0, tl.max(tl.where(lane == last, row, -1), 0), chosen)
-                running += tl.sum(share, 0)
-                start += _TRIES
-            target = random_fraction(state_ptr, number + _TRIES) * running
-    return chosen
-
-
 @triton.jit
 def _goal_row(
     index_ptr: tl.tensor, row: tl.tensor, RELABEL: tl.constexpr, bits: tl.tensor
 ) -> tl.tensor:
-    ahead = _reach(index_ptr, row, 1)
-    behind = _reach(index_ptr, row, -1) if RELABEL == _EPISODE else ahead * 0
+    ring_rows = tl.load(index_ptr + header_word("ring_rows"))
+    ahead = reach(index_ptr, row, 1, ring_rows)
+    behind = reach(index_ptr, row, -1, ring_rows) if RELABEL == _EPISODE else ahead * 0
     return shifted(
         index_ptr, row, ahead if RELABEL == _FINAL else bits % (behind + ahead + 1) - behind
     )
 
 
 @triton.jit
-def _reach(index_ptr: tl.tensor, row: tl.tensor, DIRECTION: tl.constexpr) -> tl.tensor:
-    """How many later (1) or earlier (-1) steps of the row's episode can give a goal."""
+def reach(
+    index_ptr: tl.tensor, row: tl.tensor, DIRECTION: tl.constexpr, limit: tl.tensor
+) -> tl.tensor:
+    """How many later (1) or earlier (-1) steps of the row's episode have a true next_obs.
+
+    It stays below `limit`, which is at most a lap.
+    """
     mark, age = tl.load(record(index_ptr, row)), age_of(index_ptr, row, row >= 0)
-    ring_rows = tl.load(index_ptr + header_word("ring_rows"))
-    span = tl.minimum(tl.load(index_ptr + header_word("longest_episode")), ring_rows)
+    span = tl.minimum(tl.load(index_ptr + header_word("longest_episode")), limit)
     low, high = row * 0, row * 0 + span
     while span > 1:
         middle = (low + high) // 2
         other = shifted(index_ptr, row, DIRECTION * middle)
         other_mark = tl.load(record(index_ptr, other))
-        # A stand-in step has no true next_obs. Keys tell the laps apart, and ages the episodes.
+        # Keys tell the laps apart, and ages the episodes.
         usable = other_mark & (LIVE | STAND_IN) == LIVE
         in_order = DIRECTION * (other_mark - mark) > 0
         same_episode = age_of(index_ptr, other, row >= 0) - age == DIRECTION * middle
@@ -346,7 +202,7 @@ def _reach(index_ptr: tl.tensor, row: tl.tensor, DIRECTION: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _store_plan(
+def store_plan(
     out: tl.tuple,
     obs_row: tl.tensor,
     step_row: tl.tensor,
@@ -364,7 +220,7 @@ def _store_plan(
 
 
 @triton.jit
-def _store_returns(
+def store_returns(
     out: tl.tuple,
     rewards: tl.tensor,
     discounts: tl.tensor,
@@ -382,17 +238,28 @@ def _store_returns(
 
 
 class Plan:
-    def __init__(self, schema: Schema, draw: draws.Draw, device: torch.device) -> None:
-        self._tile = 1 if draw.full else 32
+    """`tile` is the samples of a program."""
+
+    def __init__(
+        self,
+        plans: Any,
+        schema: Schema,
+        draw: draws.Draw,
+        device: torch.device,
+        *,
+        tile: int,
+        **options: int,
+    ) -> None:
+        self._tile = tile
         self._launch = Launcher(
-            _plan_sequences if draw.sequences else _plan_transitions,
+            plans,
             device,
-            num_warps=4 if draw.full or draw.source == draws.PRIORITY else 1,
             DRAW=draw,
             RANDOM_NUMBERS=draw.random_numbers,
             REWARDS=schema.rewards,
             DISCOUNTS=schema.discounts,
-            TILE=self._tile,
+            TILE=tile,
+            **options,
         )
 
     def __call__(
@@ -400,3 +267,8 @@ class Plan:
     ) -> None:
         """`tables` is the index, state and tree, and any given keys."""
         self._launch(programs_for(batch_shape[0], self._tile), *tables, block, *batch_shape)
+
+
+def transition_plan(schema: Schema, draw: draws.Draw, device: torch.device) -> Plan:
+    warps = 4 if draw.source == draws.PRIORITY else 1
+    return Plan(_plan_transitions, schema, draw, device, tile=32, num_warps=warps)

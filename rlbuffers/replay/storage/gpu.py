@@ -34,9 +34,10 @@ from rlbuffers.replay.packing.pages import Memory
 from rlbuffers.replay.packing.records_gpu import UnpackFrames
 from rlbuffers.replay.samplers import not_finite
 from rlbuffers.replay.sampling.gather_gpu import ONE_LAUNCH_PROGRAMS, Gather
-from rlbuffers.replay.sampling.keys_gpu import KeyAt
-from rlbuffers.replay.sampling.plan_gpu import Plan
+from rlbuffers.replay.sampling.pick_gpu import KeyAt
+from rlbuffers.replay.sampling.plan_gpu import Plan, transition_plan
 from rlbuffers.replay.sampling.priorities_gpu import ONE_PROGRAM, Priorities
+from rlbuffers.replay.sampling.sequences_gpu import sequence_plan
 from rlbuffers.replay.storage.base import KernelError, Storage, changes_on_host, describe_draw
 from rlbuffers.replay.storage.slabs import device_slab, pinned_slab
 
@@ -271,7 +272,8 @@ class GpuStorage(Storage):
     def _build(self, draw: Draw) -> _Kernels:
         if (form := (draw.sequences, draw.relabel, draw.arrival)) not in self._gathers:
             self._gathers[form] = self._gather(draw)
-        gather, plan = self._gathers[form], Plan(self.spec.schema, draw, self.spec.device)
+        plan_for = sequence_plan if draw.sequences else transition_plan
+        gather, plan = self._gathers[form], plan_for(self.spec.schema, draw, self.spec.device)
         # With many leaves, their views take far longer than a launch, and compiling takes long.
         worth_it = not draw.sequences and gather.listed_rows <= _FEW_LISTED_ROWS
         both = self._gather(draw, plans=True) if worth_it else None
