@@ -57,6 +57,7 @@ if __name__ == "__main__":
 
     from rlbuffers.training.actors.cluster import on_loopback
 
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - Ray's spelling
     with on_loopback():
         node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}}
         cluster = Cluster(initialize_head=True, head_node_args={"include_dashboard": False, **node})

@@ -1,7 +1,6 @@
 """Actors on a real Ray, which stays on loopback.
 
-Ray gives actors a low priority, so on a busy machine one may pause for any time. Nothing here may
-depend on how fast any process is.
+On a busy machine an actor may pause for any time, so nothing here may depend on a process's speed.
 """
 
 import ipaddress
@@ -47,7 +46,7 @@ def actors(tmp_path):
     tag = uuid.uuid4().hex
 
     def processes():
-        found = psutil.process_iter(["environ", "status", "cmdline", "net_connections"])
+        found = psutil.process_iter(["environ", "status", "cmdline", "net_connections", "nice"])
         return [
             p
             for p in found
@@ -98,6 +97,7 @@ def test_two_actors_learn_cartpole_though_one_is_killed(actors, tmp_path):
     hosts = {ipaddress.ip_address(end.ip) for c in sockets for end in (c.laddr, c.raddr) if end}
     assert hosts and all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
     assert not any("dashboard.py" in str(p.info["cmdline"]) for p in actors.processes())
+    assert {p.info["nice"] for p in actors.processes()} - {None} == {psutil.Process().nice()}
 
     assert "and starts afresh: its process died" in finish(process)
     result, found, buffer = result_of(run), charts(run), saved_buffer(run)

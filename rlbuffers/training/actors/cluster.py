@@ -17,6 +17,8 @@ import ray
 from rlbuffers.training.config.schema import ActorsConfig
 from rlbuffers.training.errors import UsageError
 
+_NICENESS = "RAY_worker_niceness"
+
 
 @contextlib.contextmanager
 def on_loopback() -> Iterator[None]:
@@ -47,6 +49,8 @@ def connected(config: ActorsConfig) -> Iterator[None]:
         options: dict[str, Any] = {"address": config.address, "logging_level": logging.WARNING}
         if config.address is None:
             stack.enter_context(on_loopback())
+            # Ray would lower the actors' priority, and any busy program would then stall the run.
+            stack.enter_context(mock.patch.dict(os.environ, {_NICENESS: os.getenv(_NICENESS, "0")}))
             options |= {"address": "local", "include_dashboard": False, "num_cpus": config.count}
             options |= {"num_gpus": 0, "resources": {"TPU": 0}}  # or it would ask about them
         else:
