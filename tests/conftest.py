@@ -1,5 +1,7 @@
+import dataclasses
 import gc
 import importlib.util
+import multiprocessing
 import os
 
 import pytest
@@ -15,6 +17,8 @@ torch.set_num_threads(1)
 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # all is imported now, and need not be walked at each collection
+    gc.set_threshold(20_000)
+    multiprocessing.set_start_method(None, force=True)  # importing TorchRL made it "spawn"
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -38,6 +42,16 @@ def validating(monkeypatch):
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
 
 
+@pytest.fixture
+def free_memory(monkeypatch):
+    """Sets the host's. That also spares each new buffer the milliseconds of finding it out."""
+
+    def set_to(nbytes):
+        monkeypatch.setattr("rlbuffers.memory.free.free_host_bytes", lambda: nbytes)
+
+    return set_to
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     """Tests leave the user's plan cache and Minari datasets alone."""
@@ -47,8 +61,11 @@ def private_folders(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """Triton's interpreter patches its language again at every call within a kernel, which takes
-    half of its time. Once for each module in a launch has the same effect."""
+    """Spares Triton's interpreter work that has no effect, which is most of its time.
+
+    It patches its language again at every call within a kernel, builds a table of types for every
+    result, and works out overflow checks that it then drops.
+    """
     if torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
         return
     from triton.runtime import interpreter
@@ -65,3 +82,14 @@ def quicker_interpreter():
         return launch(*arguments, **named)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+    convert, known = interpreter._get_np_dtype, {}
+
+    def convert_once(kind):
+        if kind.name not in known:
+            known[kind.name] = convert(kind)
+        return known[kind.name]
+
+    interpreter._get_np_dtype = convert_once
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -124,7 +124,8 @@ def saved_again(path):
     [[VERSION_1 / f"{kind}.rlbuffer" for kind in KINDS[:3]], [HERE / "format_2/compress.rlbuffer"]],
     ids=["plain", "packed"],
 )
-def test_ten_thousand_mutated_files_give_an_error_or_the_original(tmp_path, files):
+def test_ten_thousand_mutated_files_give_an_error_or_the_original(tmp_path, files, free_memory):
+    free_memory(10**9)
     random, path, opened = np.random.default_rng(0), tmp_path / "mutated", 0
     originals, states = [file.read_bytes() for file in files], list(map(saved_again, files))
     for trial in range(10_000):

@@ -180,14 +180,6 @@ def test_noise_costs_at_most_five_percent_and_32_bytes_a_frame(size):
     assert 0 < packed.nbytes - plain.nbytes < rows * (0.05 * size + 32)
 
 
-@pytest.fixture
-def free_memory(monkeypatch):
-    def set_to(nbytes):
-        monkeypatch.setattr("rlbuffers.memory.free.free_host_bytes", lambda: nbytes)
-
-    return set_to
-
-
 def test_without_memory_add_raises_and_changes_nothing(free_memory):
     frames, buffer = noise(600), frame_buffer(1000)
     show(buffer, frames[:100])

@@ -30,6 +30,11 @@ FIELDS = {
 SHORT_CHANGES = ("add", "end_episodes", "update_priorities", "n_step")  # a handler may save in them
 
 
+@pytest.fixture(autouse=True)
+def room(free_memory):
+    free_memory(10**9)
+
+
 def steps(t):
     """One for each entry of `t`."""
     obs = np.stack([t, t + 1], axis=1)

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 
 import pytest
@@ -99,7 +100,9 @@ def test_rewards_are_clipped_for_learning_alone(run, tmp_path, clipping, charted
 
 
 @pytest.mark.parametrize("vectorization", ["native", "async"])
-def test_episodes_are_counted_in_every_mode(run, tmp_path, vectorization):
+def test_episodes_are_counted_in_every_mode(run, tmp_path, vectorization, monkeypatch):
+    spawn = multiprocessing.get_context("spawn")  # the other tests fork, which pickles nothing
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method=None: spawn)
     run(f"env.vectorization={vectorization}", "total_steps=400", "eval.num_envs=2")
     found = charts(tmp_path)
     assert found["charts/episodic_return"] == found["charts/episodic_length"]  # in CartPole
