@@ -33,6 +33,6 @@ $(BIN)/python:
 .venv/.dev: EXTRAS := dev
 .venv/.train .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$(EXTRAS)]"
-	@# pip compiles on one core. Like pip, pass over the files that are for another Python.
-	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+	@# pip compiles on one core. Like pip, ignore the files that are for another Python.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@
