@@ -3,7 +3,6 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -90,12 +89,10 @@ def test_a_buffer_that_cannot_be_is_refused(change, message):
         ReplayBuffer(**{"capacity": 10, "fields": SCALARS, "device": "cpu", **change})
 
 
-def test_a_buffer_larger_than_free_memory_is_refused_with_both_sizes():
+def test_a_buffer_larger_than_free_memory_is_refused_with_both_sizes(free_memory):
     fields = {**SCALARS, "obs": Field((84, 84), "uint8")}
-    with (
-        mock.patch("rlbuffers.memory.free.free_host_bytes", return_value=2_000_000_000),
-        pytest.raises(MemoryError, match=r"needs 7\.09 GB of host memory, but 2\.00 GB is free"),
-    ):
+    free_memory(2_000_000_000)
+    with pytest.raises(MemoryError, match=r"needs 7\.09 GB of host memory, but 2\.00 GB is free"):
         ReplayBuffer(1e6, fields)
 
 

@@ -80,9 +80,9 @@ def test_the_file_has_no_name_and_goes_with_the_buffer(tmp_path, compress):
 
 @pytest.mark.parametrize("compress", [False, True])
 def test_it_needs_no_memory_for_its_rows_when_it_is_made_loaded_or_taken_from(
-    tmp_path, monkeypatch, compress
+    tmp_path, monkeypatch, free_memory, compress
 ):
-    monkeypatch.setattr("rlbuffers.memory.free.free_host_bytes", lambda: 10**6)
+    free_memory(10**6)
     monkeypatch.setattr("rlbuffers.replay.storage.slabs._SPARE_BYTES", 0)
     show(buffer := on_disk(tmp_path, compress=compress), frames := noise(300))
     buffer.save(path := tmp_path / "saved")

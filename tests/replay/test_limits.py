@@ -15,12 +15,12 @@ from tests.replay.conftest import SCALARS, build
 from tests.replay.support.helpers import play, transitions
 
 
-def test_buffers_that_fit_one_by_one_but_not_together_are_warned_of(monkeypatch):
+def test_buffers_that_fit_one_by_one_but_not_together_are_warned_of(monkeypatch, free_memory):
     def frames():
         return build("host", 14_000, SCALARS | {"obs": Field((10_000,), "uint8")})
 
     monkeypatch.setattr("rlbuffers.replay.storage.host._live", weakref.WeakValueDictionary())
-    monkeypatch.setattr("rlbuffers.memory.free.free_host_bytes", lambda: 240_000_000)
+    free_memory(240_000_000)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         frames().close()
