@@ -27,12 +27,12 @@ def test_extras_are_stored_and_written_back_by_key(run, tmp_path, device, overla
     assert held.time.tolist() == held.obs[:, 0].tolist()
     assert (held.reward == -7).tolist() == (held.visits > 0).tolist()
     assert held.visits.max() > 1
-    priorities = buffer.priorities(held.key)
+    priorities = buffer.priorities(held.key).round(decimals=9)  # a GPU's 5 ** 1 is not quite 5
     is_its_own = priorities == held.time + 2
     assert is_its_own.sum() > 50
     # The others have the highest priority of their time, which never falls within a ring.
     rings = torch.arange(4).repeat_interleave(buffer.ring_sizes())
-    assert ((10 * rings + priorities.round())[~is_its_own].diff() >= 0).all()
+    assert ((10 * rings + priorities)[~is_its_own].diff() >= 0).all()
     assert (priorities.min(), priorities.max()) == (1, 6)
     assert torch.load(tmp_path / "kept_0.pt")["captured"] or device.type == "cpu"
 
