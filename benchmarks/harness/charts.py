@@ -1,5 +1,6 @@
 """The suite's charts: `speed.png` and `learning.png`."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _PANELS = {
     "cpu": "On the CPU",
 }
 _COLOURS = ("#56b4e9", "#0b4f8a")
+_COLUMNS = 3
 
 
 def draw(records: list[Record], folder: Path) -> None:
@@ -34,18 +36,22 @@ def draw(records: list[Record], folder: Path) -> None:
 
     runs = [record for record in records if record["kind"] == "learning"]
     if names := list(dict.fromkeys(run["name"] for run in runs)):
-        figure = Figure((3.3 * len(names), 2.8), layout="constrained")
+        rows = math.ceil(len(names) / _COLUMNS)
+        figure = Figure((3.3 * min(len(names), _COLUMNS), 2.8 * rows), layout="constrained")
         for axes, name in zip(_panels(figure, len(names)), names, strict=True):
             _curves(axes, name, [run for run in runs if run["name"] == name])
         figure.savefig(folder / "learning.png", dpi=110)
 
 
 def _panels(figure: Figure, count: int, **options: Any) -> Any:
-    panels = figure.subplots(1, count, squeeze=False, **options)[0]
-    for axes in panels:
+    shape = math.ceil(count / _COLUMNS), min(count, _COLUMNS)
+    panels = figure.subplots(*shape, squeeze=False, **options).ravel()
+    for axes in panels[count:]:
+        axes.remove()
+    for axes in panels[:count]:
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=8)
-    return panels
+    return panels[:count]
 
 
 def _gains(axes: Any, kind: str, records: list[Record]) -> None:
