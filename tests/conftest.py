@@ -11,6 +11,9 @@ if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Many of Ray's functions would otherwise start a Ray, and that one would not stay on loopback.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+
 # Test tensors are small, and a thread pool stalls them when test workers share the cores.
 torch.set_num_threads(1)
 

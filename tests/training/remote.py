@@ -15,8 +15,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 
 class Fragile(CartPoleEnv):
-    """Within an actor, it notes its node and its steps in `folder`, takes its first step once
-    `nodes` nodes have been noted, and does `harm` at its step `at`."""
+    """Within an actor, it notes its node, its steps and its closing in `folder`, takes its first
+    step once `nodes` nodes have been noted, and does `harm` at its step `at`."""
 
     def __init__(self, folder, at=0, harm="", sleep=0.0, nodes=1):
         super().__init__()
@@ -37,10 +37,16 @@ class Fragile(CartPoleEnv):
                 time.sleep(0.1)
         if self.count == self.at > 0 and self._is_first_to_ask() and self.harm == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.count >= self.at and self.harm == "slow":
+            time.sleep(2)
         if self.in_actor and self.harm == "raise" and (self.folder / "harmed").exists():
             raise OSError("the robot is gone")
         obs, reward, *rest = super().step(action)
         return obs, math.nan if self.harm == "reward" and self.count == self.at else reward, *rest
+
+    def close(self):
+        if self.count:
+            (self.folder / f"closed-{os.getpid()}").touch()
 
     def _is_first_to_ask(self):
         try:

@@ -149,12 +149,31 @@ def test_sigterm_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, w
         assert lags == [0, ahead / 2, ahead, ahead, ahead]
 
 
+def test_environments_are_closed_in_the_middle_of_a_slow_chunk(actors, tmp_path):
+    one_chunk = ["actors.count=1", "env.num_envs=1", "total_steps=32"]
+    assert "has not closed" not in finish(actors(*one_chunk, at=33, harm="slow"))
+    assert len(list(tmp_path.glob("closed-*"))) == 1
+    assert len((tmp_path / "steps").read_text()) < 64
+
+
+def test_the_normalizer_sees_each_step_once_though_rings_get_unequal_numbers(actors, tmp_path):
+    skipping = ["env.id=CartPole-v1", "~env.kwargs.folder", "env.vectorization=native"]
+    short = ["actors.count=1", "actors.chunk_steps=1", "total_steps=600", "network.normalize=true"]
+    finish(actors(*skipping, *short))
+    obs = torch.cat([episode.obs for episode in saved_buffer(tmp_path / "run").episodes()]).double()
+    state = load_policy(tmp_path / "run").agent.state_dict()
+    found = {k.rpartition(".")[2]: v for k, v in state.items()}
+    assert found["count"].tolist() == [len(obs)] * 4 and len(obs) < 600
+    torch.testing.assert_close(found["mean"], obs.mean(0))
+
+
 def test_an_actor_reports_how_long_it_worked_and_waited(monkeypatch):
     config, env = checked_config(resolved(compose("actors.count=1"))), CartPoleEnv()
     agent, _ = build_agent(config, env.observation_space, env.action_space, torch.device("cpu"))
     clock = itertools.accumulate([100, 0, 3, 7, 2])  # begun, built, done, asked again, done
     monkeypatch.setattr(worker, "perf_counter", lambda: next(clock))
     monkeypatch.setattr(worker.ray, "get", lambda state: state)
+    monkeypatch.setattr(worker, "_is_cancelled", lambda: False)
     actor = worker.Worker(config, 0, {"fields": ReplayBuffer.for_env(env, 100).fields})
     made = [actor.collect(worker.Weights(0, agent.state_dict()), 0) for _ in range(2)]
     actor.close()

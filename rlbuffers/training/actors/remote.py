@@ -5,7 +5,10 @@ actors wait for the learner. Each chunk is followed by the updates that it makes
 learner waits for data.
 """
 
+import contextlib
 import sys
+from collections.abc import Iterator
+from concurrent import futures
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -25,6 +28,7 @@ from rlbuffers.training.loop.learner import Learner
 from rlbuffers.training.loop.paced import Paced
 
 _LONGEST_PAUSE = 60  # seconds before a new attempt; they double up to this
+_CLOSING_SECONDS = 30  # for an environment to end its step and close
 _POLL_SECONDS = 0.2  # the longest that a signal to stop goes unheeded while waiting
 
 
@@ -125,12 +129,17 @@ class Remote(Paced):
         self._delivered.clear()
 
     def close(self) -> None:
-        """Environments get a moment to close, after the chunks that they are making."""
-        closing = [slot.handle.close.remote() for slot in self._slots if slot.down is None]
-        if closing:
-            ray.wait(closing, num_returns=len(closing), timeout=5)
-        for slot in self._slots:
-            ray.kill(slot.handle)
+        """Each actor drops the chunk that it is making, and closes its environments."""
+        for answer in reversed(self._requests):
+            ray.cancel(answer)
+        closing = {s.handle.close.remote().future(): s for s in self._slots if s.down is None}
+        try:  # Within `ray.wait`, a signal's exit code would become 1.
+            for late in futures.wait(closing, _CLOSING_SECONDS).not_done:
+                fault = f"has not closed its environments within {_CLOSING_SECONDS} seconds"
+                print(f"Actor {closing[late].number} {fault}, and is killed.", file=sys.stderr)
+        finally:
+            for slot in self._slots:
+                ray.kill(slot.handle)
 
     def _answered(self) -> list[Any]:
         """Oldest first, and of each actor only its oldest. `ray.wait` alone may choose any."""
@@ -142,16 +151,25 @@ class Remote(Paced):
         return ray.wait(answers, num_returns=len(answers), timeout=0)[0]
 
     def _store(self, slot: _Slot, delivery: Delivery, progress: Progress, stretch: Stretch) -> None:
-        buffer, self.suspicion = self._buffer, self.suspicion or delivery.suspicion
-        with self._adding(progress.env_steps, stretch):
-            buffer.extend(delivery.chunk, slot.rings)
-        if self._normalizer is not None:
-            ages = torch.arange(len(delivery.chunk) // len(slot.rings))
-            keys = buffer.key_at(torch.tensor(slot.rings)[:, None], ages)
-            self._normalizer.observe(buffer.get(keys[keys >= 0]).obs)
+        self.suspicion = self.suspicion or delivery.suspicion
+        with self._normalizing(slot.rings), self._adding(progress.env_steps, stretch):
+            self._buffer.extend(delivery.chunk, slot.rings)
         progress.env_steps += self._chunk_steps
         if delivery.episodes:
             stretch.episodes[progress.env_steps] = episode_charts(delivery.episodes)
+
+    @contextlib.contextmanager
+    def _normalizing(self, rings: range) -> Iterator[None]:
+        """Shows the normalizer the steps that these rings get meanwhile. Their numbers differ."""
+        if self._normalizer is None:
+            yield
+            return
+        newest = torch.tensor(rings)[:, None], torch.arange(self._config.actors.chunk_steps)
+        before = self._buffer.key_at(*newest)
+        yield
+        keys = self._buffer.key_at(*newest)
+        if len(keys := keys[(keys >= 0) & ~torch.isin(keys, before)]):
+            self._normalizer.observe(self._buffer.get(keys).obs)
 
     def _request(self, slot: _Slot, progress: Progress) -> None:
         weights = self._weights

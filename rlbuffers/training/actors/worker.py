@@ -47,6 +47,10 @@ def _in_envs() -> Iterator[None]:
         raise EnvironmentCrashed(repr(error)) from error
 
 
+def _is_cancelled() -> bool:
+    return ray.get_runtime_context().is_canceled()
+
+
 class Worker:
     """It builds its parts at the first `collect` after `begin`."""
 
@@ -64,7 +68,8 @@ class Worker:
     def collect(self, weights: Weights, env_steps: int) -> Delivery | None:
         """One chunk, which is expected to arrive after `env_steps` of the run.
 
-        After an exception it does nothing, since the learner forgets its other requests.
+        After an exception it does nothing, since the learner forgets its other requests. At the
+        run's end the learner cancels it, and it stops before the next step.
         """
         if self._has_failed:
             return None
@@ -100,12 +105,14 @@ class Worker:
         self._finite, self._updates = FiniteCheck(spaces[0]), -1
         self._finished = perf_counter()
 
-    def _collect(self, weights: Weights, env_steps: int) -> Delivery:
+    def _collect(self, weights: Weights, env_steps: int) -> Delivery | None:
         config, rollout, start, episodes = self._config, self._rollout, perf_counter(), []
         if weights.updates != self._updates:
             self._agent.load_state_dict(ray.get(weights.state))
             self._updates = weights.updates
         for _ in range(config.actors.chunk_steps):
+            if _is_cancelled():
+                return None
             self._agent.on_step(env_steps)
             self._actor.request(rollout.obs, rollout.is_first)
             action = self._actor.wait()
