@@ -130,12 +130,13 @@ def test_each_actor_has_its_own_rings():
     assert found.next_obs == [12, 12, 3, 23, 23, 23, 2, 2, 13]
 
 
-def test_recorders_that_share_rings_are_warned_of():
+@pytest.mark.parametrize(("alone", "counts"), [(1, "16 of 17"), (20, "21 of 41")])
+def test_recorders_that_share_rings_are_warned_of_once(alone, counts):
     buffer, recorders = build("host", 400), [Recorder(SCALARS), Recorder(SCALARS)]
-    with pytest.warns(RuntimeWarning, match="16 of 17 chunks did not follow"):
-        for t in range(20):
-            buffer.extend(steps(recorders[t % 2], t // 2 * 5, 5))
-    assert buffer.stats()["breaks"] == 19
+    with pytest.warns(RuntimeWarning, match=f"{counts} chunks did not follow") as warned:
+        for t, who in enumerate([0] * alone + [1, 0] * 15):
+            buffer.extend(steps(recorders[who], t * 5, 5))
+    assert (len(warned), buffer.stats()["breaks"]) == (1, 30)
 
 
 def test_a_recorder_refuses_and_drops_as_a_buffer_does():
@@ -206,7 +207,7 @@ def test_a_chunk_that_does_not_fit_changes_nothing(fed):
     fields = fed.buffer.fields
     other = Recorder(fields | {"action": Field((), "int8")}, num_envs=2).take()
     fed.refused(other, r"action is Field\(\(\), 'int8'\) there and Field\(\(\), 'int64'\) here")
-    fed.refused(fed.data, "has 2 environments, but 1 rings", [0])
+    fed.refused(fed.data, "has 2 environments, but the rings to take them number 1", [0])
     fed.refused(fed.data, "environments are 0 to 1", range(1, 3))
     fed.refused(fed.data, "only once", [1, 1])
     fed.refused("chunk.bin", "not a str")

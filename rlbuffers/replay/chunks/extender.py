@@ -21,7 +21,7 @@ class Extender:
         self._signature = format.signature(settings)
         self._entry_bytes = format.entry_bytes(settings.schema)
         self._progress: dict[int, np.ndarray] = {}
-        self._chunks = self._closing = 0
+        self._chunks, self._closing, self._warned = 0, 0, False
 
     def forget(self) -> None:
         """Which chunks it has had."""
@@ -32,10 +32,12 @@ class Extender:
         *_, added, closed = self._progress[chunk.recorder].item()
         self._chunks += 1
         self._closing += closed > 0
-        if closed and self._closing == _FEW_CHUNKS and 2 * self._closing > self._chunks:
+        if self._closing >= _FEW_CHUNKS and 2 * self._closing > self._chunks and not self._warned:
+            self._warned = True
             warnings.warn(
                 f"{self._closing} of {self._chunks} chunks did not follow the last in their rings, "
-                f"which cut the open episodes. Do recorders share rings? Give each its env_ids.",
+                f"which cut the open episodes. Each recorder needs env_ids of its own, and its "
+                f"chunks must all arrive, in order.",
                 RuntimeWarning,
                 stacklevel=5,
             )
@@ -49,8 +51,8 @@ class Extender:
             raise ValueError(f"The chunk's fields are not this buffer's: {found}.")
         if chunk.rings != len(envs) or not chunk.rings:
             raise ValueError(
-                f"The chunk has {chunk.rings:,} environments, but {len(envs):,} rings are to take "
-                f"them. Give env_ids with one for each."
+                f"The chunk has {chunk.rings:,} environments, but the rings to take them number "
+                f"{len(envs):,}. Give env_ids with one for each."
             )
         if nbytes != entries * self._entry_bytes + rows * self._schema.row_bytes:
             raise ValueError("The chunk is damaged: its sizes do not add up.")
