@@ -61,12 +61,16 @@ class StepBar(TQDMProgressBar):
         super().__init__()
         self._run, self._shown = run, dict[str, str]()
 
-    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_start(self, *_: Any) -> None:
+        super().on_train_start()
         bar = self.train_progress_bar
         bar.reset(self._run.config.total_steps)
         bar.initial = bar.last_print_n = bar.n = self._run.progress.env_steps
         bar.unit, bar.mininterval = " steps", 0.2
         bar.set_description(self._run.config.env.id.rpartition(":")[2])
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        """One bar, and one clock, serve the whole run."""
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         run, bar = self._run, self.train_progress_bar

@@ -29,6 +29,7 @@ def test_the_default_command_learns_cartpole_and_charts_it(tmp_path):
     assert (result["env_steps"], result["updates"]) == (12000, 2749)
     assert result["steps_per_second"] == pytest.approx(12000 / result["seconds"])
     assert result["eval_return"] > 100  # a random policy gets 22
+    assert " 0/12000" not in output[output.index("eval=") :]  # no evaluation restarts the bar
     assert "12000/12000" in output
     tags = {"charts/episodic_return", "charts/episodic_length", "charts/SPS", "losses/td_loss"}
     assert tags | {"buffer/size", "time/env_us", "time/learn_us"} <= charts(tmp_path).keys()
