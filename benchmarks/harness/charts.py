@@ -23,10 +23,12 @@ _COLUMNS = 3
 def draw(records: list[Record], folder: Path) -> None:
     panels = {kind: [r for r in records if r["kind"] == kind] for kind in _PANELS}
     if panels := {kind: found for kind, found in panels.items() if found}:
-        height = 1.5 + 0.25 * max(map(len, panels.values()))
+        labels = list(dict.fromkeys(_label(r) for found in panels.values() for r in found))
+        height = 1.5 + 0.25 * len(labels)
         figure = Figure((2 + 2.7 * len(panels), height), layout="constrained")
         for axes, kind in zip(_panels(figure, len(panels), sharey=True), panels, strict=True):
-            _gains(axes, kind, panels[kind])
+            _gains(axes, kind, panels[kind], labels)
+        figure.axes[0].set_yticks(range(len(labels)), labels)
         figure.axes[0].invert_yaxis()
         if len(panels) > 1:
             key = figure.axes[0].get_legend_handles_labels()
@@ -54,19 +56,22 @@ def _panels(figure: Figure, count: int, **options: Any) -> Any:
     return panels[:count]
 
 
-def _gains(axes: Any, kind: str, records: list[Record]) -> None:
+def _label(record: Record) -> str:
+    return f"{record['name']}, batch {record['batch']:,}"
+
+
+def _gains(axes: Any, kind: str, records: list[Record], labels: list[str]) -> None:
     bars = (
         {"eager": "ours"} if kind == "cpu" else {"eager": kind, "CUDA graph": f"{kind}, captured"}
     )
     for i, (label, name) in enumerate(bars.items()):
         gains = [fastest_peer(record) / record["figures"][name].median for record in records]
-        places = [row + 0.42 * (i - (len(bars) - 1) / 2) for row in range(len(records))]
+        places = [labels.index(_label(r)) + 0.42 * (i - (len(bars) - 1) / 2) for r in records]
         drawn = axes.barh(places, gains, 0.42, color=_COLOURS[i], label=label)
         axes.bar_label(
             drawn, [f"{gain:.{int(gain < 10)}f}{TIMES}" for gain in gains], padding=2, size=6.5
         )
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_yticks(range(len(records)), [f"{r['name']}, batch {r['batch']:,}" for r in records])
     axes.set_title(_PANELS[kind], size=9)
     axes.margins(x=0.15, y=0.01)
 
