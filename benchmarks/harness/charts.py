@@ -33,7 +33,8 @@ def draw(records: list[Record], folder: Path) -> None:
         if len(panels) > 1:
             key = figure.axes[0].get_legend_handles_labels()
             figure.legend(*key, loc="outside lower center", ncols=2, frameon=False, fontsize=8)
-        figure.suptitle("sample(): times as fast as the best of SB3, cpprb and TorchRL", size=11)
+        title = "sample(): times as fast as the best of SB3, cpprb and TorchRL"
+        figure.suptitle(title, size=11, wrap=True)
         figure.savefig(folder / "speed.png", dpi=110)
 
     runs = [record for record in records if record["kind"] == "learning"]
