@@ -33,10 +33,12 @@ class Fragile(CartPoleEnv):
             import ray
 
             (self.folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
-            while len(list(self.folder.glob("node-*"))) < self.nodes:
-                time.sleep(0.1)
+            (self.folder / f"process-{os.getpid()}").touch()
+            self._wait_for("node-*", self.nodes)
         if self.count == self.at > 0 and self._is_first_to_ask() and self.harm == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.in_actor and self.harm == "kill" and (self.folder / "harmed").exists():
+            self._wait_for("process-*", 3)  # or the run might end before the restart
         if self.count >= self.at and self.harm == "slow":
             time.sleep(2)
         if self.in_actor and self.harm == "raise" and (self.folder / "harmed").exists():
@@ -47,6 +49,10 @@ class Fragile(CartPoleEnv):
     def close(self):
         if self.count:
             (self.folder / f"closed-{os.getpid()}").touch()
+
+    def _wait_for(self, pattern, count):
+        while len(list(self.folder.glob(pattern))) < count:
+            time.sleep(0.1)
 
     def _is_first_to_ask(self):
         try:
