@@ -61,7 +61,7 @@ def actors(tmp_path):
 
     begin.processes = processes
     yield begin
-    _, left = psutil.wait_procs(processes(), timeout=60)
+    _, left = psutil.wait_procs(processes(), timeout=20)
     assert [p.info["cmdline"] for p in left] == []
 
 
@@ -128,9 +128,12 @@ def test_sigterm_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, w
     slow = ["total_steps=1e6", "replay_ratio=0.01", "network.normalize=true", "eval.every=null"]
     run, process = tmp_path / "run", actors(*slow, "buffer.capacity=100_000", sleep=0.002)
     wait_for(lambda: run.exists() and len(charts(run).get("actors/alive", ())) > 3, process)
-    for each in [process] if whom == "the learner" else actors.processes():
-        with suppress(psutil.NoSuchProcess):
-            each.terminate()
+    if whom == "all processes":  # as a scheduler does, and at worst the learner is the last
+        for each in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                each.terminate()
+        wait_for(lambda: charts(run)["actors/failures"][-1][1] > 0, process)
+    process.terminate()
     assert "SIGTERM at step" in finish(process, 128 + signal.SIGTERM)
     (steps,), found = checkpoints(run), charts(run)
     for tag in ("actors/learner_waiting", "actors/waiting"):

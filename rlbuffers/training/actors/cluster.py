@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
+import psutil
 import ray
 
 from rlbuffers.training.config.schema import ActorsConfig
@@ -45,7 +46,6 @@ def connected(config: ActorsConfig) -> Iterator[None]:
         yield
         return
     with contextlib.ExitStack() as stack:
-        stack.callback(ray.shutdown)
         options: dict[str, Any] = {"address": config.address, "logging_level": logging.WARNING}
         if config.address is None:
             stack.enter_context(on_loopback())
@@ -56,27 +56,52 @@ def connected(config: ActorsConfig) -> Iterator[None]:
         else:
             _require_listener(config.address)
         with _stop_signals_held(stack):
+            others = set(psutil.Process().children())
             try:
                 ray.init(**options)
             except OSError as error:
                 advice = " Set RAY_TMPDIR to a shorter path." * ("AF_UNIX" in str(error))
                 raise UsageError(f"Ray cannot be used: {error}{advice}") from None
+            finally:
+                stack.callback(_shut_down, set(psutil.Process().children()) - others)
         yield
 
 
 @contextlib.contextmanager
 def _stop_signals_held(stack: contextlib.ExitStack) -> Iterator[None]:
-    """A Ray that is half started cannot be shut down. Afterwards, either signal unwinds `stack`."""
+    """A Ray that is half started cannot be shut down. Afterwards, either signal unwinds `stack`.
+
+    Processes that start meanwhile keep SIGTERM blocked. A scheduler signals all of a job's
+    processes, and a Ray that stopped then could take the learner with it before that has saved.
+    """
     is_main, held = threading.current_thread() is threading.main_thread(), list[int]()
     numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
     for number in numbers:
         stack.callback(signal.signal, number, signal.signal(number, lambda n, _: held.append(n)))
-    with mock.patch("ray._private.utils.set_sigterm_handler"):
-        yield
-    for number in numbers:
-        signal.signal(number, lambda n, _: sys.exit(128 + n))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        with mock.patch("ray._private.utils.set_sigterm_handler"):
+            yield
+    finally:
+        for number in numbers:  # first, since Ray has put in a native handler that aborts
+            signal.signal(number, lambda n, _: sys.exit(128 + n))
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if held:
         sys.exit(128 + held[0])
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """Ray has to kill the processes that it `started`, so they cannot stop their own children."""
+    children = []
+    for process in started:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            children += process.children(recursive=True)
+    try:
+        ray.shutdown()
+    finally:
+        for process in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def _require_listener(address: str) -> None:

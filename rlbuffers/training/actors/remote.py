@@ -8,9 +8,8 @@ learner waits for data.
 import contextlib
 import sys
 from collections.abc import Iterator
-from concurrent import futures
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
 import ray
@@ -132,11 +131,15 @@ class Remote(Paced):
         """Each actor drops the chunk that it is making, and closes its environments."""
         for answer in reversed(self._requests):
             ray.cancel(answer)
-        closing = {s.handle.close.remote().future(): s for s in self._slots if s.down is None}
-        try:  # Within `ray.wait`, a signal's exit code would become 1.
-            for late in futures.wait(closing, _CLOSING_SECONDS).not_done:
+        closing = {s.handle.close.remote(): s.number for s in self._slots if s.down is None}
+        pending, deadline = list(closing), perf_counter() + _CLOSING_SECONDS
+        try:
+            while pending and perf_counter() < deadline:
+                sleep(_POLL_SECONDS)  # within `ray.wait`, a signal's exit code would become 1
+                pending = ray.wait(pending, num_returns=len(pending), timeout=0)[1]
+            for answer in pending:
                 fault = f"has not closed its environments within {_CLOSING_SECONDS} seconds"
-                print(f"Actor {closing[late].number} {fault}, and is killed.", file=sys.stderr)
+                print(f"Actor {closing[answer]} {fault}, and is killed.", file=sys.stderr)
         finally:
             for slot in self._slots:
                 ray.kill(slot.handle)

@@ -1,6 +1,7 @@
 """`Worker`: one actor's process. It steps its environments, and gives the learner chunks."""
 
 import contextlib
+import signal
 import time
 from collections.abc import Iterator
 from time import perf_counter
@@ -59,6 +60,8 @@ class Worker:
         self._parts: contextlib.ExitStack | None = None
         self._attempt, self._has_failed = 0, False
         torch.set_num_threads(1)
+        # Our own Ray has it blocked, which the processes that an environment starts would inherit.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
     def begin(self, attempt: int, pause: float) -> None:
         """Returns once Ray has started or restarted this process, and the pause is over."""
