@@ -207,7 +207,7 @@ def test_a_chunk_that_does_not_fit_changes_nothing(fed):
     fields = fed.buffer.fields
     other = Recorder(fields | {"action": Field((), "int8")}, num_envs=2).take()
     fed.refused(other, r"action is Field\(\(\), 'int8'\) there and Field\(\(\), 'int64'\) here")
-    fed.refused(fed.data, "has 2 environments, but the rings to take them number 1", [0])
+    fed.refused(fed.data, "has 2 environments, so env_ids must name as many rings, not 1", [0])
     fed.refused(fed.data, "environments are 0 to 1", range(1, 3))
     fed.refused(fed.data, "only once", [1, 1])
     fed.refused("chunk.bin", "not a str")

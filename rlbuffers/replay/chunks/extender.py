@@ -51,8 +51,8 @@ class Extender:
             raise ValueError(f"The chunk's fields are not this buffer's: {found}.")
         if chunk.rings != len(envs) or not chunk.rings:
             raise ValueError(
-                f"The chunk has {chunk.rings:,} environments, but the rings to take them number "
-                f"{len(envs):,}. Give env_ids with one for each."
+                f"The chunk has {chunk.rings:,} environments, so env_ids must name as many rings, "
+                f"not {len(envs):,}."
             )
         if nbytes != entries * self._entry_bytes + rows * self._schema.row_bytes:
             raise ValueError("The chunk is damaged: its sizes do not add up.")

@@ -91,7 +91,7 @@ def _stop_signals_held(stack: contextlib.ExitStack) -> Iterator[None]:
 
 
 def _shut_down(started: set[psutil.Process]) -> None:
-    """Ray has to kill the processes that it `started`, so they cannot stop their own children."""
+    """Deaf to SIGTERM, the processes that Ray `started` are killed, and leave their children."""
     children = []
     for process in started:
         with contextlib.suppress(psutil.NoSuchProcess):

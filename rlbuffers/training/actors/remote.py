@@ -129,7 +129,7 @@ class Remote(Paced):
 
     def close(self) -> None:
         """Each actor drops the chunk that it is making, and closes its environments."""
-        for answer in reversed(self._requests):
+        for answer in reversed(self._requests):  # so that no queued chunk starts meanwhile
             ray.cancel(answer)
         closing = {s.handle.close.remote(): s.number for s in self._slots if s.down is None}
         pending, deadline = list(closing), perf_counter() + _CLOSING_SECONDS
