@@ -20,18 +20,22 @@ DOCUMENTED = {
         "() for_env from_transitions load add add_episode end_episodes sample sample_sequences "
         "update_priorities keys get update stats close save restore state_dict load_state_dict "
         "__len__ =n_step =gamma .nbytes .capacity .fields .num_envs .autoreset .sampler .relabel "
-        ".device .storage"
+        ".device .storage extend add_from clear epoch episodes ring_sizes key_at priorities "
+        ".agents .missing_final .on_bad_step .writer .directory"
     ),
     "rlbuffers.Field": "() .shape .dtype .store .overflow .stack .stack_axis",
     "rlbuffers.Batch": (
         "() to split cat keys values items get __len__ __iter__ __contains__ __getitem__ "
         "__setitem__"
     ),
-    "rlbuffers.Prioritized": "() .alpha =beta .eps",
+    "rlbuffers.Prioritized": "() .alpha =beta .eps .normalize",
     "rlbuffers.LossAdjusted": "() .alpha",
     "rlbuffers.Hindsight": "() .reward_fn .terminated_fn .strategy .ratio",
     "rlbuffers.Arena": "() to close __getitem__ __setitem__ .block",
     "rlbuffers.transfer": "()",
+    "rlbuffers.capture": "()",
+    "rlbuffers.ByEpisode": "()",
+    "rlbuffers.Recorder": "() for_env add",
     "rlbuffers.ops.CudnnConv2d": "() forward explain",
     "rlbuffers.ops.SafeEmbedding": "() forward",
     "rlbuffers.ops.BadIndexError": ".name .index .position .size",
@@ -44,7 +48,8 @@ DOCUMENTED = {
     "rlbuffers.ops.set_debug": "()",
     "rlbuffers.ops.view_bytes": "()",
     "rlbuffers.agents.Agent": (
-        "act update optimizers initial_state on_step =sequence_length =capturable"
+        "act update optimizers initial_state on_step =sequence_length =capturable "
+        "=sequence_options =extra_fields"
     ),
     "rlbuffers.agents.DQN": "()",
     "rlbuffers.agents.RecurrentDQN": "()",
@@ -61,6 +66,7 @@ DOCUMENTED = {
     "rlbuffers.adapters.pytorch_lightning.ReplayDataModule": "()",
     "rlbuffers.adapters.sb3.ArenaReplayBuffer": "() add sample size reset",
     "rlbuffers.adapters.cleanrl.ReplayBuffer": "() add sample size",
+    "rlbuffers.adapters.cleanrl.PrioritizedReplayBuffer": "() add sample update_priorities",
     "rlbuffers.adapters.torchrl.ArenaReplayBuffer": (
         "() extend sample update_tensordict_priority __len__"
     ),

@@ -131,6 +131,35 @@ def classic_adapter(adapter, name):
     return facts | before_and_after(adapter.arena, partial(add_to_classic, adapter, name))
 
 
+def sb3_model(model):
+    """With its buffer, as Stable-Baselines3 sees that."""
+    buffer, arena = model.replay_buffer, model.replay_buffer.arena
+    arrays = ("observations", "next_observations", "actions", "rewards", "dones")
+    optimizers = [state for name, state in model.get_parameters().items() if "optimizer" in name]
+    return {
+        "actions": model.predict(buffer.observations[:, 0].copy(), deterministic=True)[0],
+        "optimizer_states": norms(pytree.tree_leaves([each["state"] for each in optimizers])),
+        "steps": model.num_timesteps,
+        "buffer": {name: np.array(getattr(buffer, name)) for name in arrays},
+        "settings": {name: getattr(arena, name) for name in ("n_step", "gamma", "sampler")},
+        "priorities": arena.priorities(arena.keys()).sort()[0] if arena.sampler else None,
+    }
+
+
+def samplers(samplers):
+    """The shares of an episode of four steps and one of two, and the weights of single draws."""
+    found = {}
+    for name, sampler in samplers.items():
+        fields = {"obs": Field((), "float32"), "action": Field((), "int64")}
+        buffer = ReplayBuffer(8, fields, sampler=sampler, device="cpu")
+        for t in range(6):
+            buffer.add(t, t, t, t + 1, t == 3, False)
+        if isinstance(sampler, Prioritized):
+            buffer.update_priorities(buffer.keys(), [0.0, 1, 2, 3, 4, 5])
+        found[name] = draws(buffer)
+    return found
+
+
 def add_to_torchrl(adapter, t):
     from tensordict import TensorDict
 
@@ -209,7 +238,7 @@ def agent(agent, batch, name):
         "weights": norms(agent.parameters()),
         "optimizer_states": norms(pytree.tree_leaves(states)),
     }
-    draws_noise = name in ("dqn_rainbow", "sac", "td3")
+    draws_noise = name in ("dqn_rainbow", "sac", "td3", "td3_fast")
     return found if draws_noise else found | {"later": learning(agent, batch)}
 
 

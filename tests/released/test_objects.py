@@ -3,10 +3,12 @@
 import copy
 import pickle
 
+import gymnasium as gym
 import pytest
 import torch
 
 from rlbuffers import Batch, Field, Hindsight, ReplayBuffer
+from rlbuffers.adapters import sb3
 from rlbuffers.ops import BadIndexError
 from tests.released import observe, user_code
 from tests.released.conftest import assert_holds, stored
@@ -58,6 +60,11 @@ def test_pickled_fields_and_samplers_build_a_buffer(path, expected):
         assert set(buffer.sample(100).reward.tolist()) == {0, 0.25}
 
 
+@stored("objects/samplers.pkl")
+def test_pickled_samplers_draw_as_they_did(path, expected):
+    assert_holds(observe.samplers(unpickled(path)), expected)
+
+
 @stored("objects/batch.pt")
 def test_a_saved_batch_loads_with_weights_only(path, expected):
     batch = torch.load(path, weights_only=True)
@@ -82,6 +89,18 @@ def test_stable_baselines3_loads_its_buffer_and_learns(path, expected):
     model.replay_buffer.reset()
     observe.add_to_classic(model.replay_buffer, path.stem, 0)
     assert model.replay_buffer.size() == 1
+
+
+@stored("sb3/*.zip")
+def test_a_model_of_stable_baselines3_loads_with_its_buffer_and_learns(path, expected):
+    model = getattr(sb3, path.stem).load(path, gym.make(user_code.SB3_MODELS[path.stem][0]), "cpu")
+    assert model.replay_buffer.n_steps == expected["settings.n_step"]
+    model.load_replay_buffer(path.with_suffix(".pkl"))
+    assert_holds(observe.sb3_model(model), expected, ROUNDING)
+    weights = observe.norms(model.policy.parameters())
+    model.learn(4, reset_num_timesteps=False)
+    assert model.replay_buffer.arena.stats()["added"] == expected["steps"] + 4
+    assert observe.norms(model.policy.parameters()) != weights
 
 
 @stored("adapters/cleanrl.pkl")

@@ -42,7 +42,7 @@ def run(path, tmp_path):
     return shutil.copytree(path, tmp_path / "run")
 
 
-@stored("run_folders/*")
+@stored("*run*s/*")
 def test_a_run_has_its_policies_and_its_buffer(run, expected):
     assert_holds(observe.run_folder(run, expected["obs"]), expected["found"], ROUNDING)
 
@@ -58,12 +58,24 @@ def test_a_run_resumes_with_its_weights_optimisers_and_buffer(run, expected):
     assert (result["env_steps"], result["updates"]) == (steps + 4, updates + 2)
     assert adam_steps(run) == updates + 2
     actions = {name: value for name, value in found.items() if name.startswith("policy.")}
-    assert_holds({"policy": observe.policy(load_policy(run), expected["obs"])}, actions, ROUNDING)
+    # A normaliser goes on from its statistics, so four more steps move the actions only a little.
+    tolerance = 0.05 if "normalize: true" in (run / "config.yaml").read_text() else ROUNDING
+    assert_holds({"policy": observe.policy(load_policy(run), expected["obs"])}, actions, tolerance)
 
     after = observe.newest_buffer(run)
     assert 0 < after.stats()["added"] - before.stats()["added"] <= 4
     evicted = after.stats()["evicted"] - before.stats()["evicted"]
     assert len(steps_in(before) - steps_in(after)) <= evicted < len(before)
+
+
+@stored("actor_runs/*")
+def test_a_run_of_actors_resumes_with_its_weights_and_steps(run, expected):
+    found, before = expected["found"], observe.newest_buffer(run)
+    steps = found["result.env_steps"]
+    more = [f"total_steps={steps + 4}", "actors.count=0", "buffer.capacity=200"]
+    train_py(f"resume={run}", "agent.learning_rate=0", *more)
+    assert adam_steps(run) == found["result.updates"] + 2
+    assert steps_in(before) < steps_in(observe.newest_buffer(run))
 
 
 @stored("run_folders/sac")

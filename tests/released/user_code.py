@@ -121,6 +121,15 @@ def sb3_model(observation, buffer_options):
     )
 
 
+# For each of our classes for Stable-Baselines3: the environment and the options.
+SB3_MODELS = {
+    "DQN": ("CartPole-v1", {"replay_buffer_kwargs": {"sampler": Prioritized(0.7)}}),
+    "SAC": ("Pendulum-v1", {"n_steps": 3, "gamma": 0.5}),
+    "TD3": ("Pendulum-v1", {"replay_buffer_kwargs": {"store": {"action": "float16"}}}),
+    "DDPG": ("Pendulum-v1", {}),
+}
+
+
 class Model(nn.Module):
     """Our layers with all their own options, and two of torch's for `replace_layers`."""
 
@@ -183,6 +192,10 @@ AGENTS = {
     "td3": partial(
         TD3, _VECTOR, _TORQUES, network=_MLP, learning_rate=0.01, tau=0.1, policy_delay=4,
         exploration_noise=0.3, target_noise=0.4, target_noise_limit=0.25,
+    ),
+    "td3_fast": partial(
+        TD3, _MIXED, _TORQUES, network=_CNN, **_ATOMS, clipped_double_q=False, critic_hidden=[4],
+        exploration_noise_max=0.5, actor_keys=["image"], weight_decay=0.2,
     ),
 }  # fmt: skip
 

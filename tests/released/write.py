@@ -1,12 +1,15 @@
-"""Writes this release's set of stored files: `python -m tests.released.write`.
+"""Writes this release's set of stored files: `python -m tests.released.write [NAME]`.
 
 Run it once, on the commit that is released. Beside each file `NAME.*`, `NAME.json` has what the
-object held and did in this process. A set is never written again.
+object held and did in this process. A set is never written again. It is named after the version,
+unless two releases share one.
 """
 
+import base64
 import contextlib
 import json
 import pickle
+import re
 import shutil
 import socket
 import subprocess
@@ -21,8 +24,8 @@ import torch
 from gymnasium import spaces
 from torch.utils import _pytree as pytree
 
-from rlbuffers import Arena, Field, Hindsight, LossAdjusted, Prioritized, ReplayBuffer
-from rlbuffers.adapters import cleanrl, torchrl
+from rlbuffers import Arena, ByEpisode, Field, Hindsight, LossAdjusted, Prioritized, ReplayBuffer
+from rlbuffers.adapters import cleanrl, sb3, torchrl
 from rlbuffers.ops import replace_layers
 from rlbuffers.training import load_policy
 from tests.released import interface, observe, user_code
@@ -44,8 +47,11 @@ RUNS = {
     ),
     "drqn": "experiment=blind_cartpole_drqn seed=2 agent.memory=4 agent.burn_in=1 agent.unroll=3",
     "sac": "experiment=pendulum_sac",
+    "sac_normalized": "experiment=pendulum_sac network.normalize=true buffer/sampler=by_episode",
     "td3": "experiment=pendulum_td3",
+    "td3_fast": "agent=fasttd3 env.id=Pendulum-v1 agent.atoms=5 agent.critic_hidden=[8]",
 }
+ACTOR_RUNS = {"dqn": "actors.count=2 actors.chunk_steps=4 network.normalize=true"}
 
 
 def write_json(path, values):
@@ -105,6 +111,9 @@ def write_buffers():
     settings = {"fields": nested, "samplers": (Prioritized(0.7, 0.3, 0.01), LossAdjusted(0.6))}
     dump(settings := settings | {"relabel": relabel}, "objects/settings.pkl")
     expect("objects/settings", settings)
+    samplers = {"by_episode": ByEpisode(), "by_batch": Prioritized(1, 1, 0, normalize="batch")}
+    dump(samplers, "objects/samplers.pkl")
+    expect("objects/samplers", observe.samplers(samplers))
     torch.save(batch := buffers["uniform"].sample(4), "objects/batch.pt")
     expect("objects/batch", batch)
 
@@ -137,6 +146,17 @@ def write_adapters():
     set_priorities(adapter.arena)
     dump(adapter, "adapters/torchrl.pkl")
     expect("adapters/torchrl", observe.torchrl_adapter(adapter))
+
+
+def write_sb3_models():
+    for name, (env, options) in user_code.SB3_MODELS.items():
+        small = {"buffer_size": 40, "learning_starts": 10, "batch_size": 8, "train_freq": 1}
+        model = getattr(sb3, name)(
+            "MlpPolicy", env, policy_kwargs={"net_arch": [4]}, device="cpu", **small, **options
+        )
+        model.learn(30).save(path := Path(f"sb3/{name}.zip"))
+        model.save_replay_buffer(path.with_suffix(".pkl"))
+        expect(path, observe.sb3_model(model))
 
 
 def write_arena():
@@ -208,9 +228,9 @@ def varied_observations(run):
     return pytree.tree_map(lambda leaf: leaf[chosen].tolist(), obs)
 
 
-def write_runs():
-    for name, overrides in RUNS.items():
-        run = Path("run_folders", name)
+def write_runs(folder, runs):
+    for name, overrides in runs.items():
+        run = Path(folder, name)
         arguments = [*SHORT_RUN.split(), *overrides.split(), f"hydra.run.dir={run}"]
         subprocess.run([sys.executable, ROOT / "train.py", *arguments], check=True)
         # These name the machine and its folders. Nothing reads them on a resume.
@@ -227,6 +247,8 @@ def write_interface():
     default = interface.setting_keys()
     settings = {"": sorted(default)}
     for file in sorted((ROOT / "configs").glob("*/**/*.yaml")):
+        if file.parent.name == "agent_defaults":  # an agent brings these, and no command does
+            continue
         choice = f"{file.parent.relative_to(ROOT / 'configs')}={file.stem}"
         settings[choice] = sorted(interface.setting_keys(choice) - default)
     write_json("settings.json", settings)
@@ -237,28 +259,34 @@ def refuse_traces_of_this_machine():
     host = socket.gethostname()
     traces += [host] if len(host) > 5 else []  # a shorter name turns up in any weights by chance
     for file in filter(Path.is_file, Path().rglob("*")):
-        found = [trace for trace in traces if trace.encode() in file.read_bytes()]
+        data = file.read_bytes()
+        # SB3 keeps pickles in base64, where a function would have the path of its source.
+        for pickled in re.findall(rb'":serialized:": "(.*?)"', data):
+            data += base64.b64decode(pickled)
+        found = [trace for trace in traces if trace.encode() in data]
         assert not found, f"{file} holds {found}."
 
 
 def main():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    release = Path(__file__).parent / version
+    release = Path(__file__).parent / (sys.argv[1] if sys.argv[1:] else version)
     if release.exists():
-        sys.exit(f"{version} has its files, and they are never written again. Raise the version.")
+        sys.exit(f"{release.name} has its files, and they are never written again.")
     torch.manual_seed(0)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as draft, contextlib.chdir(draft):
-        for folder in ("buffers", "objects", "adapters", "agents", "lightning", "run_folders"):
+        for folder in ("buffers", "objects", "adapters", "agents", "lightning", "sb3"):
             Path(folder).mkdir()
         write_buffers()
         write_adapters()
+        write_sb3_models()
         write_arena()
         write_model()
         write_agents()
         write_lightning()
         write_interface()
-        write_runs()
+        write_runs("run_folders", RUNS)
+        write_runs("actor_runs", ACTOR_RUNS)
         refuse_traces_of_this_machine()
         shutil.copytree(draft, release)
     release.chmod(0o755)  # it took the private mode of the temporary folder

@@ -1,0 +1,124 @@
+seed: 0
+total_steps: 80
+stop_at_return: null
+learning_starts: 24
+random_steps: ${learning_starts}
+batch_size: 8
+replay_ratio: 0.5
+final_beta: 1.0
+prefill: null
+capture: true
+overlap: true
+overlap_add: false
+threads: 1
+matmul_precision: null
+logger: tensorboard
+log_every: 40
+rank_timeout: 120
+resume: null
+evaluate: null
+eval:
+  every: 40
+  episodes: 1
+  final_episodes: 1
+  num_envs: 10
+  max_episode_steps: 20
+  epsilon: 0.0
+  env:
+    kwargs: {}
+    wrappers: null
+  video: null
+actors:
+  count: 0
+  address: null
+  sync_every: 100
+  chunk_steps: 32
+  chunks_ahead: 2
+  max_failures: 3
+  timeout: 300
+checkpoint:
+  every_steps: null
+  every_minutes: 15
+  keep: 3
+env:
+  id: Pendulum-v1
+  num_envs: 2
+  vectorization: sync
+  frame_stack: 1
+  action_repeat: null
+  clip_rewards: false
+  life_loss: false
+  kwargs: {}
+  wrappers: []
+agent:
+  _target_: rlbuffers.agents.SAC
+  learning_rate: 0.003
+  tau: 0.005
+  initial_temperature: 1.0
+  target_entropy: null
+network:
+  conv:
+    _target_: rlbuffers.ops.CudnnConv2d
+    _partial_: true
+    workspace_limit: null
+  embedding:
+    _target_: rlbuffers.ops.SafeEmbedding
+    _partial_: true
+    on_bad_index: raise
+  _target_: rlbuffers.agents.Encoder
+  _partial_: true
+  _convert_: all
+  hidden:
+  - 8
+  convolutions: []
+  contrast_init: false
+  embedding_size: 32
+  id_grids: false
+  normalize: true
+  precision: float32
+buffer:
+  _target_: rlbuffers.ReplayBuffer.for_env
+  _convert_: all
+  capacity: 48
+  n_step: 1
+  gamma: 0.99
+  storage: auto
+  directory: null
+  store: null
+  compress: false
+  writer: null
+  finite: null
+  on_bad_step: null
+  missing_final: null
+  frame_stack: ${oc.select:env.frame_stack,1}
+  sampler:
+    _target_: rlbuffers.ByEpisode
+  relabel: null
+trainer:
+  accelerator: cpu
+  devices: 1
+  num_nodes: 1
+  strategy: auto
+  precision: null
+  deterministic: null
+  benchmark: null
+  max_time: null
+  max_steps: null
+  enable_progress_bar: false
+  enable_checkpointing: null
+  logger: null
+  callbacks: null
+  profiler: null
+  detect_anomaly: null
+choices:
+  debug: null
+  experiment: pendulum_sac
+  trainer: default
+  buffer: default
+  buffer/relabel: none
+  buffer/sampler: by_episode
+  network: mlp
+  network/embedding: safe
+  network/conv: cudnn
+  agent: sac
+  env: gymnasium

@@ -1,0 +1,134 @@
+seed: 0
+total_steps: 80
+stop_at_return: null
+learning_starts: 24
+random_steps: ${learning_starts}
+batch_size: 8
+replay_ratio: 0.5
+final_beta: 1.0
+prefill: null
+capture: true
+overlap: true
+overlap_add: false
+threads: 1
+matmul_precision: null
+logger: tensorboard
+log_every: 40
+rank_timeout: 120
+resume: null
+evaluate: null
+eval:
+  every: 40
+  episodes: 1
+  final_episodes: 1
+  num_envs: 10
+  max_episode_steps: 20
+  epsilon: 0.0
+  env:
+    kwargs: {}
+    wrappers: null
+  video: null
+actors:
+  count: 0
+  address: null
+  sync_every: 100
+  chunk_steps: 32
+  chunks_ahead: 2
+  max_failures: 3
+  timeout: 300
+checkpoint:
+  every_steps: null
+  every_minutes: 15
+  keep: 3
+env:
+  id: Pendulum-v1
+  num_envs: 2
+  vectorization: sync
+  frame_stack: 1
+  action_repeat: null
+  clip_rewards: false
+  life_loss: false
+  kwargs: {}
+  wrappers: []
+agent:
+  _target_: rlbuffers.agents.TD3
+  learning_rate: 0.003
+  tau: 0.1
+  policy_delay: 2
+  exploration_noise: 0.1
+  target_noise: 0.1
+  target_noise_limit: 0.5
+  atoms: 5
+  v_min: -10.0
+  v_max: 110.0
+  clipped_double_q: false
+  critic_hidden:
+  - 8
+  actor_keys: null
+  weight_decay: 0.1
+  exploration_noise_max: 0.4
+network:
+  conv:
+    _target_: rlbuffers.ops.CudnnConv2d
+    _partial_: true
+    workspace_limit: null
+  embedding:
+    _target_: rlbuffers.ops.SafeEmbedding
+    _partial_: true
+    on_bad_index: raise
+  _target_: rlbuffers.agents.Encoder
+  _partial_: true
+  _convert_: all
+  hidden:
+  - 8
+  convolutions: []
+  contrast_init: false
+  embedding_size: 32
+  id_grids: false
+  normalize: false
+  precision: float32
+buffer:
+  _target_: rlbuffers.ReplayBuffer.for_env
+  _convert_: all
+  capacity: 48
+  n_step: 1
+  gamma: 0.99
+  storage: auto
+  directory: null
+  store: null
+  compress: false
+  writer: null
+  finite: null
+  on_bad_step: null
+  missing_final: null
+  frame_stack: ${oc.select:env.frame_stack,1}
+  sampler: null
+  relabel: null
+trainer:
+  accelerator: cpu
+  devices: 1
+  num_nodes: 1
+  strategy: auto
+  precision: null
+  deterministic: null
+  benchmark: null
+  max_time: null
+  max_steps: null
+  enable_progress_bar: false
+  enable_checkpointing: null
+  logger: null
+  callbacks: null
+  profiler: null
+  detect_anomaly: null
+choices:
+  debug: null
+  experiment: cartpole_dqn
+  trainer: default
+  buffer: default
+  buffer/relabel: none
+  buffer/sampler: uniform
+  network: mlp
+  network/embedding: safe
+  network/conv: cudnn
+  agent: fasttd3
+  env: gymnasium
