@@ -217,11 +217,53 @@ else:
 below_autograd = _find("torch:_C._AutoDispatchBelowADInplaceOrView")
 set_grad_enabled = _find("torch:_C._set_grad_enabled")
 is_zero_tensor = _find("torch:Tensor._is_zerotensor")
+without_torch_function = _find("torch:_C.DisableTorchFunction")
+storage_users = _find("torch:_C._storage_Use_Count")  # how many tensors view that `storage_id`
+_foreach_mul = _find("torch:_foreach_mul")
+GLOBAL_MODULE_HOOKS = [
+    _find(f"torch.nn.modules.module:_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+_GLOBAL_STEP_HOOKS = [
+    _find(f"torch.optim.optimizer:_global_optimizer_{kind}_hooks") for kind in ("pre", "post")
+]
+_find("torch.nn:Module._call_impl")
+_find("torch:Tensor._backward_hooks")
+_find("torch:Tensor._post_accumulate_grad_hooks")
 _find("torch:UntypedStorage._cdata")
 _HAS_VERSION = _has("torch:Tensor._version")
 _find("torch:ops.aten.add.Tensor._schema")
 _find("torch:ops.aten.add.Tensor._op")
 CAN_RECORD_OPERATORS = len(moved) == _found_so_far
+
+
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")  # the dicts of its other attributes
+MODULE_CALL = ("_call_impl", "_wrapped_call_impl", "inner")  # the frames of calling a module
+MODULE_CALL_READS = (
+    *("forward", "_compiled_call_impl", "_forward_hooks", "_forward_pre_hooks"),
+    *("_backward_hooks", "_backward_pre_hooks"),
+)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`."""
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def hooks_of_tensor(tensor: Tensor) -> list[dict[int, Any]]:
+    both = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    return [hooks for hooks in both if hooks is not None]
+
+
+def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
+    own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    return [*own, *_GLOBAL_STEP_HOOKS]
+
+
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Of floating tensors, by one kernel."""
+    return list(_foreach_mul(tensors, 1))
 
 
 def schema_of(operator: Any) -> Any:
@@ -236,6 +278,10 @@ def unwrapped(operator: Any) -> Any:
 def version_of(tensor: Tensor) -> object:
     """Differs after the tensor was written in place. If torch cannot say, it always differs."""
     return tensor._version if _HAS_VERSION else object()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
 def storage_id(tensor: Tensor) -> int:

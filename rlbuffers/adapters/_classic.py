@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from torch import Tensor
 
@@ -57,8 +56,6 @@ class Classic:
         self._fields = with_options(fields, store, frame_stack, stack_axis, compress=compress)
         stack = max(field.stack for _, field in named_fields(self._fields["obs"], "obs"))
         self.buffer_size = max(whole_number(buffer_size, "buffer_size", 1) // n_envs, stack + 1)
-        if options["seed"] is None:
-            options["seed"] = int(torch.randint(2**62, (), device="cpu"))
         self._options: dict[str, Any] = {"n_step": 1, "gamma": 0.99, "sampler": None}
         self._check_options(**options)
         self.pos, self.full = 0, False
@@ -66,9 +63,10 @@ class Classic:
     @functools.cached_property
     def arena(self) -> ReplayBuffer:
         capacity, envs = self.buffer_size * self.n_envs, self.n_envs
-        return ReplayBuffer(
-            capacity, self._fields, num_envs=envs, device=self.device, **self._options
-        )
+        options = dict(self._options)
+        if options["seed"] is None:  # these libraries' own buffers draw from NumPy's generator
+            options["seed"] = int(np.random.randint(2**62))
+        return ReplayBuffer(capacity, self._fields, num_envs=envs, device=self.device, **options)
 
     @property
     def is_open(self) -> bool:
@@ -118,10 +116,11 @@ class Classic:
     def _add(self, obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> None:
         self.arena.add(obs, action, reward, next_obs, *flags)
 
-    def _timeouts(self, infos: Any) -> Any:
+    def _timeouts(self, infos: Any) -> np.ndarray:
+        """A flag may also be an array of one element."""
         if isinstance(infos, Mapping):
-            return infos.get("TimeLimit.truncated", False)
-        return [info.get("TimeLimit.truncated", False) for info in infos or [{}]]
+            return np.ravel(infos.get("TimeLimit.truncated", False))
+        return np.array([bool(info.get("TimeLimit.truncated", False)) for info in infos or [{}]])
 
     def _observation(self, obs: Any, name: str) -> Any:
         if type(nest := self._fields["obs"]) is Field:

@@ -19,10 +19,13 @@ class Agent(nn.Module):
     a resume must be in the `state_dict` or in an optimiser.
     """
 
-    # True promises that `act` and `update` can be recorded once as CUDA graphs and replayed: they
-    # never wait for the GPU, and all that changes between calls lives in tensors, changed in place.
-    # A subclass that defines either must promise it again.
+    # True asks for `act` and `update` to go through `capture`, which checks them like any function.
+    # A subclass that defines either must ask again.
     capturable: bool = False
+
+    # True declares that `on_step` and the environments change only tensors, in place, and learning
+    # rates. Replays then check few guards between one chart and the next. It is never inherited.
+    steady: bool = False
 
     # If set, `update` gets sequences of this many steps, [B, T, ...], and not transitions. Their
     # field `state` is what `act` was given at each step.
@@ -39,6 +42,7 @@ class Agent(nn.Module):
         nearest = next(c for c in cls.__mro__ if {"act", "update", "capturable"} & vars(c).keys())
         if "capturable" not in vars(nearest):
             cls.capturable = False
+        cls.steady = vars(cls).get("steady", False)
 
     def initial_state(self, num_envs: int) -> Any:
         """The recurrent state before any step, a tensor [N, ...] or a nest of them; else None."""

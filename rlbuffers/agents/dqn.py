@@ -31,6 +31,7 @@ class DQN(QLearner):
     """
 
     capturable = True
+    steady = True
     support: Tensor
 
     def __init__(

@@ -25,6 +25,7 @@ class RecurrentDQN(QLearner):
     """
 
     capturable = True
+    steady = True
 
     def __init__(
         self,

@@ -24,6 +24,7 @@ class SAC(ActorCritic):
     """`target_entropy` is by default minus the number of action dimensions."""
 
     capturable = True
+    steady = True
 
     def __init__(
         self,

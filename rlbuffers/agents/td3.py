@@ -36,6 +36,7 @@ class TD3(ActorCritic):
     """
 
     capturable = True
+    steady = True
     support: Tensor
     # For pickles without them.
     atoms, clipped_double_q = 1, True

@@ -1,5 +1,7 @@
 """The arguments of a captured call, and the tensors that a graph reads them from."""
 
+import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,38 +9,74 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlbuffers.memory.containers import contents, flatten, nodes_of, refill, set_contents
+from rlbuffers.graphs.guards.checks import is_constant
+from rlbuffers.memory.containers import contents, flatten, leaves_of, nodes_of, refill, set_contents
 from rlbuffers.memory.transfer import is_plain, packing_of, transfer
 from rlbuffers.ops.torch_internals import foreach_copy, version_of
 
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 _NUMBERS = frozenset("?bBhHiIlLqQefdFD")  # NumPy's codes of the types that torch has too
 
 
 class Arguments:
-    """`tensors` are the inputs. Calls with equal `key`s differ only in the inputs' values."""
+    """`tensors` are the inputs. Calls with equal `key`s differ only in the inputs' values.
+
+    Other `objects`, such as a config, are in the key by their identity, and get guards.
+    """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._nest = (args, kwargs)
         self._leaves: list[Any] = []
         self.tensors: list[Tensor] = []
-        self.obstacle: str | None = None
-        self.changed_a_container = self._has_arrays = False
+        self.objects: list[Any] = []
+        self.changed_containers: list[Any] = []
+        self.are_plain, self._has_arrays = True, False
         key: list[Any] = []
         if args or kwargs:
             flatten(self._nest, self._leaves, key)
         for i, leaf in enumerate(self._leaves):
-            if isinstance(leaf, np.ndarray) and leaf.dtype.char in _NUMBERS:
+            if type(leaf) in _SCALARS:
+                key.append((type(leaf), leaf))
+                continue
+            if isinstance(leaf, np.ndarray | np.floating) and leaf.dtype.char in _NUMBERS:
                 leaf = self._leaves[i] = _as_tensor(leaf)
                 self._has_arrays = True
             if not isinstance(leaf, Tensor):
-                key.append((type(leaf), leaf))
+                key.append(self._key_of(leaf))
                 continue
             self.tensors.append(leaf)
             if is_plain(leaf):
                 key.append((leaf.dtype, leaf.shape, leaf.device))
             else:
-                self.obstacle = "an argument requires grad, or is sparse or of a subclass"
+                self.are_plain = False
         self.key = tuple(key)
+
+    def by_name(self, function: Callable[..., Any]) -> dict[str, Any]:
+        """The caller's values, under the names of the function's parameters."""
+        args, kwargs = self._nest
+        try:
+            return inspect.signature(function, follow_wrapped=True).bind(*args, **kwargs).arguments
+        except (TypeError, ValueError):
+            return {f"number {i}": value for i, value in enumerate(args, 1)} | kwargs
+
+    def name_of(self, part: Any, function: Callable[..., Any]) -> str:
+        """Of the argument that holds `part`, which may be an input that was an array."""
+        parts = [part]
+        if isinstance(part, Tensor):
+            pairs = zip(leaves_of(self._nest), self._leaves, strict=True)
+            parts += [given for given, leaf in pairs if leaf is part]
+        for name, value in self.by_name(function).items():
+            if set(map(id, parts)) & set(map(id, nodes_of(value))):
+                return name
+        return "an argument"
+
+    def _key_of(self, leaf: Any) -> Any:
+        if is_constant(leaf) or type(leaf) in (range, slice):
+            return type(leaf), repr(leaf)
+        self.objects.append(leaf)
+        if isinstance(leaf, types.MethodType):  # each `agent.act` is a new object
+            return _Same(leaf.__func__), _Same(leaf.__self__)
+        return _Same(leaf)
 
     def call(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         """The function gets copies of the containers. What it changes in those is
@@ -52,7 +90,7 @@ class Arguments:
         originals = {id(copy): original for copy, original in pairs}
         for (copy, original), old in zip(pairs, before, strict=True):
             if old is not None and _ids(new := contents(copy) or []) != _ids(old):
-                self.changed_a_container = True
+                self.changed_containers.append(original)
                 set_contents(original, [(k, originals.get(id(part), part)) for k, part in new])
         return result
 
@@ -70,6 +108,19 @@ class Arguments:
             if version_of(copy) != version:
                 original.detach().copy_(copy)
         return result
+
+
+class _Same:
+    """Equal only for one and the same object, whatever that object's own `==` says."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
 
 
 class Inputs:
@@ -99,7 +150,9 @@ def _ids(items: list[tuple[Any, Any]]) -> list[tuple[Any, int]]:
     return [(name, id(part)) for name, part in items]
 
 
-def _as_tensor(array: np.ndarray) -> Tensor:
+def _as_tensor(array: np.ndarray | np.floating) -> Tensor:
+    if isinstance(array, np.floating):  # torch's arithmetic takes any such number as this type
+        return torch.tensor(float(array), device="cpu")
     usable = array.flags.writeable and array.flags.aligned and array.dtype.isnative
     if not usable or min(array.strides, default=0) < 0:
         array = np.array(array, array.dtype.newbyteorder("="), order="C")

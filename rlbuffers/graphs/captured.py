@@ -4,15 +4,19 @@ import functools
 import threading
 import types
 import warnings
+import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, overload
 
 import torch
 
 from rlbuffers.graphs.arguments import Arguments
-from rlbuffers.graphs.optimizers import Optimizers, return_counts
-from rlbuffers.graphs.record import CannotRecord, Record
-from rlbuffers.graphs.surroundings import Surroundings
+from rlbuffers.graphs.calls import Callee, start_of
+from rlbuffers.graphs.causes import CannotRecord, Cause
+from rlbuffers.graphs.optimizers import return_counts
+from rlbuffers.graphs.record import AuditFailed, Record
+from rlbuffers.graphs.variants import Variants
 from rlbuffers.memory.graph_safety import capturing
 from rlbuffers.memory.pinning import resolve_device
 from rlbuffers.ops.torch_internals import CAN_RECORD_OPERATORS
@@ -20,13 +24,16 @@ from rlbuffers.ops.torch_internals import CAN_RECORD_OPERATORS
 R = TypeVar("R")
 
 MAX_RECORDS = 32
-# Recording anew pays after some tens of replays. So many times in a row without, it is given up.
-_PAYING_REPLAYS = 50
-_MAX_WASTED_RECORDS = 8
+_CHECK_REPEATS_EVERY = 64
+_TOO_MANY = (
+    f"has had {MAX_RECORDS} different shapes, values or modes, last through {{}}. Pass a number "
+    f"that changes as a tensor or an array, or pass only what depends on it, such as a flag."
+)
+_NOT_PLAIN = "gets a tensor that requires grad, or is sparse or of a subclass. Detach it."
 
 
-class _TooMany(CannotRecord):
-    pass
+class BrokenPromise(RuntimeError):
+    """Raised by `repeat_unchecked`."""
 
 
 class _ThisThread(threading.local):
@@ -47,12 +54,13 @@ def capture(
 def capture(function: Any = None, /, *, device: Any = None, strict: bool = False) -> Any:
     """Makes a function or method replay a graph of itself, after a few eager calls.
 
-    Calls have the plain function's results, and its effects on tensors, gradients, buffers and
-    torch's generators. Its Python no longer runs, so counters and branches on them freeze.
-    Arrays and tensors among the arguments are inputs, and arrive as tensors on `device`: by
-    default CUDA where there is one. Their shapes and the other arguments choose the graph.
+    Calls have the plain function's results and effects. The Python values that it reads are guards,
+    and when one changes, the function is recorded anew. Arrays and tensors among the arguments are
+    inputs, and arrive as tensors on `device`: by default CUDA where there is one. Their shapes and
+    the other arguments choose the graph.
 
-    What cannot be recorded stays eager, with one warning. With `strict`, it raises `RuntimeError`.
+    A function that changes Python values, or waits for the GPU, stays eager after one warning that
+    lists the causes. With `strict`, it raises `RuntimeError`.
     """
     if function is None:
         return functools.partial(capture, device=device, strict=strict)
@@ -61,19 +69,8 @@ def capture(function: Any = None, /, *, device: Any = None, strict: bool = False
     return Captured(function, device, strict)
 
 
-class _Records:
-    """Those for one form of the arguments: one for each mode of the function's surroundings."""
-
-    def __init__(self, surroundings: Surroundings, wasted: int = 0) -> None:
-        self.surroundings = surroundings
-        self.by_mode: dict[Any, Record] = {}
-        self.discovered = False
-        self.wasted = wasted
-        self.obstacle: str | None = None
-
-
 class Captured(Generic[R]):
-    """`captured` is whether the latest call was a replay."""
+    """`captured` is whether the latest call had a graph: it was a replay, or the audit of one."""
 
     def __init__(
         self,
@@ -89,8 +86,13 @@ class Captured(Generic[R]):
         self._fuse = fuse
         self._name = name or getattr(function, "__qualname__", type(function).__name__)
         self._attribute: str | None = None  # under which instances keep their own, for a method
-        self._records: dict[Any, _Records] = {}
+        self._variants: dict[Any, Variants] = {}
         self._latest: Record | None = None
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._recent_causes: deque[list[Cause]] = deque(maxlen=2)
+        self._overflow: list[dict[str, Any]] = []  # the first calls for which there was no room
+        self._too_many: CannotRecord | None = None
+        self._disproved: CannotRecord | None = None  # by an audit
         self._warned = False
         self._lock = threading.RLock()
 
@@ -115,95 +117,113 @@ class Captured(Generic[R]):
         return arguments.call_plainly(self._function, self._device)
 
     def repeat_unchecked(self) -> Any:
-        """A call without arguments, by one who knows that since the last call nothing has changed
-        but the values of tensors and learning rates. It saves reading the surroundings."""
-        if self.captured and self._latest is not None and self._latest.repeats_as_it_is:
-            return self._latest.repeat()
-        return self()
+        """A call without arguments, by one who promises that nothing has changed since the last
+        but the values of tensors and learning rates. It seldom checks the guards."""
+        record = self._latest
+        if not self.captured or record is None or not record.repeats:
+            return self()
+        if record.replays % _CHECK_REPEATS_EVERY == 0 and not record.guards.hold():
+            changed = [Cause(x.where, "reads {}.", x.variable) for x in record.guards.failed()]
+            raise BrokenPromise(f"{self._name} has had a value changed:{CannotRecord(*changed)}")
+        return record.repeat()
 
     def _call(self, arguments: Arguments) -> Any:
-        records, key = self._records_for(arguments)
-        if records.obstacle:
-            raise CannotRecord(records.obstacle)
-        now = records.surroundings.read()
-        if now is None:
-            records = self._records[key] = self._afresh(records)
-            return self._call(arguments)
-        if not records.discovered:
-            result = Record(self._function, self._device, records.surroundings).discover(arguments)
-            records.discovered = True
-            return result
-        if (record := records.by_mode.get(mode := now.mode)) is None:
-            if records.by_mode:
-                self._require_room()
-            record = Record(self._function, self._device, records.surroundings)
-            records.by_mode[mode] = record
-        replays = record.replays
+        if (variants := self._variants_for(arguments)) is None:
+            return self._overflowing(arguments)
+        if (record := variants.find()) is None:
+            self._latest = None
+            if not (rests := variants.rests()):
+                variants.note_miss(self._causes_seen())
+            if rests or variants.refusal:
+                return self._rest(variants, arguments)
+            if variants.records and not self._has_room():
+                return self._overflowing(arguments)
+            if not variants.is_warm:
+                variants.is_warm = True
+                return self._callee().warm_up(arguments)
+            variants.add(record := Record(self._callee(), variants.copies_grads))
+        return self._run(record, variants, arguments)
+
+    def _run(self, record: Record, variants: Variants, arguments: Arguments) -> Any:
+        was_verified = record.is_verified
         try:
-            result = record(arguments, now)
+            result = record(arguments)
         except CannotRecord as refusal:
-            self._give_up(records, str(refusal))
+            variants.records.remove(record)
+            variants.refuse(refusal)
             raise
-        if record.outdated:
-            records.by_mode.clear()
-            self._count_waste(records)
-        self.captured, self._latest = record.replays > replays, record
+        except AuditFailed as failure:
+            self._variants.clear()
+            self._latest, self._disproved = None, CannotRecord(failure.cause)
+            raise RuntimeError(
+                f"{self._name} did not do what its graph does, so its {record.replays:,} replays "
+                f"may have been wrong. This call was right, and later ones are eager:"
+                f"{self._disproved}"
+            ) from None
+        if was_verified:
+            self.captured, self._latest = record.graph is not None, record
+        else:
+            self._recent_causes.append(record.causes)
+            self._optimizers.update(record.callee.optimizers.found())
+            variants.review(record)
         return result
 
-    def _records_for(self, arguments: Arguments) -> tuple[_Records, Any]:
-        if arguments.obstacle:
-            raise CannotRecord(arguments.obstacle)
+    def _rest(self, variants: Variants, arguments: Arguments) -> Any:
+        if variants.refusal is None:
+            return arguments.call_plainly(self._function, self._device)
+        if self._optimizers and not any(each.records for each in self._variants.values()):
+            for optimizer in self._optimizers:
+                return_counts(optimizer)
+            self._optimizers.clear()
+        raise CannotRecord(*variants.refusal.causes) from variants.refusal.__cause__
+
+    def _overflowing(self, arguments: Arguments) -> Any:
+        """Two such calls are watched, so that the refusal can name the other causes too."""
+        if self._too_many is None:
+            named = arguments.by_name(self._function)
+            self._overflow.append({name: Arguments((v,), {}).key for name, v in named.items()})
+            if len(self._overflow) <= self._recent_causes.maxlen:  # type: ignore[operator]
+                result = (record := Record(self._callee()))(arguments)
+                self._recent_causes.append(record.causes)
+                return result
+            first, *later = self._overflow
+            names = [name for name in first if any(each.get(name) != first[name] for each in later)]
+            start = start_of(self._function)
+            causes = [Cause(start, _TOO_MANY, name) for name in names or ["its arguments or flags"]]
+            self._too_many, self._overflow = CannotRecord(*causes, *self._causes_seen()), []
+        raise CannotRecord(*self._too_many.causes)
+
+    def _variants_for(self, arguments: Arguments) -> Variants | None:
+        if self._disproved:
+            raise CannotRecord(*self._disproved.causes)
+        if not arguments.are_plain:
+            raise CannotRecord(Cause(start_of(self._function), _NOT_PLAIN))
         kind = self._device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        key = (arguments.key, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
-        try:
-            records = self._records.get(key)
-        except TypeError as error:
-            raise CannotRecord(f"an argument cannot choose a graph ({error})") from None
-        if records is None:
-            self._require_room()
-            records = self._records[key] = _Records(self._unknown())
-            records.obstacle = _obstacle_on(self._device)
-        return records, key
+        modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+        key = (arguments.key, modes, torch.get_default_dtype())
+        if (variants := self._variants.get(key)) is None and self._has_room():
+            variants = self._variants[key] = Variants()
+            if obstacle := _obstacle_on(self._device):
+                cause = Cause(start_of(self._function), "cannot be recorded here: {}.", obstacle)
+                variants.refuse(CannotRecord(cause, for_good=True))
+        return variants
 
-    def _unknown(self) -> Surroundings:
-        return Surroundings(self._function, Optimizers(self._device, self._fuse))
+    def _callee(self) -> Callee:
+        return Callee(self._function, self._device, self._fuse)
 
-    def _afresh(self, old: _Records) -> _Records:
-        paid = sum(record.replays for record in old.by_mode.values()) >= _PAYING_REPLAYS
-        records = _Records(self._unknown(), 0 if paid else old.wasted)
-        self._count_waste(records)
-        return records
+    def _has_room(self) -> bool:
+        return sum(len(each.records) or 1 for each in self._variants.values()) < MAX_RECORDS
 
-    def _count_waste(self, records: _Records) -> None:
-        records.wasted += 1
-        if records.wasted > _MAX_WASTED_RECORDS:
-            records.obstacle = (
-                "its modules, or its optimisers' state or settings, keep being replaced. Only the "
-                "learning rate of torch's own optimisers may change at every step"
-            )
-
-    def _give_up(self, records: _Records, reason: str) -> None:
-        for optimizer in records.surroundings.optimizers.found():
-            return_counts(optimizer)
-        records.by_mode.clear()
-        records.surroundings, records.obstacle = self._unknown(), reason
-
-    def _require_room(self) -> None:
-        if sum(len(records.by_mode) or 1 for records in self._records.values()) >= MAX_RECORDS:
-            raise _TooMany(
-                f"it has had {MAX_RECORDS} different shapes, values or modes. Pass a number that "
-                f"changes as a tensor or an array"
-            )
+    def _causes_seen(self) -> list[Cause]:
+        return [cause for causes in self._recent_causes for cause in causes]
 
     def _report(self, refusal: CannotRecord) -> None:
-        reason = str(refusal).rstrip(".")
         if self._strict:
-            raise RuntimeError(f"{self._name} cannot be captured: {reason}.") from refusal.__cause__
-        # On the CPU the gain is small, and a buffer's own calls can never be recorded.
-        if not self._warned and (self._device.type != "cpu" or isinstance(refusal, _TooMany)):
+            raise RuntimeError(f"{self._name} cannot be captured:{refusal}") from refusal.__cause__
+        if not self._warned and not all(cause.only_on_cpu for cause in refusal.causes):
             self._warned = True
-            message = f"{self._name} is not captured, and runs eagerly: {reason}."
+            message = f"{self._name} is not captured, and runs eagerly:{refusal}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def __set_name__(self, owner: type, name: str) -> None:

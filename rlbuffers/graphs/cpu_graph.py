@@ -13,14 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlbuffers.graphs.trace import Trace, aten, tensors_in
+from rlbuffers.graphs.trace import Signature, Trace, aten, tensors_in
 from rlbuffers.memory.containers import leaves_of, refill
 from rlbuffers.ops.torch_internals import below_autograd, schema_of, set_grad_enabled, unwrapped
 
 
 class CpuGraph(Trace):
-    def __init__(self, device: torch.device, passed: list[Tensor]) -> None:
-        super().__init__(device, passed)
+    def __init__(
+        self, device: torch.device, inputs: list[Tensor], earlier: Signature | None
+    ) -> None:
+        super().__init__(device, inputs, earlier)
         self._nodes: list[Callable[[], Any]] = []
         self._grad_enabled = False
 
@@ -36,7 +38,7 @@ class CpuGraph(Trace):
 
     def _record(self, op: Any, args: Any, kwargs: Any, result: Any, fresh: list[int]) -> None:
         if not all(part is None or isinstance(part, Tensor) for part in leaves_of(result)):
-            return self.refuse(f"{op} gives Python a value")
+            return self.refuse("calls {}, which only a GPU's graph can hold.", op, only_on_cpu=True)
         # Aliases keep their shapes if an operator such as `t_` later changes the originals.
         nest = (args, kwargs, result)
         aliases = (part.detach() if isinstance(part, Tensor) else part for part in leaves_of(nest))

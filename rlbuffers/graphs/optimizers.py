@@ -21,13 +21,15 @@ from torch.optim.optimizer import (
 )
 
 from rlbuffers.graphs.cpu_graph import CpuGraph
+from rlbuffers.graphs.guards.checks import Guard, Label
 from rlbuffers.graphs.trace import Trace
 from rlbuffers.memory.graph_safety import capturing
-from rlbuffers.ops.torch_internals import allow_uncaptured_steps
+from rlbuffers.ops.torch_internals import allow_uncaptured_steps, step_hooks
 
 Group = dict[str, Any]
 
 _FUSABLE = (Adam, AdamW, SGD)
+_ADVICE = "Only the rates of torch's optimisers may. Give OneCycleLR cycle_momentum=False."
 
 
 class _Rate:
@@ -59,23 +61,40 @@ class Optimizers:
         self._rates: weakref.WeakKeyDictionary[Optimizer, dict[int, _Rate]] = (
             weakref.WeakKeyDictionary()
         )
+        self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepping: list[tuple[Optimizer, contextlib.ExitStack]] = []
 
     def found(self) -> list[Optimizer]:
         return list(self._rates)
 
-    def state(self) -> tuple[list[Any], list[Any]]:
-        """What a graph has baked in: objects that must stay the same, and values that must."""
+    def meet(self, optimizer: Optimizer) -> None:
+        """For one that the call uses, though it may not step: zero_grad() reads its parameters."""
+        self._met.add(optimizer)
+
+    def guard(self, where: str) -> Guard:
+        """For what a graph has baked in, as it is now."""
+        kept = self._state()[0]  # so that their ids stay their own
+
+        def read(kept: list[Any] = kept) -> tuple[list[int], list[Any]]:
+            objects, values = self._state()
+            return list(map(id, objects)), values
+
+        return Guard.of(read, Label("an optimiser's state or a setting", where, advice=_ADVICE))
+
+    def _state(self) -> tuple[list[Any], list[Any]]:
+        """Objects that must stay the same, and values that must."""
         objects: list[Any] = []
         values: list[Any] = []
+        for optimizer in self._met:
+            for group in optimizer.param_groups:
+                objects += group["params"]
         for optimizer, rates in self._rates.items():
             if self._is_called_by_replays(optimizer):
-                for group in optimizer.param_groups:
-                    objects += group["params"]
                 continue
+            for hooks in step_hooks(optimizer):
+                objects += hooks.values()
             objects += itertools.chain.from_iterable(map(dict.values, optimizer.state.values()))
             for number, group in enumerate(optimizer.param_groups):
-                objects += group["params"]
                 settings = {**group, "params": None}
                 if isinstance(rate := group.get("lr"), Tensor) and rate.device == self._device:
                     objects.append(settings.pop("lr"))
@@ -83,10 +102,6 @@ class Optimizers:
                     del settings["lr"]
                 values.append(settings)
         return objects, values
-
-    def float_rates(self) -> list[Any]:
-        groups = [group for optimizer in self._rates for group in optimizer.param_groups]
-        return [group["lr"] for group in groups if isinstance(group.get("lr"), float)]
 
     def read_rates(self) -> None:
         for optimizer, rates in self._rates.items():
@@ -120,10 +135,13 @@ class Optimizers:
 
     def _prepare(self, optimizer: Optimizer, trace: Any, stack: contextlib.ExitStack) -> None:
         rates = self._rates.setdefault(optimizer, {})
+        self.meet(optimizer)
         if self._is_called_by_replays(optimizer):
-            if isinstance(trace, CpuGraph):
-                stack.enter_context(_paused(trace))
-                trace.add_call(_step_later(optimizer, trace))
+            stack.enter_context(_paused(trace))
+            if trace is not None:
+                step = _step_later(optimizer, trace)
+                if isinstance(trace, CpuGraph):
+                    trace.add_call(step)
             return
         with _paused(trace):
             for number, group in enumerate(optimizer.param_groups):
@@ -192,6 +210,10 @@ def _can_fuse(optimizer: Optimizer, group: Group) -> bool:
     """A fused step is the same arithmetic in one kernel. No other SGD reads a tensor's rate."""
     if type(optimizer) not in _FUSABLE or group["differentiable"]:
         return False
+    # A fused SGD takes momentum for all of its parameters or for none, and a layer may join late.
+    stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
+    if len({bool(optimizer.state.get(parameter)) for parameter in stepped}) > 1:
+        return False
     for parameter in group["params"]:
         parts = (parameter.grad, *optimizer.state.get(parameter, {}).values())
         alike = [part for part in parts if isinstance(part, Tensor) and part.dim()]
@@ -212,10 +234,13 @@ def _with_closure_run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[An
     return args[:1], {**kwargs, "closure": lambda: loss}
 
 
-def _step_later(optimizer: Optimizer, graph: CpuGraph) -> Any:
+def _step_later(optimizer: Optimizer, trace: Trace) -> Any:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for parameter in parameters:
+        trace.note_tensor(parameter)
     grads = [parameter.grad for parameter in parameters]
-    graph.note_call(type(optimizer).__name__, [grad for grad in grads if grad is not None])
+    trace.worked = True
+    trace.note_call(type(optimizer).__name__, [grad for grad in grads if grad is not None])
     return functools.partial(_step, weakref.proxy(optimizer), grads)
 
 

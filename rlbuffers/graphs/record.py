@@ -1,194 +1,139 @@
-"""`Record`: takes calls of one kind from eager, through two traces, to replays."""
+"""`Record`: takes the calls under one set of guards from traces to replays, and audits those."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from rlbuffers.graphs.arguments import Arguments, Inputs
+from rlbuffers.graphs.calls import Callee
+from rlbuffers.graphs.causes import CannotRecord, Cause
 from rlbuffers.graphs.cpu_graph import CpuGraph
-from rlbuffers.graphs.cuda_graph import capture_graph, on_capture_stream
-from rlbuffers.graphs.python_side import as_replayed
-from rlbuffers.graphs.surroundings import Effects, Reading, Surroundings, grads_read, restore
-from rlbuffers.graphs.trace import Trace, tensors_in
-from rlbuffers.memory.containers import leaves_of, refill
-from rlbuffers.ops.torch_internals import dynamo_is_loaded
+from rlbuffers.graphs.gradients import Gradients, Leaf
+from rlbuffers.graphs.graph import Graph
+from rlbuffers.graphs.guards.checks import Guards, Label
+from rlbuffers.graphs.observation import Observation, observe
+from rlbuffers.graphs.trace import Trace
 
-_CONSTANTS = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.dtype)
+_MOST_TRACES = 3  # the first may also show what is done only once
+_EARLY_AUDITS = (10, 100, 1000)  # after so many replays
+_AUDIT_EVERY = 20_000
+_CAPTURE_FAILED = "waits for the GPU, or does something else on which its capture failed: {}"
 
 
-class CannotRecord(Exception):
-    """Raised before a call has had any effect on a tensor."""
+class AuditFailed(Exception):
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause)
+        self.cause = cause
 
 
 class Record:
-    """Its first call is eager, and loads whatever is loaded lazily. The next two are traced.
+    """Calls are observed until two agree. On the CPU, the later trace is the graph. On a GPU, one
+    more call is eager, and the next is captured. Every call takes effect exactly once.
 
-    On the CPU, the second trace is the graph. On a GPU, the call after it is captured. Every call
-    takes effect exactly once.
+    `causes` are those of the latest two calls, and `is_refused` says that they are final.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], device: torch.device, surroundings: Surroundings
-    ) -> None:
-        self._function, self._device, self._surroundings = function, device, surroundings
-        self.obstacle: str | None = None
+    _latest: Observation
+
+    def __init__(self, callee: Callee, copies_grads: bool = False) -> None:
+        self.callee, self._copies_grads = callee, copies_grads
+        self.guards = Guards()
+        self.graph: Graph | None = None
+        self.causes: list[Cause] = []
+        self.is_refused = self.is_idle = self.is_verified = False
         self.replays = 0
-        self.outdated = False  # its mode leaves out surroundings that it has since found
-        self._warm = False
-        self._trace: Trace | None = None
-        self._verified = False
-        self._graph: torch.cuda.CUDAGraph | CpuGraph | None = None
+        self._next_audit = _EARLY_AUDITS[0]
+        self._is_warm = False
+        self._traces = 0
+        self._latest_causes: list[Cause] = []
+        self._changed: list[Label] = []  # between the last two traces
 
-    def discover(self, arguments: Arguments) -> Any:
-        """The very first call, which finds the modules and optimisers."""
-        with self._prepared(None), self._surroundings.discovering(), _uncompiled():
-            result = arguments.call_plainly(self._function, self._device)
-        self._surroundings.settle()
-        return result
-
-    def __call__(self, arguments: Arguments, now: Reading) -> Any:
-        if self._graph is None:
-            if self.obstacle:
-                raise CannotRecord(self.obstacle)
-            if not self._warm:
-                return self._warm_up(arguments)
-            if not self._verified:
-                return self._run_traced(arguments, now)
-            self._graph = self._capture(arguments, now)
-        self._inputs.load(arguments.tensors)
-        self._surroundings.optimizers.read_rates()
-        self._effects.prepare(now)
-        self._graph.replay()
-        self._effects.apply(now)
+    def __call__(self, arguments: Arguments) -> Any:
+        if self.graph is None:
+            if not self.is_verified:
+                result = self._observe(arguments)
+                return result if self.graph is None else self.graph.finish()
+            if not self._is_warm:  # a trace runs no compiled code, and a capture does
+                self._is_warm = True
+                return self.callee.warm_up(arguments)
+            self.graph = self._capture(arguments)
+        if self.replays == self._next_audit:
+            return self._audit(arguments)
         self.replays += 1
-        return self._own_result()
+        self.callee.optimizers.read_rates()
+        return self.graph.replay(arguments.tensors)
 
     @property
-    def repeats_as_it_is(self) -> bool:
-        """Whether a second replay finds everything where the first has left it."""
-        return self._effects.settles and not self._inputs.tensors
+    def repeats(self) -> bool:
+        """Whether `repeat` may stand for the next call."""
+        return self.graph is not None and self.graph.repeats and self.replays != self._next_audit
 
     def repeat(self) -> Any:
-        assert self._graph is not None
-        self._surroundings.optimizers.read_rates()
-        self._graph.replay()
+        assert self.graph is not None
         self.replays += 1
-        return None if self._result is None else self._own_result()
+        self.callee.optimizers.read_rates()
+        return self.graph.repeat()
 
-    def _warm_up(self, arguments: Arguments) -> Any:
-        with self._prepared(None):
-            result = arguments.call_plainly(self._function, self._device)
-        self._warm, self.outdated = True, self._surroundings.settle()
+    def _observe(self, arguments: Arguments) -> Any:
+        earlier = self._latest if self._traces else None
+        changed = [label for label in self.guards.failed() if not label.is_mode]
+        inputs = Inputs(arguments.tensors, self.callee.device)
+        self._latest, result, before = observe(self.callee, arguments, inputs.tensors, earlier)
+        self.guards, self.is_idle = self._latest.guards, not self._latest.trace.worked
+        self._judge(earlier, changed)
+        if self.is_verified and isinstance(trace := self._latest.trace, CpuGraph):
+            self.graph = self._graph_of(trace.replay, inputs, result, before)
         return result
 
-    def _run_traced(self, arguments: Arguments, before: Reading) -> Any:
-        surroundings, on_cpu = self._surroundings, self._device.type == "cpu"
-        inputs, rates = (
-            Inputs(arguments.tensors, self._device),
-            surroundings.optimizers.float_rates(),
-        )
-        grads = [grad for grad in before.grads if grad is not None and not grad.is_sparse]
-        trace = (CpuGraph if on_cpu else Trace)(self._device, [*inputs.tensors, *grads])
-        with (
-            self._prepared(trace),
-            surroundings.discovering(),
-            _uncompiled(),
-            as_replayed(trace),
-            trace.watching(),
-        ):
-            result = arguments.call(self._function, inputs.tensors)
-        for source, copy in zip(arguments.tensors, inputs.tensors, strict=True):
-            if trace.wrote(copy):
-                source.copy_(copy)
-                trace.refuse("it writes to an argument in place")
-        if arguments.changed_a_container:
-            trace.refuse("it changes a dict, list or other container among its arguments")
-        self._check_result(result, trace)
-        if surroundings.optimizers.float_rates()[: len(rates)] != rates:
-            trace.refuse("it changes a learning rate. Step the scheduler outside")
-        if (after := surroundings.read()) is None:
-            trace.refuse("it replaces a module, a tensor, or an optimiser's state or settings")
-        earlier, self._trace = self._trace, trace
-        lasting = trace.lasting_tensors(earlier) if earlier else []
-        self.outdated = surroundings.settle(t for t in lasting if t.requires_grad and t.is_leaf)
-        if earlier:
-            trace.compare(earlier)
-        if trace.obstacle:
-            self.obstacle, self._trace = trace.obstacle, None
-        elif earlier and after and not self.outdated:
-            surroundings.watch([*lasting, *trace.owners])
-            surroundings.settle()
-            trace.owners.clear()
-            self._verified, self._grads_read = True, grads_read(before, trace)
-            if isinstance(trace, CpuGraph):
-                self._graph = trace
-                self._keep(inputs, result, before, after)
-                return self._own_result()
+    def _judge(self, earlier: Observation | None, changed: list[Label]) -> None:
+        """`changed` are the guards of the earlier call that the latest found changed."""
+        causes = list(self._latest.causes)
+        differences = self._latest.differences(earlier, self.callee.start) if earlier else []
+        self.is_verified = earlier is not None and not causes and not differences
+        unsettled = [label.unsettled() for label in changed if label in self._changed]
+        is_explained = bool(differences and changed and not causes and not unsettled)
+        if not self.is_verified:
+            causes += unsettled or ([] if causes or is_explained else differences)
+        self.causes = [*self._latest_causes, *causes] if causes else []
+        self._latest_causes, self._changed = causes, changed
+        self._traces += not is_explained
+        self.is_refused = bool(causes) and self._traces >= _MOST_TRACES
+
+    def _capture(self, arguments: Arguments) -> Graph:
+        inputs = Inputs(arguments.tensors, self.callee.device)
+        before = [Leaf.of(t) for t in map(operator.call, self._latest.leaves) if t is not None]
+        stored = [(store, store.read()) for store in self._latest.stores]
+        try:
+            graph, result = self.callee.capture(arguments, inputs.tensors, self._latest.trace)
+            return self._graph_of(graph.replay, inputs, result, before)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            cause = Cause(self.callee.start, _CAPTURE_FAILED, reason)
+            raise CannotRecord(cause, for_good=True) from error
+        finally:  # nothing has run yet, so the call has left only memory that is not written
+            for leaf in before:
+                leaf.restore()
+            for store, value in stored:
+                store.put(value)
+
+    def _graph_of(
+        self, launch: Callable[[], None], inputs: Inputs, result: Any, before: list[Leaf]
+    ) -> Graph:
+        gradients = Gradients(before, self._latest.grads_read, self._copies_grads)
+        return Graph(launch, inputs, result, gradients, self._latest.stores)
+
+    def _audit(self, arguments: Arguments) -> Any:
+        """A real call in place of a replay. It must run the operators that were recorded."""
+        assert self.graph is not None
+        later = [count for count in _EARLY_AUDITS if count > self.replays]
+        self._next_audit = later[0] if later else self.replays + _AUDIT_EVERY
+        self.graph.repeats = False
+        inputs = Inputs(arguments.tensors, self.callee.device).tensors
+        trace = Trace(self.callee.device, inputs, self._latest.trace.signature)
+        for tensor in filter(lambda t: t is not None, map(operator.call, self._latest.leaves)):
+            trace.note_tensor(tensor)
+        result = self.callee.trace(arguments, inputs, trace, contextlib.nullcontext())
+        if cause := trace.difference or next(iter(trace.causes.values()), None):
+            raise AuditFailed(cause)
         return result
-
-    def _capture(self, arguments: Arguments, before: Reading) -> torch.cuda.CUDAGraph:
-        assert self._trace is not None
-        inputs = Inputs(arguments.tensors, self._device)
-        self._surroundings.optimizers.read_rates()
-        try:
-            with self._prepared(None), as_replayed(self._trace):
-                graph, result = capture_graph(
-                    lambda: arguments.call(self._function, inputs.tensors), self._trace.generators
-                )
-            if (after := self._surroundings.read()) is None:
-                raise RuntimeError("it replaces a parameter, or an optimiser's state")
-        except BaseException as error:
-            restore(before)
-            if not isinstance(error, Exception):
-                raise
-            self.obstacle = f"its capture failed ({str(error).strip().partition(chr(10))[0]})"
-            self._trace = None
-            raise CannotRecord(self.obstacle) from error
-        self._surroundings.watch(self._trace.owners)
-        self._trace.owners.clear()
-        self._keep(inputs, result, before, after)
-        return graph
-
-    def _keep(self, inputs: Inputs, result: Any, before: Reading, after: Reading) -> None:
-        self._inputs, self._effects = inputs, Effects(before, after, self._grads_read)
-        # Aliases, so that a result which is also the function's state can be seen to be dropped.
-        self._result_leaves = [
-            leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves_of(result)
-        ]
-        self._result = refill(result, iter(self._result_leaves))
-
-    def _own_result(self) -> Any:
-        copies = [leaf.clone() if type(leaf) is Tensor else leaf for leaf in self._result_leaves]
-        return refill(self._result, iter(copies))
-
-    def _check_result(self, result: Any, trace: Trace) -> None:
-        leaves = leaves_of(result)
-        for leaf in leaves:
-            if not isinstance(leaf, (Tensor, *_CONSTANTS)):
-                trace.refuse(f"it returns a {type(leaf).__name__}, which a replay cannot make")
-        for tensor in tensors_in(leaves):
-            if tensor.requires_grad:
-                trace.refuse("it returns a tensor that requires grad. Detach it")
-            if tensor.device != self._device:
-                trace.refuse(f"it returns a tensor on {tensor.device}, not on {self._device}")
-
-    @contextlib.contextmanager
-    def _prepared(self, trace: Trace | None) -> Iterator[None]:
-        # Cached casts of weights would be read by every replay, long after they were made.
-        cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
-        try:
-            with on_capture_stream(self._device), self._surroundings.optimizers.recordable(trace):
-                yield
-        finally:
-            torch.set_autocast_cache_enabled(cached)
-
-
-def _uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Compiled code would hide its operators and modules."""
-    loaded = dynamo_is_loaded()
-    return torch.compiler.set_stance("force_eager") if loaded else contextlib.nullcontext()

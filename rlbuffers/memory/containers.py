@@ -102,7 +102,8 @@ def _open(nest: Any) -> _Opened | None:
         named = hasattr(kind, "_fields")
         return _Opened(len(nest), list(nest), (lambda new: kind(*new)) if named else kind)
     if dataclasses.is_dataclass(kind):
-        names = tuple(f.name for f in dataclasses.fields(nest) if hasattr(nest, f.name))
+        fields = (f.name for f in dataclasses.fields(nest) if hasattr(nest, f.name))
+        names = tuple(dict.fromkeys([*fields, *getattr(nest, "__dict__", ())]))
         parts = [getattr(nest, name) for name in names]
         return _Opened(names, parts, lambda new: _with_attributes(nest, names, new))
     if isinstance(nest, Mapping):

@@ -1,7 +1,10 @@
 """What this package tells whoever is recording a graph: the work that a replay would miss, and the
 memory that it would read."""
 
+import functools
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +15,9 @@ held_for_graphs: set[Any] = set()
 
 
 class Recorder(Protocol):
-    def refuse(self, reason: str) -> None: ...
+    def refuse_host_work(self, reason: str) -> None: ...
+
+    def note_count(self, owner: Any, what: str, read: Callable[[], Any]) -> None: ...
 
     def depend_on(self, owner: Any) -> None: ...
 
@@ -39,7 +44,13 @@ def works_on_host(what: str, remedy: str) -> None:
     if capturing():
         raise RuntimeError(f"{what} works on the host, which a CUDA graph cannot record. {remedy}")
     if this_thread.recorder is not None:
-        this_thread.recorder.refuse(f"{what} works on the host. {remedy}")
+        this_thread.recorder.refuse_host_work(f"{what} works on the host. {remedy}")
+
+
+def reads_count_of(owner: Any, what: str, count: Callable[[Any], Any]) -> None:
+    """To be called where Python gets `count(owner)`, which changes by itself. `what` names it."""
+    if this_thread.recorder is not None:
+        this_thread.recorder.note_count(owner, what, functools.partial(count, weakref.proxy(owner)))
 
 
 def reads_memory_of(owner: Any) -> None:

@@ -76,6 +76,11 @@ class Attributes:
         return self._storage_name
 
     @property
+    def capturable(self) -> bool:
+        """Whether a graph can hold its draws. If not, draw outside and pass the batch."""
+        return self._storage_name in ("pinned", "device")
+
+    @property
     def directory(self) -> str | None:
         return self._directory
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rlbuffers.checks import whole_number
 from rlbuffers.files import MemoryFile, replace
+from rlbuffers.memory.graph_safety import reads_count_of
 from rlbuffers.memory.nest import Nest
 from rlbuffers.memory.pinning import resolve_device
 from rlbuffers.ops import faults
@@ -371,11 +372,13 @@ class ReplayBuffer(Attributes):
     @guarded(LOOKS, "len")
     def __len__(self) -> int:
         """The transitions that can be drawn now."""
+        reads_count_of(self, "len({})", len)
         return self._storage.size()
 
     @guarded(LOOKS)
     def stats(self) -> dict[str, int]:
         """`size`, the counters, and whether every ring is `full`."""
+        reads_count_of(self, "{}.stats()", ReplayBuffer.stats)
         rings = self._storage.rings()
         counts = {name: int(rings[name].sum()) for name in _COUNTERS}
         if self.on_bad_step == "drop" or self.writer == "device":
@@ -697,6 +700,18 @@ def add_steps(buffer: ReplayBuffer, source: Any, adaptation: "Adaptation") -> in
         len(each)  # raises in a fork, where the lock may never be free
     with first._guard.lock, second._guard.lock:  # in one order, so that two threads cannot jam
         return source._merge_into(buffer, adaptation)
+
+
+def replace_actions(buffer: ReplayBuffer, keys: Tensor, actions: Any) -> None:
+    for change in by_key.rewrites(buffer._settings.schema, keys, {"action": actions}):
+        buffer._storage.rewrite(*change)
+
+
+def reseed(buffer: ReplayBuffer, seed: int) -> None:
+    storage = buffer._storage
+    highest = storage.read_state()["max_priority"]
+    storage.seed(seed)
+    storage.raise_max_priority(highest)
 
 
 def beside(buffer: ReplayBuffer) -> dict[str, Any]:

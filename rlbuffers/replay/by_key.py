@@ -130,6 +130,13 @@ def new_values(
             f"update() rewrites extras and the reward, and this buffer has {list(schema.extras)}, "
             f"but it was given {list(given)}."
         )
+    return rewrites(schema, keys, given)
+
+
+def rewrites(
+    schema: Schema, keys: Tensor, given: Mapping[str, Any]
+) -> list[tuple[Tensor, list[tuple[Leaf | None, Tensor]]]]:
+    """As `new_values`, for any field but the observation."""
     extras: list[tuple[Leaf | None, Tensor]] = []
     for name in (name for name in given if name != "reward"):
         parts = leaf_values(schema.nests[name], given[name], name)

@@ -18,6 +18,7 @@ from rlbuffers.adapters.lightning import CheckIndices
 from rlbuffers.envs.rollout import seed_for
 from rlbuffers.envs.spaces import autoreset_of
 from rlbuffers.envs.vector import AsNumpy
+from rlbuffers.graphs.captured import BrokenPromise
 from rlbuffers.ops import check, debug_enabled, set_debug
 from rlbuffers.training import actors
 from rlbuffers.training.checkpoints import run_folder, slurm
@@ -82,6 +83,8 @@ def _raise_with_cause(error: BaseException, run: OffPolicy) -> NoReturn:
             if isinstance(error, RunFailed)
             else RunFailed(f"{step}, a file cannot be written: {full}.")
         )
+    elif isinstance(error, BrokenPromise):
+        error = RunFailed(f"{step}, {text}\nIts replays may have been wrong. Remove steady = True.")
     elif isinstance(error, MisconfigurationException) or text.startswith("Early stopping cond"):
         error = RunFailed(f"{step}: {text}")
     else:

@@ -111,7 +111,7 @@ def test_priorities_follow_the_errors_and_weigh_the_loss(device, name):
             if name == "DQN":
                 q = model.q_net(batch.obs).gather(1, batch.action)
             else:
-                q = torch.cat(model.critic(batch.obs, batch.action), 1)
+                q = torch.cat(model.critic(batch.obs, batch.action / 2), 1)
         return (q - batch.reward[:, None]).abs()
 
     errors, batch = errors_of(arena.get(arena.keys())), arena.sample(50)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from rlbuffers import Field, Prioritized, ReplayBuffer, capture
-from rlbuffers.graphs.captured import MAX_RECORDS
+from rlbuffers.graphs.captured import MAX_RECORDS, Captured
 from tests.gpu_tools import keep_busy, profiled
 from tests.ops.conftest import run_python
 
@@ -245,7 +245,7 @@ def test_a_change_to_a_container_reaches_the_caller(device, convert):
     with pytest.raises(RuntimeError, match="changes a dict"):
         for _ in range(8):
             advance(state)
-    assert state["h"] == 3
+    assert state["h"] == 4
 
 
 def test_a_method_follows_its_modules_flag_and_attributes(device):
@@ -292,7 +292,7 @@ def test_ever_new_shapes_and_values_stay_right_with_few_records(device):
         function(np.ones(1), 7)
     with pytest.warns(RuntimeWarning, match="32 different shapes") as caught:
         assert all(function(np.ones(n), n / 2) == n * n / 2 for n in range(200))
-    assert (len(caught), len(function._records), function.captured) == (1, MAX_RECORDS, False)
+    assert (len(caught), len(function._variants), function.captured) == (1, MAX_RECORDS, False)
     assert (function(np.ones(1), 7), function.captured) == (7, True)
 
 
@@ -323,17 +323,17 @@ def obstacles(device):
         return total.add_(1) + 0
 
     return {
-        "item": ("values on the host", lambda x: x * update(x).item()),
+        "item": ("on the host, with item()", lambda x: x * update(x).item()),
         "mask": ("indexes with a mask", lambda x: x[x > 0].sum()),
         "numpy": ("NumPy array", lambda x: x + torch.from_numpy(array).to(device)),
-        "counter": ("two calls differ", lambda x: x * next(counter)),
-        "rebind": ("two calls differ", rebind),
+        "counter": ("the iterator counter", lambda x: x * next(counter)),
+        "rebind": ("tensor in state[0], and then replaces it", rebind),
         "host storage": ('storage="host"', lambda x: host.sample(4).reward),
         "add": ("Adding to a buffer", add),
-        "in place": ("argument in place", lambda x: x.data.mul_(2) + 0),
+        "in place": ("argument x in place", lambda x: x.data.mul_(2) + 0),
         "grad": ("requires grad", lambda x: model(x)),
         "schedule": ("learning rate", lambda x: (update(x), schedule.step())[0]),
-        "other device": ("works on the cpu", lambda x: (elsewhere.add_(1), x + 0)[1]),
+        "other device": ("works on cpu", lambda x: (elsewhere.add_(1), x + 0)[1]),
         "unseen wait": ("capture failed", lambda x: (update(x), torch.cuda.synchronize())[0]),
     }
 
@@ -364,7 +364,7 @@ def test_what_cannot_be_recorded_runs_as_the_plain_function_and_says_why(kind, n
 
     (plain, _), (ours, warned) = outcome(lambda f: f), outcome(capture(device=kind))
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-5)
-    assert warned == ([True] if kind == "cuda" else [])
+    assert warned == ([] if kind == "cpu" and name in ("host storage", "add") else [True])
     with pytest.raises(RuntimeError, match="cannot be captured") as error:
         outcome(capture(device=kind, strict=True))
     assert obstacles(torch.device(kind))[name][0] in str(error.value)
@@ -376,7 +376,7 @@ def test_settings_that_change_at_every_step_are_given_up(device):
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 99)  # it moves the betas too
     update = capture(stepper(model, optimizer), device=device, strict=True)
-    with pytest.raises(RuntimeError, match="keep being replaced"):
+    with pytest.raises(RuntimeError, match="keeps changing.*cycle_momentum=False"):
         for _ in range(20):
             update(torch.ones(4, 3, device=device))
             schedule.step()
@@ -394,10 +394,10 @@ def test_an_unchecked_repeat_is_a_call(device, reads_old_gradients):
                 seen.add_(model[-1].bias.grad)
             return stepper(model, optimizer)(x)
 
-        losses = []
-        for step in range(12):
-            optimizer.param_groups[0]["lr"] = 0.01 * step
-            losses.append(getattr(update, "repeat_unchecked", update)())
+        losses, repeat = [], update.repeat_unchecked if isinstance(update, Captured) else update
+        for step in range(20):
+            optimizer.param_groups[0]["lr"] = 0.001 * step
+            losses.append(repeat())
         return losses, seen
 
     both(program, device, rtol=1e-3, atol=1e-5)
@@ -452,7 +452,7 @@ def test_a_replay_is_one_copy_and_its_arguments_may_change_at_once(size):
 @pytest.mark.gpu
 def test_a_write_to_an_array_reaches_the_caller():
     function, array = capture(lambda x: x.add_(1).sum()), np.zeros(2)
-    with pytest.warns(RuntimeWarning, match="argument in place"):
+    with pytest.warns(RuntimeWarning, match="argument x in place"):
         assert [function(array).item() for _ in range(6)] == [2, 4, 6, 8, 10, 12]
 
 

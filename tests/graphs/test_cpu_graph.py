@@ -1,4 +1,5 @@
 import copy
+import ctypes
 
 import pytest
 import torch
@@ -6,6 +7,9 @@ from torch import nn
 
 from rlbuffers import capture
 from rlbuffers.ops import BadIndexError, CudnnConv2d, check, safe_gather
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is not captured")
 
 
 def replayed(function):
@@ -75,16 +79,16 @@ def test_constants_and_shapes_that_change_in_place_start_afresh():
     assert step.captured
 
 
-def test_python_runs_for_two_warm_ups_and_two_recordings_and_never_again():
-    total, calls = torch.zeros(()), []
+def test_python_runs_for_a_warm_up_and_two_traces_and_then_only_in_audits():
+    total, calls = torch.zeros(()), ctypes.c_int(0)  # no guard sees into it
 
     def function():
-        calls.append(None)
+        calls.value += 1
         return total.add_(1)
 
     step = replayed(function)
-    assert [step().item() for _ in range(8)] == [1, 2, 3, 4, 5, 6, 7, 8]
-    assert len(calls) == 4
+    assert ([step().item() for _ in range(8)], calls.value) == ([1, 2, 3, 4, 5, 6, 7, 8], 3)
+    assert ([step() for _ in range(2000)][-1], calls.value) == (2008, 6)
 
 
 @pytest.mark.parametrize(
@@ -95,8 +99,13 @@ def test_python_runs_for_two_warm_ups_and_two_recordings_and_never_again():
         lambda x: float(x.numpy().sum()),
         lambda x: len(x[x > 0]),
         lambda x: len(x.nonzero()),
+        lambda x: torch.tensor([x.sum()]),
+        lambda x: torch.FloatTensor([x.sum()]),
+        lambda x: torch.ones(9).tensor_split(x.sum().long()[None])[0].sum(),
+        lambda x: float(f"{x.sum()}"),
+        lambda x: nn.functional.one_hot(2 * x.long()).shape[1] - 1,
     ],
-    ids=["item", "tolist", "numpy", "mask", "nonzero"],
+    ids="item tolist numpy mask nonzero tensor FloatTensor tensor_split format one_hot".split(),  # noqa: SIM905
 )
 def test_a_function_that_reads_values_stays_eager(read):
     x = torch.zeros(9)
@@ -105,24 +114,6 @@ def test_a_function_that_reads_values_stays_eager(read):
     assert [step().item() for _ in range(6)] == [0] * 6
     x[:2] = 1
     assert (step().item(), step.captured) == (2, False)
-
-
-@pytest.mark.parametrize(
-    "read",
-    [
-        lambda x: torch.tensor([x.sum()]),
-        lambda x: torch.FloatTensor([x.sum()]),
-        lambda x: torch.ones(9).tensor_split(x.sum().long()[None])[0].sum(),
-    ],
-    ids=["tensor", "FloatTensor", "tensor_split"],
-)
-def test_a_hidden_read_stays_eager_if_the_two_recordings_differ(read):
-    x = torch.zeros(9)
-    step = replayed(lambda: torch.ones(()) * read(x))
-    for n in range(9):
-        x[n] = 1
-        assert step() == n + 1
-    assert not step.captured
 
 
 # A loss's `out=` overload resizes its output at each replay. torch reports that as a Python

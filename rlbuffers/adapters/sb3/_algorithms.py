@@ -13,15 +13,19 @@ from torch.optim import Optimizer
 
 from rlbuffers.adapters.sb3._captured import CapturedAlgorithm
 from rlbuffers.graphs.branches import run_in_parallel
-from rlbuffers.ops.torch_internals import foreach_copy, foreach_lerp
+from rlbuffers.ops.torch_internals import (
+    GLOBAL_MODULE_HOOKS,
+    foreach_copy,
+    foreach_lerp,
+    has_hooks,
+    hooks_of_tensor,
+)
 
 Update = tuple[dict[str, Tensor], Tensor]
 
 
 class DQN(CapturedAlgorithm, sb3.DQN):
     """`stable_baselines3.DQN`, with our buffer and a captured update and policy."""
-
-    _baked_hyperparameters = ("gamma", "max_grad_norm")
 
     def predict(
         self,
@@ -64,8 +68,6 @@ class DQN(CapturedAlgorithm, sb3.DQN):
 class SAC(CapturedAlgorithm, sb3.SAC):
     """`stable_baselines3.SAC`, with our buffer and a captured update and policy."""
 
-    _baked_hyperparameters = ("gamma", "tau", "target_entropy")
-
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         super().train(gradient_steps, batch_size)
 
@@ -103,9 +105,8 @@ class SAC(CapturedAlgorithm, sb3.SAC):
         critic_loss = 0.5 * _critic_loss(q_values, q_target, weights)
         logged["critic_loss"] = _step(self.critic.optimizer, critic_loss)
         q_of_policy = _smallest(_q_values(self.critic, samples.observations, action))
-        logged["actor_loss"] = _step(
-            self.actor.optimizer, (ent_coef * log_prob - q_of_policy).mean()
-        )
+        actor_loss = (ent_coef * log_prob - q_of_policy).mean()
+        logged["actor_loss"] = _step(self.actor.optimizer, actor_loss, through=self.critic)
         if variant:
             statistics = self.batch_norm_stats_target, self.batch_norm_stats
             _polyak_update(self.critic_target, self.critic, self.tau, *statistics)
@@ -114,8 +115,6 @@ class SAC(CapturedAlgorithm, sb3.SAC):
 
 class TD3(CapturedAlgorithm, sb3.TD3):
     """`stable_baselines3.TD3`, with our buffer and a captured update and policy."""
-
-    _baked_hyperparameters = ("gamma", "tau", "target_policy_noise", "target_noise_clip")
 
     def _stepped_optimizers(self) -> list[Optimizer]:
         return [self.actor.optimizer, self.critic.optimizer]
@@ -145,7 +144,9 @@ class TD3(CapturedAlgorithm, sb3.TD3):
             q_of_policy = self.critic.q1_forward(
                 samples.observations, self.actor(samples.observations)
             )
-            logged["actor_loss"] = _step(self.actor.optimizer, -q_of_policy.mean())
+            logged["actor_loss"] = _step(
+                self.actor.optimizer, -q_of_policy.mean(), through=self.critic
+            )
             statistics = self.critic_batch_norm_stats_target, self.critic_batch_norm_stats
             _polyak_update(self.critic_target, self.critic, self.tau, *statistics)
             statistics = self.actor_batch_norm_stats_target, self.actor_batch_norm_stats
@@ -159,7 +160,7 @@ class DDPG(TD3, sb3.DDPG):
 
 def _q_values(critic: Any, obs: Any, action: Tensor) -> list[Tensor]:
     """`critic(obs, action)`, with its networks side by side."""
-    if type(critic) is not ContinuousCritic:
+    if type(critic) is not ContinuousCritic or has_hooks(critic) or any(GLOBAL_MODULE_HOOKS):
         return list(critic(obs, action))
     with torch.set_grad_enabled(torch.is_grad_enabled() and not critic.share_features_extractor):
         features = critic.extract_features(obs, critic.features_extractor)
@@ -194,13 +195,22 @@ def _td_errors(q_values: list[Tensor], q_target: Tensor, weights: Tensor | None)
     return (torch.cat(q_values, 1).detach() - q_target).abs().amax(1)
 
 
-def _step(optimizer: Optimizer, loss: Tensor) -> Tensor:
-    """Gradients that no optimiser would read are left out."""
+def _step(optimizer: Optimizer, loss: Tensor, through: nn.Module | None = None) -> Tensor:
+    """The gradients of the module that the loss comes `through` are left out, unless it has hooks."""
     optimizer.zero_grad()
     groups = optimizer.param_groups
-    loss.backward(inputs=[p for group in groups for p in group["params"] if p.requires_grad])
+    learned = [p for group in groups for p in group["params"] if p.requires_grad]
+    if through is not None and _sees_gradients(through):
+        loss.backward()
+    elif learned:
+        loss.backward(inputs=learned)
     optimizer.step()
     return loss.detach()
+
+
+def _sees_gradients(network: nn.Module) -> bool:
+    on_modules = any(GLOBAL_MODULE_HOOKS) or any(map(has_hooks, network.modules()))
+    return on_modules or any(any(hooks_of_tensor(p)) for p in network.parameters())
 
 
 @torch.no_grad()

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from rlbuffers.adapters._classic import Classic
 from rlbuffers.adapters.sb3 import _positions, _stacks
+from rlbuffers.adapters.sb3._actions import ActionScale
 from rlbuffers.adapters.sb3._normalization import Normalization
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
-from rlbuffers.replay.buffer import PathLike, ReplayBuffer
+from rlbuffers.replay.buffer import PathLike, ReplayBuffer, reseed
 from rlbuffers.replay.samplers import AnySampler, keeps_priorities
 
 
@@ -44,6 +45,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
     stack_axis: by default the one along which the frames of the first step slide.
     n_steps, gamma: SB3 does not pass its own to a custom buffer, so give both here.
     `optimize_memory_usage` asks for each observation to be stored once, which it always is.
+    `add` and `sample` have SB3's scaled actions, and `arena` has the environment's.
     The memory is taken at the first use, so a model that is loaded only to predict needs none.
     """
 
@@ -107,7 +109,18 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape: Any = get_obs_shape(observation_space)
         self.action_dim = get_action_dim(action_space)
-        self.optimize_memory_usage, self._seed = optimize_memory_usage, seed
+        self.optimize_memory_usage = optimize_memory_usage
+        self._action_scale = ActionScale(action_space)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_options" not in state:  # its arena was made at once
+            names = ("n_step", "gamma", "sampler", "storage")
+            self._options = {name: getattr(self.arena, name) for name in names} | {"seed": None}
+        if "_action_scale" not in state:  # before release 0.2.0, the arena had SB3's scaled actions
+            self._action_scale = ActionScale(self.action_space)
+            if self.is_open:
+                self._action_scale.unscale_stored(self.arena)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         if keeps_priorities(self.arena.sampler):
@@ -125,7 +138,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
     def reset(self) -> None:
         if self.is_open:
             old = self.arena
-            options: dict[str, Any] = {"n_step": old.n_step, "gamma": old.gamma, "seed": self._seed}
+            options: dict[str, Any] = {"n_step": old.n_step, "gamma": old.gamma, "seed": self.seed}
             options |= {"device": old.device, "storage": old.storage, "sampler": old.sampler}
             options["directory"] = old.directory
             old.close()
@@ -136,10 +149,14 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
 
     observations = _copied(lambda batch: batch.obs)
     next_observations = _copied(lambda batch: batch.next_obs)
-    actions = _copied(lambda batch: batch.action)
     rewards = _copied(lambda batch: batch.reward)
     timeouts = _copied(lambda batch: batch.truncated.float())
     _dones = _copied(lambda batch: (batch.terminated | batch.truncated).float())
+
+    @property
+    def actions(self) -> Any:  # type: ignore[override]
+        scaled = self._action_scale.scaled
+        return _positions.array_of(self.arena, self.pos, lambda batch: scaled(batch.action))
 
     @property
     def dones(self) -> Any:  # type: ignore[override]
@@ -180,6 +197,20 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         self._check_options(sampler=sampler)
         self._drops_unslid_steps = drops_unslid_steps
 
+    @property
+    def seed(self) -> int | None:
+        return self._options["seed"]
+
+    def reseed(self, seed: int | None) -> None:
+        self._options["seed"] = seed
+        if self.is_open and seed is not None:
+            reseed(self.arena, seed)
+
+    def set_returns(self, n_steps: int, gamma: float) -> None:
+        self._check_options(n_step=n_steps, gamma=gamma)
+        if self.is_open:
+            self.arena.n_step, self.arena.gamma = n_steps, gamma
+
     def draw(self, batch_size: int, normalization: Normalization | None) -> tuple[Weighted, Tensor]:
         """With the keys."""
         arena = self.arena
@@ -199,6 +230,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
 
     def _samples(self, batch: Batch, normalization: Normalization) -> Any:
         batch.obs, batch.next_obs = map(normalization.obs, (batch.obs, batch.next_obs))
+        batch.action = self._action_scale.scaled(batch.action)
         # SB3 applies `dones` itself, and its own gamma where there are no discounts.
         discounts = (
             None if self.n_steps == 1 else (self.gamma**batch.steps).to(self.device)[:, None]
@@ -215,7 +247,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         if np.count_nonzero(ended):
             exact = partial(_stacks.with_exact_frames, ended=ended)
             next_obs = pytree.tree_map(exact, fields, obs, next_obs)
-        step = (obs, action, reward, next_obs, *flags)
+        step = (obs, self._action_scale.unscaled(action), reward, next_obs, *flags)
         try:
             self.arena.add(*step)
             self._drops_in_a_row = 0

@@ -49,9 +49,6 @@ class _Graphs:
 class CapturedAlgorithm(OwnsBuffer):
     """Its private names are long, so that those of a user's subclass do not collide with them."""
 
-    # The attributes that the update reads. A callback may change one, and that records anew.
-    _baked_hyperparameters: tuple[str, ...]
-
     @abstractmethod
     def _stepped_optimizers(self) -> list[Optimizer]: ...
 
@@ -96,18 +93,14 @@ class CapturedAlgorithm(OwnsBuffer):
         self._update_learning_rate(self._stepped_optimizers())
         arena, env = buffer.arena, self._vec_normalize_env
         normalization = None if env is None else Normalization.of(env)
-        settings = [getattr(self, name) for name in self._baked_hyperparameters]
         for gradient_step in range(gradient_steps):
             self._n_updates += 1
             variant = self._update_variant(gradient_step)
-            if arena.storage != "host" and arena.device == graphs.device:
-                source = (id(arena), arena.n_step, arena.gamma)
-                losses = graphs.draw_and_learn(
-                    batch_size, normalization, variant, *settings, *source
-                )
+            if arena.capturable and arena.device == graphs.device:
+                losses = graphs.draw_and_learn(batch_size, normalization, variant)
             else:
                 drawn, keys = buffer.draw(batch_size, normalization)
-                losses, errors = graphs.learn(drawn, variant, *settings)
+                losses, errors = graphs.learn(drawn, variant)
                 buffer.update_priorities(keys, errors)
             # The copy is queued behind the update, and so has run once an action has arrived.
             graphs.unlogged.append((losses[0], losses[1].to("cpu", non_blocking=True)))
@@ -118,7 +111,7 @@ class CapturedAlgorithm(OwnsBuffer):
         graphs.acts_next = False
 
     def _draw_and_learn(
-        self, batch_size: int, normalization: Normalization | None, variant: bool, *baked_in: Any
+        self, batch_size: int, normalization: Normalization | None, variant: bool
     ) -> Losses:
         buffer = self.replay_buffer
         assert isinstance(buffer, ArenaReplayBuffer)
@@ -127,7 +120,7 @@ class CapturedAlgorithm(OwnsBuffer):
         buffer.update_priorities(keys, errors)
         return losses
 
-    def _captured_learn(self, drawn: Weighted, variant: bool, *baked_in: Any) -> tuple[Losses, Any]:
+    def _captured_learn(self, drawn: Weighted, variant: bool) -> tuple[Losses, Any]:
         # Switching modes takes longer than a replay. So it is done in here, and undone again.
         self.policy.set_training_mode(True)
         logged, errors = self._captured_update(drawn.samples, drawn.weights, variant)

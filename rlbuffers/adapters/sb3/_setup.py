@@ -3,9 +3,8 @@
 import copy
 import pickle
 import warnings
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -20,12 +19,46 @@ _REPLACED = (
     buffers.NStepReplayBuffer,
     ArenaReplayBuffer,
 )
+_RETURNS = ("n_steps", "gamma")
 # In a saved model: the buffer's options that SB3 does not know, as bytes that it need not open.
 _SAVED_OPTIONS = "rlbuffers_options"
 
 
 class OwnsBuffer(OffPolicyAlgorithm):
+    @classmethod
+    def load(
+        cls,
+        path: Any,
+        env: Any = None,
+        device: Any = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        *options: Any,
+        **changes: Any,
+    ) -> Self:
+        """A saved model has `n_steps` and `gamma` among its buffer's options too."""
+        model = super().load(path, env, device, custom_objects, *options, **changes)
+        given = (custom_objects or {}) | changes
+        own = given.get("replay_buffer_kwargs", ())
+        returns = {name: given[name] for name in _RETURNS if name in given and name not in own}
+        if returns and model._replaces_buffer():
+            model.replay_buffer_kwargs = model.replay_buffer_kwargs | returns
+            if isinstance(buffer := model.replay_buffer, ArenaReplayBuffer):
+                buffer.set_returns(**model._n_step_settings())
+        return model
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        buffer = self.replay_buffer
+        has_own = self.replay_buffer_kwargs.get("seed") is not None
+        if seed is not None and isinstance(buffer, ArenaReplayBuffer) and not has_own:
+            buffer.reseed(seed)
+
     def _setup_model(self) -> None:
+        if isinstance(space := self.action_space, spaces.Box) and space.dtype.kind != "f":
+            raise ValueError(
+                f"{type(self).__name__} gives continuous actions, but this Box is of {space.dtype}. "
+                f"Give the environment a Box of floats, and round its actions in a wrapper."
+            )
         if saved := vars(self).pop(_SAVED_OPTIONS, None):
             self.replay_buffer_kwargs = pickle.loads(saved) | self.replay_buffer_kwargs
         if not self._replaces_buffer():
@@ -44,10 +77,13 @@ class OwnsBuffer(OffPolicyAlgorithm):
         buffer = self.replay_buffer
         if type(buffer) is ArenaReplayBuffer and not buffer.is_open and self._replaces_buffer():
             self.replay_buffer = self._make_arena_buffer()  # now that its frame stack can be read
+            self.replay_buffer.reseed(buffer.seed)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         super().load_replay_buffer(path, truncate_last_traj)
         buffer, wanted = self.replay_buffer, self.replay_buffer_kwargs.get("sampler")
+        if isinstance(buffer, ArenaReplayBuffer) and self._replaces_buffer():
+            buffer.set_returns(**self._n_step_settings())
         held = buffer.arena.sampler if isinstance(buffer, ArenaReplayBuffer) else None
         if type(held) is not type(wanted):
             message = f"The loaded buffer draws with its own sampler, {held}, and not {wanted}."
@@ -91,9 +127,7 @@ class OwnsBuffer(OffPolicyAlgorithm):
         options = dict(self.replay_buffer_kwargs) | self._n_step_settings()
         sampler = options.pop("sampler", None)
         read = {} if "frame_stack" in options else _stacks.stack_of(self.env)
-        # A seed from torch's generator would give the networks other first weights than SB3's.
-        seed = np.random.randint(2**62) if self.seed is None else self.seed
-        options = {"seed": seed} | read | options
+        options = {"seed": self.seed} | read | options
         buffer = ArenaReplayBuffer(
             self.buffer_size,
             self.observation_space,

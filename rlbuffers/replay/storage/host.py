@@ -104,7 +104,8 @@ class HostStorage(Storage):
 
     def tell_graphs(self) -> None:
         works_on_host(
-            'storage="host"', 'Use "pinned" or "device", or call the buffer outside the graph.'
+            f'storage="{self.name}"',
+            'Use "pinned" or "device", or call the buffer outside the graph.',
         )
 
     def key_at(self, env: Tensor, age: Tensor) -> Tensor:

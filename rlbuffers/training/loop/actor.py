@@ -71,6 +71,10 @@ class Actor:
         self._act = Captured(self._run, device, name=name) if capture else self._run
         self._done_event = torch.cuda.Event() if pin else None
 
+    @property
+    def captured(self) -> bool:
+        return isinstance(self._act, Captured) and self._act.captured
+
     def reset(self) -> None:
         _copy_state(self._state, self._initial_state(self._count, self._device))
 

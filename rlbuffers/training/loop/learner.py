@@ -1,11 +1,10 @@
 """`Learner`: draws a batch, updates the agent, and writes back by key, all as one graph."""
 
 import copy
-from collections import Counter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlbuffers.agents import Agent
 from rlbuffers.graphs.captured import Captured
@@ -22,22 +21,22 @@ class Learner:
     def __init__(self, agent: Agent, buffer: ReplayBuffer, batch_size: int, capture: bool) -> None:
         self._agent, self._buffer, self._batch_size = agent, buffer, batch_size
         # Host storage works on the CPU, so its calls stay outside, and the graph gets the batch.
-        self._samples_eagerly = buffer.storage in ("host", "disk")
+        self._samples_eagerly = not buffer.capturable
         step: Any = self._learn if self._samples_eagerly else self._sample_and_learn
         name = f"{type(agent).__name__}.update"
         self._step = Captured(step, buffer.device, name=name) if capture else step
         self._drawn_slot = _draw_of(agent, buffer).drawn_slot
         self._names: list[str] = []
-        self._sums: Tensor | None = None
+        self._sums = torch.zeros(0, device=buffer.device)
+        self._missing = torch.zeros_like(self._sums)  # counts the updates that did not return one
         self._updates = 0
-        self._missing_counts: Counter[str] = Counter()  # updates that did not return a scalar
 
     @property
     def captured(self) -> bool:
         return isinstance(self._step, Captured) and self._step.captured
 
     def update(self, unchanged: bool = False) -> None:
-        """Queues one update. With `unchanged`, no code of a user's has run since the last."""
+        """Queues one update. With `unchanged`, no Python value has changed since the last."""
         self._updates += 1
         if self._samples_eagerly:
             batch = self._sample()
@@ -49,12 +48,10 @@ class Learner:
 
     def mean_losses(self) -> dict[str, float]:
         """The means of the agent's scalars since the last call. It waits for the GPU."""
-        if self._sums is None or not self._updates:
-            return {}
-        counts = [self._updates - self._missing_counts[name] for name in self._names]
-        sums = self._sums.tolist()
+        sums, missing = torch.stack([self._sums, self._missing]).tolist()
+        counts = [self._updates - count for count in missing]
         self._sums.zero_()
-        self._missing_counts.clear()
+        self._missing.zero_()
         self._updates = 0
         columns = zip(self._names, sums, counts, strict=True)
         return {name: total / count for name, total, count in columns if count}
@@ -95,18 +92,22 @@ class Learner:
     def _accumulate(self, scalars: dict[str, Tensor]) -> None:
         # Summing on the device needs no wait, and a NaN or an infinity stays in the sum until
         # `mean_losses` reads it.
-        if list(scalars) == self._names and self._sums is not None:
+        if new := [name for name in scalars if name not in self._names]:
+            self._add_names(new)
+        if scalars and list(scalars) == self._names:
             self._sums += torch.stack(list(scalars.values()))
             return
-        self._missing_counts.update(name for name in self._names if name not in scalars)
-        for name, value in scalars.items():  # the first update, or one with other names
-            if name not in self._names:
-                self._names.append(name)
-                self._missing_counts[name] = self._updates - 1
-                zero = value.new_zeros(1, dtype=torch.float32)
-                self._sums = zero if self._sums is None else torch.cat([self._sums, zero])
-            assert self._sums is not None
-            self._sums[self._names.index(name)] += value
+        for place, name in enumerate(self._names):
+            if name in scalars:
+                self._sums[place].add_(scalars[name])
+            else:
+                self._missing[place].add_(1)
+
+    def _add_names(self, names: list[str]) -> None:
+        """Apart from `_accumulate`, where `_updates` would be a guard that changes at each call."""
+        self._names += names
+        self._sums = nn.functional.pad(self._sums, (0, len(names)))
+        self._missing = nn.functional.pad(self._missing, (0, len(names)), value=self._updates - 1)
 
     def _write_back(self, keys: Tensor, td_error: Tensor | None, values: dict[str, Any]) -> None:
         if "reward" in values and keys.dim() == 1 and self._buffer.n_step > 1:

@@ -16,7 +16,6 @@ class Paced:
     def __init__(self, config: RunConfig, agent: Agent, learner: Learner, world_size: int) -> None:
         self._config, self._agent, self._learner = config, agent, learner
         self._world_size, self._last_learned = world_size, -1
-        self._agent_is_ours = type(agent).__module__.startswith("rlbuffers.agents.")
         self._lap_start = perf_counter()
 
     def _learn(self, progress: Progress, stretch: Stretch, new_steps: int) -> None:
@@ -30,8 +29,11 @@ class Paced:
         self._lap(stretch, "learn")
 
     def _is_unchanged_since(self, step: int, stretch: Stretch) -> bool:
-        """Callbacks run between stretches, and our own agents replace nothing within one."""
-        return self._agent_is_ours and step >= stretch.first_step
+        """Callbacks run between stretches, and an eager `act` or `update` may change anything."""
+        return self._agent.steady and step >= stretch.first_step and self._is_all_captured()
+
+    def _is_all_captured(self) -> bool:
+        return self._learner.captured
 
     def _updates_by(self, env_steps: int) -> int:
         """How many updates are due by that step. It depends on nothing else, so that ranks and

@@ -53,6 +53,9 @@ class Stepper(Paced, ABC):
     def _open(self, envs: VectorEnv, capture: bool) -> None:
         """Makes what steps the environments."""
 
+    def _is_all_captured(self) -> bool:
+        return self._learner.captured and self._actor.captured
+
     def _observe(self, obs: Any) -> None:
         assert self._normalizer is not None
         # A simulation that diverges passes through huge numbers before it reaches NaN.
