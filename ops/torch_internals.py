@@ -7,6 +7,7 @@ holds that list empty.
 
 import ctypes
 import inspect
+import operator
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -243,17 +244,14 @@ MODULE_CALL_READS = (
     *("forward", "_compiled_call_impl", "_forward_hooks", "_forward_pre_hooks"),
     *("_backward_hooks", "_backward_pre_hooks"),
 )
+# Each is a dict, or None.
+hooks_of_tensor = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than its class's `forward`."""
     forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
-
-
-def hooks_of_tensor(tensor: Tensor) -> list[dict[int, Any]]:
-    both = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
-    return [hooks for hooks in both if hooks is not None]
 
 
 def step_hooks(optimizer: Any) -> list[dict[int, Any]]:

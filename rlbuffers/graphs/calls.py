@@ -49,8 +49,13 @@ class Callee:
         watching: contextlib.AbstractContextManager[None],
     ) -> Any:
         """A real call on copies of the inputs. What it does wrong is among the trace's causes."""
-        with self._prepared(trace), _uncompiled(), as_replayed(trace), trace.watching(), watching:
-            result = arguments.call(self.function, inputs)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with watching:
+                return self.function(*args, **kwargs)
+
+        with self._prepared(trace), _uncompiled(), as_replayed(trace), trace.watching():
+            result = arguments.call(watched, inputs)
         causes = self._of_result(result)
         for source, copy in zip(arguments.tensors, inputs, strict=True):
             if where := trace.where_written(copy):
@@ -62,7 +67,8 @@ class Callee:
         trace.causes.update({cause: cause for cause in causes})
         if not trace.causes:
             leaves: list[Any] = []
-            flatten(result, leaves, form := [])
+            form: list[Any] = []
+            flatten(result, leaves, form)
             trace.note_call("the result", tensors_in(leaves))
             trace.sign("the result", [form, *(x for x in leaves if not isinstance(x, Tensor))])
         return result

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 # Their code has no effect that a replay would miss, but on the objects that it is given.
 _TRUSTED = {"rlbuffers", "torch", "numpy", "triton", "numba", "llvmlite", "cudnn"}
-_ALGORITHMS = ("rlbuffers.agents", "rlbuffers.adapters", "rlbuffers.envs", "rlbuffers.training")
+ALGORITHMS = ("rlbuffers.agents", "rlbuffers.adapters", "rlbuffers.envs", "rlbuffers.training")
 _MOST_VARIABLES = 3  # that one line of a message names
 
 
@@ -67,7 +67,8 @@ def is_standard(module: str) -> bool:
 
 @functools.cache
 def is_trusted(module: str) -> bool:
-    return module.partition(".")[0] in _TRUSTED or is_standard(module)
+    is_generated = module.startswith("namedtuple_")
+    return module.partition(".")[0] in _TRUSTED or is_generated or is_standard(module)
 
 
 def is_users(frame: FrameType) -> bool:
@@ -90,7 +91,7 @@ def locate(frame: FrameType | None) -> str:
             return at(frame.f_code, frame.f_lineno)
         if installed is None and not is_trusted(module):
             installed = frame
-        if ours is None and module.startswith(_ALGORITHMS):
+        if ours is None and module.startswith(ALGORITHMS):
             ours = frame
         frame = frame.f_back
     found = installed or ours

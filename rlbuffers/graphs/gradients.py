@@ -62,7 +62,7 @@ class Gradients:
         self._grads = [leaf.grad for leaf in self._made if leaf.grad is not None]
         self._storages = list(map(storage_id, self._grads))
         self._users: list[int] = []
-        self._borrowed: list[tuple[Tensor, Tensor, Tensor, bool]] = []
+        self._borrowed: list[tuple[Tensor, Tensor, bool]] = []
 
     def are_held(self) -> bool:
         """Whether the caller still holds a gradient that the next replay would overwrite."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlbuffers.graphs.arguments import Inputs
 from rlbuffers.graphs.gradients import Gradients
-from rlbuffers.graphs.stores import Store, map_tensors
+from rlbuffers.graphs.guards.stores import Store, map_tensors
 from rlbuffers.memory.containers import leaves_of, refill
 
 

@@ -15,9 +15,9 @@ from rlbuffers.graphs.cpu_graph import CpuGraph
 from rlbuffers.graphs.gradients import Leaf
 from rlbuffers.graphs.guards.checks import Guards, Label
 from rlbuffers.graphs.guards.outcome import outcome_of
+from rlbuffers.graphs.guards.stores import Store, form_of
 from rlbuffers.graphs.guards.tensors import guards_of_tensors
 from rlbuffers.graphs.guards.watch import Watch
-from rlbuffers.graphs.stores import Store, form_of
 from rlbuffers.graphs.trace import Trace
 from rlbuffers.ops.torch_internals import is_view
 

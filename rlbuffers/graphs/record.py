@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from rlbuffers.graphs.arguments import Arguments, Inputs
 from rlbuffers.graphs.calls import Callee
 from rlbuffers.graphs.causes import CannotRecord, Cause
@@ -102,7 +104,7 @@ class Record:
 
     def _capture(self, arguments: Arguments) -> Graph:
         inputs = Inputs(arguments.tensors, self.callee.device)
-        before = [Leaf.of(t) for t in map(operator.call, self._latest.leaves) if t is not None]
+        before = list(map(Leaf.of, self._leaves()))
         stored = [(store, store.read()) for store in self._latest.stores]
         try:
             graph, result = self.callee.capture(arguments, inputs.tensors, self._latest.trace)
@@ -116,6 +118,9 @@ class Record:
                 leaf.restore()
             for store, value in stored:
                 store.put(value)
+
+    def _leaves(self) -> list[Tensor]:
+        return [t for t in map(operator.call, self._latest.leaves) if t is not None]
 
     def _graph_of(
         self, launch: Callable[[], None], inputs: Inputs, result: Any, before: list[Leaf]
@@ -131,7 +136,7 @@ class Record:
         self.graph.repeats = False
         inputs = Inputs(arguments.tensors, self.callee.device).tensors
         trace = Trace(self.callee.device, inputs, self._latest.trace.signature)
-        for tensor in filter(lambda t: t is not None, map(operator.call, self._latest.leaves)):
+        for tensor in self._leaves():
             trace.note_tensor(tensor)
         result = self.callee.trace(arguments, inputs, trace, contextlib.nullcontext())
         if cause := trace.difference or next(iter(trace.causes.values()), None):

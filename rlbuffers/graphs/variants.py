@@ -62,7 +62,7 @@ class Variants:
         ]
         if failures and all(failures):
             self._misses += 1
-            self._changes.update(set(min(failures, key=len)))
+            self._changes.update(set(sorted(failures, key=len)[0]))
         stale = [record for record, failed in zip(self.records, failures, strict=True) if failed]
         stale.sort(key=lambda record: bool(record.guards.dead))
         for place, record in enumerate(stale):

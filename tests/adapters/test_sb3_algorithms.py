@@ -93,9 +93,7 @@ def test_the_same_batches_and_noise_give_sb3s_weights_actions_and_logs(device, c
         model, logs = make(library, name, device=device, **options), Logs()
         model.learn(90, logs)
         outcomes.append((model.policy.state_dict(), logs.seen, model.replay_buffer.actions.copy()))
-        assert (
-            library is sb3 or is_captured(model) or (case, device.type) == ("DQN on a dict", "cpu")
-        )
+        assert library is sb3 or is_captured(model)
     torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-4)
 
 

@@ -376,7 +376,7 @@ def test_settings_that_change_at_every_step_are_given_up(device):
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 99)  # it moves the betas too
     update = capture(stepper(model, optimizer), device=device, strict=True)
-    with pytest.raises(RuntimeError, match="keeps changing.*cycle_momentum=False"):
+    with pytest.raises(RuntimeError, match=r"keeps changing.*cycle_momentum=False"):
         for _ in range(20):
             update(torch.ones(4, 3, device=device))
             schedule.step()

@@ -8,7 +8,6 @@ from torch import nn
 from rlbuffers import capture
 from rlbuffers.ops import BadIndexError, CudnnConv2d, check, safe_gather
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:.*is not captured")
 
 

@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
@@ -97,6 +98,9 @@ def test_a_model_of_stable_baselines3_loads_with_its_buffer_and_learns(path, exp
     assert model.replay_buffer.n_steps == expected["settings.n_step"]
     model.load_replay_buffer(path.with_suffix(".pkl"))
     assert_holds(observe.sb3_model(model), expected, ROUNDING)
+    arena, scale = model.replay_buffer.arena, 1 if path.stem == "DQN" else 2  # Pendulum's torque
+    largest = scale * np.abs(expected["buffer.actions"]).max()
+    assert arena.get(arena.keys()).action.abs().max() == pytest.approx(largest)
     weights = observe.norms(model.policy.parameters())
     model.learn(4, reset_num_timesteps=False)
     assert model.replay_buffer.arena.stats()["added"] == expected["steps"] + 4

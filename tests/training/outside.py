@@ -63,6 +63,27 @@ class Waiting(ThreeOptimizers):
         return {name: loss * loss.item() for name, loss in super().update(batch).items()}
 
 
+class Scheduled(ThreeOptimizers):
+    """`on_step` sets a Python number that `update` reads, and only some updates have a loss."""
+
+    capturable, scale = True, 1.0
+
+    def on_step(self, env_steps):
+        self.scale = 1.0 if env_steps < 130 else 3.0
+
+    def update(self, batch):
+        losses = super().update(batch) if self.scale < 2 else {}
+        return losses | {"scale": batch.reward.new_full((), self.scale)}
+
+
+class Steady(ThreeOptimizers):
+    capturable = steady = True
+
+
+class Unsteady(Scheduled):
+    steady = True
+
+
 class Diverging(DQN):
     def on_step(self, env_steps):
         if env_steps >= 130:

@@ -1,11 +1,14 @@
 """What the trainer promises to an agent, and asks of it."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 from rlbuffers.agents import DQN, SAC, TD3
+from rlbuffers.graphs.record import Record
 from rlbuffers.training import load_policy
 from rlbuffers.training.config.schema import checked_config, resolved
 from tests.training import outside
@@ -23,6 +26,30 @@ def test_capture_is_not_inherited_over_an_override(run, tmp_path, device):
 
     classes = (DQN, outside.Diverging, outside.EveryTenth, type("Mixed", (Mixin, DQN), {}))
     assert [kind.capturable for kind in classes] == [True, True, False, False]
+
+
+def test_a_python_number_that_on_step_sets_reaches_the_update(run, tmp_path, device):
+    options = ["env.num_envs=10", "replay_ratio=1", f"trainer.accelerator={device.type}"]
+    run(*agent("Scheduled"), *options)
+    found = charts(tmp_path)
+    assert [value for _, value in found["losses/scale"]] == [1, 1, 2.5, 3]
+    assert [step for step, _ in found["losses/loss_0"]] == [80, 120, 160]
+
+
+@pytest.mark.parametrize(("kind", "repeats"), [("Steady", True), ("ThreeOptimizers", False)])
+def test_only_an_agent_that_declares_itself_steady_skips_the_guards(run, kind, repeats):
+    real = Record.repeat
+    with mock.patch.object(Record, "repeat", autospec=True, side_effect=real) as repeat:
+        run(*agent(kind), "env.num_envs=1", "replay_ratio=1")
+    assert (repeat.call_count > 100) if repeats else not repeat.called
+    assert (DQN.steady, outside.Diverging.steady) == (True, False)
+
+
+@pytest.mark.gpu
+def test_an_agent_that_is_not_as_steady_as_it_says_ends_the_run(command):
+    long = ["total_steps=400", "log_every=400", "eval.every=null", "replay_ratio=1"]
+    code, output = command(*agent("Unsteady"), *long, "trainer.accelerator=cuda")
+    assert (code, "reads self.scale" in output, "steady" in output) == (1, True, True), output
 
 
 def test_states_are_paired_by_name(run, tmp_path, device):

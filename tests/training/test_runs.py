@@ -236,10 +236,9 @@ def test_capture_changes_nothing_that_is_learned(tmp_path, overrides, device):
     torch.testing.assert_close(captured["weights"], eager["weights"], rtol=0, atol=1e-6)
 
 
-@pytest.mark.gpu
-def test_an_agent_that_cannot_be_captured_is_told_so(tmp_path):
-    process = start(*agent("Waiting"), "trainer.accelerator=cuda", f"hydra.run.dir={tmp_path}")
-    assert "Waiting.update is not captured, and runs eagerly: it reads" in finish(process, 0)
+def test_an_agent_that_cannot_be_captured_is_told_so(run, device):
+    with pytest.warns(RuntimeWarning, match=r"Waiting.update is not .*\n  outside.py:\d+ reads a"):
+        run(*agent("Waiting"), f"trainer.accelerator={device.type}")
 
 
 @pytest.mark.parametrize(("env", "compress"), [("atari", True), ("gymnasium", False)])

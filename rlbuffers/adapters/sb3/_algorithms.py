@@ -196,7 +196,7 @@ def _td_errors(q_values: list[Tensor], q_target: Tensor, weights: Tensor | None)
 
 
 def _step(optimizer: Optimizer, loss: Tensor, through: nn.Module | None = None) -> Tensor:
-    """The gradients of the module that the loss comes `through` are left out, unless it has hooks."""
+    """The module that the loss comes `through` gets no gradients, unless hooks would see them."""
     optimizer.zero_grad()
     groups = optimizer.param_groups
     learned = [p for group in groups for p in group["params"] if p.requires_grad]

@@ -206,7 +206,8 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         if self.is_open and seed is not None:
             reseed(self.arena, seed)
 
-    def set_returns(self, n_steps: int, gamma: float) -> None:
+    def set_returns(self, n_steps: int | None = None, gamma: float | None = None) -> None:
+        n_steps, gamma = n_steps or self.n_steps, self.gamma if gamma is None else gamma
         self._check_options(n_step=n_steps, gamma=gamma)
         if self.is_open:
             self.arena.n_step, self.arena.gamma = n_steps, gamma

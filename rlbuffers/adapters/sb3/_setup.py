@@ -40,10 +40,9 @@ class OwnsBuffer(OffPolicyAlgorithm):
         given = (custom_objects or {}) | changes
         own = given.get("replay_buffer_kwargs", ())
         returns = {name: given[name] for name in _RETURNS if name in given and name not in own}
-        if returns and model._replaces_buffer():
+        if returns and isinstance(buffer := model.replay_buffer, ArenaReplayBuffer):
             model.replay_buffer_kwargs = model.replay_buffer_kwargs | returns
-            if isinstance(buffer := model.replay_buffer, ArenaReplayBuffer):
-                buffer.set_returns(**model._n_step_settings())
+            buffer.set_returns(**returns)
         return model
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -56,7 +55,7 @@ class OwnsBuffer(OffPolicyAlgorithm):
     def _setup_model(self) -> None:
         if isinstance(space := self.action_space, spaces.Box) and space.dtype.kind != "f":
             raise ValueError(
-                f"{type(self).__name__} gives continuous actions, but this Box is of {space.dtype}. "
+                f"{type(self).__name__} gives continuous actions, but its Box is {space.dtype}. "
                 f"Give the environment a Box of floats, and round its actions in a wrapper."
             )
         if saved := vars(self).pop(_SAVED_OPTIONS, None):

@@ -18,7 +18,7 @@ class Constant(NamedTuple):
 
 class Variable(NamedTuple):
     name: str
-    scope: Literal["argument", "closure", "global"]
+    scope: Literal["argument", "closure", "global", "assigned"]  # the last may hold anything
 
 
 class Import(NamedTuple):
@@ -29,6 +29,13 @@ class Attribute(NamedTuple):
     of: "Expression"
     name: str
     called: bool = False
+
+
+class NamedAttribute(NamedTuple):
+    """As `getattr` gives it."""
+
+    of: "Expression"
+    name: "Expression"
 
 
 class Item(NamedTuple):
@@ -45,7 +52,7 @@ class Operation(NamedTuple):
     operands: tuple["Expression", ...]
 
 
-Expression = Constant | Variable | Import | Attribute | Item | Length | Operation
+Expression = Constant | Variable | Import | Attribute | NamedAttribute | Item | Length | Operation
 Use = Literal["escape", "identity", "store"]
 
 
@@ -59,7 +66,7 @@ class LooseName(NamedTuple):
     """An attribute of an object that no expression gives, such as a loop's variable."""
 
     name: str
-    use: Literal["read", "call", "store"]
+    use: Literal["read", "call", "store", "look for"]  # the last may find it missing
 
 
 @dataclass
@@ -148,7 +155,7 @@ class _Stack:
         op, name, depth = instruction.opname, instruction.argval, len(self._entries)
         called = op == "LOAD_METHOD" or "NULL" in instruction.argrepr
         if op in ("LOAD_ATTR", "LOAD_METHOD") and depth:
-            self.accesses.any_name |= name in _BY_NAME
+            self.accesses.any_name |= name in ("attrgetter", "methodcaller")
             self._push(Attribute(self._take(), name, called))
         elif op in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
             self.accesses.any_name |= name == "__dict__"
@@ -189,10 +196,10 @@ class _Stack:
         match [expression for expression, _ in self._entries[-count - 1 :]]:
             case [Variable("len", "global"), of]:
                 result: Expression = Length(of)
-            case [Variable("getattr" | "hasattr", "global"), of, Constant(str(name)), *defaults]:
+            case [Variable("getattr" | "hasattr", "global"), of, name, *defaults]:
                 for default in defaults:
                     self._note(default, "escape")
-                result = Attribute(of, name)
+                result = NamedAttribute(of, name)
             case _:
                 return False
         is_found = self._entries[-count - 1][0] == Variable("hasattr", "global")
@@ -204,9 +211,9 @@ class _Stack:
         return Variable(name, "closure" if name in self._code.co_freevars else "argument")
 
     def _load(self, name: str) -> None:
-        if name in self._assigned:  # it may hold anything by now, also what it was given
-            self.end()
+        if name in self._assigned:  # it may still hold what it was given
             self._note(self._local(name), "escape")
+            self._push(Variable(name, "assigned"))
         else:
             self._push(self._local(name))
 

@@ -17,14 +17,12 @@ from rlbuffers.graphs.guards.slots import (
     random_state,
     weakly,
 )
+from rlbuffers.graphs.guards.stores import Store, form_of, nodes_in, tensors_held
 from rlbuffers.graphs.guards.watch import Watch
-from rlbuffers.graphs.stores import Store, form_of, nodes_in, tensors_held
 from rlbuffers.graphs.trace import Trace
+from rlbuffers.ops.torch_internals import MODULE_CALL_READS
 
-_COUNTS = (
-    "changes {}. Do that outside, and pass what depends on it as an argument, such as "
-    "`count % 2 == 0`; or keep it in a tensor, and write that in place."
-)
+_COUNTS = "changes {}. Do that outside, or keep it in a tensor and write that in place."
 _CHANGES = "changes {}. Return the new value, and keep it outside."
 _DRAWS = "draws from {}. Draw outside and pass the result, or use torch's random functions."
 _REPLACES = "reads the tensor in {}, and then replaces it. Write it in place, as with copy_()."
@@ -47,17 +45,19 @@ def outcome_of(watch: Watch, trace: Trace, start: str) -> Outcome:
     replaced = {id(node) for slot in stored for node in nodes_in(slot.value)}
     outcome = Outcome([], [], [], [], replaced)
     slots = [slot for slot in slots if id(slot.owner) not in replaced or slot in stored]
-    for slot in slots:
+    for slot in changed:
+        if slot not in slots:
+            continue
         if slot in stored:
             _sort_store(slot, trace, outcome)
-        elif slot not in changed:
-            outcome.guards.extend([slot.guard()] if slot.guarded else [])
         elif slot.key == "training" and is_a(slot.owner, nn.Module):
             outcome.guards.append(slot.guard())
             outcome.stores.append(Store.of(slot))
-        else:
-            where = slot.stored_at or slot.where or start
+        elif where := slot.stored_at or slot.where:
             outcome.causes.append(Cause(where, _advice_on(slot), slot.variable))
+        elif not watch.reads.causes:  # which would explain it, as a scheduler's step does
+            outcome.causes.append(Cause(start, _advice_on(slot), slot.variable))
+    outcome.guards.extend(_guards_of([s for s in slots if s.guarded and s not in changed], start))
     written = {cause.variable for cause in outcome.causes}
     outcome.causes.extend(
         c for c in watch.reads.causes if not c.variable or c.variable not in written
@@ -72,6 +72,20 @@ def outcome_of(watch: Watch, trace: Trace, start: str) -> Outcome:
     outcome.owners.extend(owners.values())
     outcome.guards.extend(_kinds_of(owners.values()))
     return outcome
+
+
+def _guards_of(slots: list[Slot], start: str) -> list[Guard]:
+    """Half of the slots only say that a module has no hooks. One quick guard does for those."""
+    of_calls = [s for s in slots if s.key in MODULE_CALL_READS and is_a(s.owner, nn.Module)]
+    vacant = {s for s in of_calls if s.value is MISSING or (is_a(s.value, dict) and not s.value)}
+    empty = {id(slot.value) for slot in vacant}
+    attributes, names = [vars(slot.owner) for slot in vacant], [slot.key for slot in vacant]
+
+    def has_hooks() -> bool:
+        return any(map(dict.get, attributes, names))
+
+    others = (slot for slot in slots if slot not in vacant and id(slot.owner) not in empty)
+    return [Guard.of(has_hooks, Label("a module's hooks", start)), *map(Slot.guard, others)]
 
 
 def _sort_store(slot: Slot, trace: Trace, outcome: Outcome) -> None:

@@ -22,8 +22,7 @@ from rlbuffers.graphs.guards.checks import Guard, Label, is_constant
 from rlbuffers.ops.torch_internals import MODULE_MEMBERS
 
 MISSING: Any = type("Missing", (), {"__slots__": ()})()
-MOST_ITEMS = 1000
-MOST_BYTES = 1 << 16
+CONTAINERS = (dict, list, deque, set)
 
 Read = Callable[[], Any]
 Write = Callable[[Any], None]
@@ -103,6 +102,16 @@ def weakly(value: Any) -> Any:
         return value
 
 
+def unwrapped(value: Any) -> Any:
+    """The object behind a weak proxy."""
+    if not is_a(value, weakref.ProxyTypes):
+        return value
+    try:
+        return value.__reduce_ex__.__self__
+    except ReferenceError:
+        return MISSING
+
+
 class Slots:
     """Each place has one slot. Only those of `lasting` owners, which outlive the call, are kept."""
 
@@ -141,7 +150,7 @@ class Slots:
         return self._slot(owner, owner, (Slots, what), read, None)
 
     def size(self, container: Any) -> Slot:
-        kind: Any = next(k for k in (dict, list, deque, set) if is_a(container, k))
+        kind: Any = next(k for k in CONTAINERS if is_a(container, k))
         return self.summary(container, "size", partial(kind.__len__, container))
 
     def lookups(self, owner: Any, name: str) -> list[Slot]:
@@ -165,7 +174,7 @@ class Slots:
         if hasattr(type(inherited), "__set__") or (own := attributes_of(owner)) is None:
             return classes
         if inherited is MISSING and name not in own and is_a(owner, nn.Module):
-            for members in map(own.get, MODULE_MEMBERS):
+            for members in (own.get(kind, {}) for kind in MODULE_MEMBERS):
                 if is_a(members, dict) and name in members:
                     return [self.entry(owner, members, name)]
         slot = self.entry(owner, own, name)
@@ -179,6 +188,9 @@ class Slots:
             if self._is_lasting(owner):
                 self._slots[id(holder), key] = slot
         return slot
+
+
+PEEK = Slots(lambda owner: False)  # for a look that leaves no slot behind
 
 
 def hidden_state(value: Any) -> Read | None:

@@ -15,18 +15,20 @@ def guards_of_tensors(tensors: list[Tensor], leaves: list[Leaf], where: str) -> 
     """`leaves` are as the call found them. One pass over each list is quicker than many guards."""
     references: list[Any] = list(map(weakref.ref, tensors))
     resizable: list[Any] = [weakref.ref(t) for t in tensors if not isinstance(t, nn.Parameter)]
-    learned: list[Any] = [
-        leaf.tensor for leaf in leaves if leaf.tensor().requires_grad or leaf.requires_grad
-    ]  # type: ignore[union-attr]
     of_leaves: list[Any] = [leaf.tensor for leaf in leaves]
+    learned: list[Any] = [
+        reference
+        for reference, leaf in zip(of_leaves, leaves, strict=True)
+        if leaf.requires_grad or reference().requires_grad
+    ]
 
     def memory() -> tuple[list[Any], list[Any]]:
         shapes = [tensor.shape for tensor in map(operator.call, resizable)]
         return list(map(Tensor.data_ptr, map(operator.call, references))), shapes
 
     def hooks() -> list[Any]:
-        found = map(hooks_of_tensor, map(operator.call, learned))
-        return [(i, *each.values()) for i, both in enumerate(found) for each in both]
+        found = enumerate(map(hooks_of_tensor, map(operator.call, learned)))
+        return [(i, [[*(each or {}).values()] for each in both]) for i, both in found if any(both)]
 
     def modes() -> list[tuple[bool, bool]]:
         return [(t.requires_grad, t.grad is None) for t in map(operator.call, of_leaves)]

@@ -19,11 +19,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rlbuffers.graphs.causes import Cause, is_standard, is_trusted, locate, module_of
+from rlbuffers.graphs.causes import ALGORITHMS, Cause, is_standard, is_trusted, locate, module_of
 from rlbuffers.graphs.guards.bytecode import Access, Accesses, Attribute, Variable, accesses_of
 from rlbuffers.graphs.guards.checks import Label
 from rlbuffers.graphs.guards.conditions import Number
-from rlbuffers.graphs.guards.reads import Found, Reads, Scope
+from rlbuffers.graphs.guards.escapes import follow_escapes
+from rlbuffers.graphs.guards.reads import Reads
+from rlbuffers.graphs.guards.scope import Found, Scope
 from rlbuffers.graphs.guards.slots import is_a
 from rlbuffers.graphs.trace import READS_VALUES
 from rlbuffers.ops.torch_internals import (
@@ -36,12 +38,13 @@ from rlbuffers.ops.torch_internals import (
 
 _MOST_SLOTS = 20_000
 
-# The buffer, optimisers and capture itself see to their own state. The rest has none of the user's.
-_UNWATCHED = (
-    *("rlbuffers.graphs", "rlbuffers.memory", "rlbuffers.replay", "torch.optim"),
-    *("torch._", "torch.overrides", "torch.utils._py", "triton", "numba"),
+# Other trusted code is followed where its caller is. The buffer and optimisers see to their own
+# state, and torch's private modules have none of the user's.
+_ALWAYS_FOLLOWED = (*ALGORITHMS, "rlbuffers.replay.hindsight", "torch.nn", "torch.distributions")
+_NEVER_FOLLOWED = (
+    *("rlbuffers.graphs", "rlbuffers.memory", "torch._", "torch.overrides", "torch.utils._py"),
+    *("torch.optim.optimizer", "triton", "numba"),
 )
-_WATCHED_WITHIN = ("rlbuffers.replay.batch", "rlbuffers.replay.hindsight", "torch.optim.lr_sched")
 _ONLY_ONCE = ("importlib", "_frozen_importlib", "warnings", "_py_warnings")
 
 _OUTSIDE = "calls {}, which a replay would not. Do that outside."
@@ -72,7 +75,7 @@ def _attributes(names: Iterable[str], use: Any) -> Accesses:
     return Accesses([Access(Attribute(module, name), use, None) for name in names])
 
 
-_OF_MODULE_CALL = _attributes((*MODULE_CALL_READS, "training"), "escape")
+_OF_MODULE_CALL = _attributes((*MODULE_CALL_READS, "training"), "escape")  # scripts read that
 
 
 class Watch:
@@ -87,7 +90,7 @@ class Watch:
         for value, variable in roots:
             self.reads.keep(value, variable)
         for draw, variable in [(random.random, "random"), (np.random.random, "np.random")]:
-            self.reads.watch_generator(draw.__self__, variable)  # type: ignore[attr-defined]
+            self.reads.keep_generator(draw.__self__, variable)  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -116,7 +119,7 @@ class Watch:
         frame = sys._getframe()  # noqa: SLF001
         while frame.f_back and module_of(frame).startswith(("rlbuffers.", "torch.")):
             frame = frame.f_back
-        if what != "len({})" or (frame.f_code, frame.f_lineno) not in self.reads.counted_in_tests:
+        if what != "len({})" or (frame.f_code, frame.f_lineno) not in self.reads.tested_counts:
             label = Label(what.format(self.reads.name_of(owner)), locate(frame))
             self.counts.setdefault((id(owner), what), (Number.of(read, owner, ""), label))
 
@@ -154,13 +157,16 @@ class Watch:
         elif module.startswith("torch.optim.") and is_a(frame.f_locals.get("self"), Optimizer):
             with without_torch_function():
                 self.reads.keep(frame.f_locals["self"])
-        elif (
-            not module.startswith(_UNWATCHED)
-            or module.startswith(_WATCHED_WITHIN)
-            or not is_trusted(module)
-        ):
+        elif self._follows(frame, module):
             with without_torch_function():
                 self._enter(frame, module)
+
+    def _follows(self, frame: FrameType, module: str) -> bool:
+        if not is_trusted(module) or module.startswith(_ALWAYS_FOLLOWED):
+            return True
+        if module.startswith("rlbuffers.replay."):
+            return module == "rlbuffers.replay.batch"
+        return frame.f_back in self._scopes and not module.startswith(_NEVER_FOLLOWED)
 
     def _enter(self, frame: FrameType, module: str) -> None:
         code, reads = frame.f_code, self.reads
@@ -169,11 +175,12 @@ class Watch:
         accesses = accesses_of(code, code.co_firstlineno)
         if module == "torch.nn.modules.module":
             accesses = _of_module_method(frame) or accesses
-        self._scopes[frame] = scope = reads.enter(frame, accesses)
+        self._scopes[frame] = scope = Scope(reads, frame, accesses)
         if accesses is _OF_MODULE_CALL:
             for hooks in GLOBAL_MODULE_HOOKS:
                 reads.keep(hooks)
-                reads.escape(scope, Found(hooks, "the hooks of all modules"))
+                scope.use(Found(hooks, "the hooks of all modules"), "escape")
+        follow_escapes(scope)
         if not self._sees_c_calls and not scope.trusted:
             for name in (_SUSPECT_NAMES | _GENERATOR_METHODS).intersection(code.co_names):
                 self._refuse(frame, _SEEDS if name in _GENERATOR_METHODS else _OUTSIDE, name)
@@ -183,11 +190,11 @@ class Watch:
         if (caller := self._scopes.get(frame.f_back)) and (caller.loose or not caller.trusted):  # type: ignore[arg-type]
             caller.line = caller.frame.f_lineno
             with without_torch_function():
-                self.reads.escape(caller, Found(result, self.reads.name_of(result)))
-                caller.escaping.clear()
+                caller.use(Found(result, self.reads.name_of(result)), "escape")
+                follow_escapes(caller)
 
     def _on_c_call(self, frame: FrameType, function: Any) -> None:
-        owner, name = getattr(function, "__self__", None), function.__name__
+        owner, name = function.__self__, function.__name__
         if is_a(owner, types.ModuleType):
             acts = owner.__name__ in _SYSTEM_MODULES and name not in ("getpid", "fspath")
             acts |= function is print or function is input

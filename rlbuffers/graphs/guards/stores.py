@@ -63,7 +63,8 @@ def tensors_held(value: Any) -> list[Tensor]:
 def form_of(value: Any) -> list[Any]:
     """Equal for two values that differ only within their tensors and distributions."""
     leaves: list[Any] = []
-    flatten(value, leaves, form := [])
+    form: list[Any] = []
+    flatten(value, leaves, form)
     for leaf in leaves:
         if isinstance(leaf, Tensor | Distribution):
             form.append(type(leaf))
