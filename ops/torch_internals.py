@@ -220,6 +220,7 @@ set_grad_enabled = _find("torch:_C._set_grad_enabled")
 is_zero_tensor = _find("torch:Tensor._is_zerotensor")
 without_torch_function = _find("torch:_C.DisableTorchFunction")
 storage_users = _find("torch:_C._storage_Use_Count")  # how many tensors view that `storage_id`
+dict_version = _find("torch:_C._dynamo.guards.dict_version")  # another after each write
 _foreach_mul = _find("torch:_foreach_mul")
 GLOBAL_MODULE_HOOKS = [
     _find(f"torch.nn.modules.module:_global_{kind}_hooks")

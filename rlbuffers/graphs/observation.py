@@ -67,12 +67,16 @@ def observe(
         trace.watch = None
     outcome = outcome_of(watch, trace, callee.start)
 
-    tensors = [t for t in _lasting_tensors(trace, earlier) if id(t) not in outcome.replaced]
+    apart = outcome.replaced | callee.optimizers.state_ids()
+    tensors = [tensor for tensor in _lasting_tensors(trace, earlier) if id(tensor) not in apart]
     leaves = [trace.leaves[id(tensor)] for tensor in tensors if id(tensor) in trace.leaves]
     guards = [*outcome.guards, *guards_of_tensors(tensors, leaves, callee.start)]
-    guards.append(callee.optimizers.guard(callee.start))
+    guards += callee.optimizers.guards(callee.start)
     dropped = Label("a tensor or a buffer that is then dropped", callee.start)
-    owners = [*outcome.owners, *((owner, dropped) for owner in (*tensors, *trace.owners))]
+    owners = [
+        *outcome.owners,
+        *((owner, dropped) for owner in (*tensors, *trace.owners, *callee.optimizers.found())),
+    ]
     trace.leaves.clear()
     trace.owners.clear()
     observation = Observation(

@@ -6,10 +6,10 @@ its own settings, with float rates.
 
 import contextlib
 import functools
-import itertools
+import operator
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -61,6 +61,7 @@ class Optimizers:
         self._rates: weakref.WeakKeyDictionary[Optimizer, dict[int, _Rate]] = (
             weakref.WeakKeyDictionary()
         )
+        self._all_rates: list[tuple[Optimizer, int, _Rate]] = []  # the same, and quicker to walk
         self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepping: list[tuple[Optimizer, contextlib.ExitStack]] = []
 
@@ -71,42 +72,28 @@ class Optimizers:
         """For one that the call uses, though it may not step: zero_grad() reads its parameters."""
         self._met.add(optimizer)
 
-    def guard(self, where: str) -> Guard:
+    def state_ids(self) -> set[int]:
+        """Of the tensors in their states, which `guards` looks after."""
+        stepped = (each for each in self._rates if not self._is_called_by_replays(each))
+        return {id(part) for optimizer in stepped for part in _state_of(optimizer)}
+
+    def guards(self, where: str) -> list[Guard]:
         """For what a graph has baked in, as it is now."""
-        kept = self._state()[0]  # so that their ids stay their own
-
-        def read(kept: list[Any] = kept) -> tuple[list[int], list[Any]]:
-            objects, values = self._state()
-            return list(map(id, objects)), values
-
-        return Guard.of(read, Label("an optimiser's state or a setting", where, advice=_ADVICE))
-
-    def _state(self) -> tuple[list[Any], list[Any]]:
-        """Objects that must stay the same, and values that must."""
-        objects: list[Any] = []
-        values: list[Any] = []
-        for optimizer in self._met:
-            for group in optimizer.param_groups:
-                objects += group["params"]
+        label = Label("an optimiser's state or a setting", where, advice=_ADVICE)
+        guards = [_guard_of_objects(_parameters_of, each, label) for each in self._met]
         for optimizer, rates in self._rates.items():
             if self._is_called_by_replays(optimizer):
                 continue
-            for hooks in step_hooks(optimizer):
-                objects += hooks.values()
-            objects += itertools.chain.from_iterable(map(dict.values, optimizer.state.values()))
-            for number, group in enumerate(optimizer.param_groups):
-                settings = {**group, "params": None}
-                if isinstance(rate := group.get("lr"), Tensor) and rate.device == self._device:
-                    objects.append(settings.pop("lr"))
-                elif number in rates:
-                    del settings["lr"]
-                values.append(settings)
-        return objects, values
+            dicts = [vars(optimizer), optimizer.state, *optimizer.state.values()]
+            dicts += step_hooks(optimizer)
+            guards.append(_guard_of_objects(_state_of, optimizer, label, dicts))
+            read = functools.partial(_settings_of, weakref.ref(optimizer), set(rates), self._device)
+            guards.append(Guard.of(read, label))
+        return guards
 
     def read_rates(self) -> None:
-        for optimizer, rates in self._rates.items():
-            for number, rate in rates.items():
-                rate.set(optimizer.param_groups[number]["lr"])
+        for optimizer, number, rate in self._all_rates:
+            rate.set(optimizer.param_groups[number]["lr"])
 
     @contextlib.contextmanager
     def recordable(self, trace: Trace | None) -> Iterator[None]:
@@ -150,6 +137,7 @@ class Optimizers:
                 if not (isinstance(rate := group["lr"], Tensor) and rate.device == self._device):
                     if number not in rates:
                         rates[number] = _Rate(self._device)
+                        self._all_rates.append((weakref.proxy(optimizer), number, rates[number]))
                     rates[number].set(rate)
                     changes["lr"] = rates[number].tensor
                 stack.callback(group.update, {name: group[name] for name in changes})
@@ -175,6 +163,38 @@ class Optimizers:
             allow_uncaptured_steps(optimizer)
             changes["capturable"] = True
         return {name: value for name, value in changes.items() if name in group}
+
+
+def _guard_of_objects(
+    objects_of: Callable[[Any], list[Any]], optimizer: Optimizer, label: Label, within: Any = ()
+) -> Guard:
+    reference, kept = weakref.ref(optimizer), objects_of(optimizer)
+
+    def are_same() -> bool:
+        objects = objects_of(reference())
+        return len(objects) == len(kept) and all(map(operator.is_, objects, kept))
+
+    return Guard(are_same, True, True, label, within)
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _state_of(optimizer: Optimizer) -> list[Any]:
+    """With the dicts, so that the guard is within the right ones for as long as it holds."""
+    dicts = [optimizer.state, *optimizer.state.values(), *step_hooks(optimizer)]
+    return [*dicts, *(value for each in dicts for value in each.values())]
+
+
+def _settings_of(reference: Any, with_rates: set[int], device: torch.device) -> list[Group]:
+    groups = [{**group, "params": None} for group in reference().param_groups]
+    for number, settings in enumerate(groups):
+        if isinstance(rate := settings.get("lr"), Tensor) and rate.device == device:
+            settings["lr"] = id(rate), rate.data_ptr()
+        elif number in with_rates:
+            del settings["lr"]
+    return groups
 
 
 def make_plain(optimizer: Optimizer) -> None:
@@ -235,7 +255,7 @@ def _with_closure_run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[An
 
 
 def _step_later(optimizer: Optimizer, trace: Trace) -> Any:
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = _parameters_of(optimizer)
     for parameter in parameters:
         trace.note_tensor(parameter)
     grads = [parameter.grad for parameter in parameters]
@@ -245,7 +265,7 @@ def _step_later(optimizer: Optimizer, trace: Trace) -> Any:
 
 
 def _step(optimizer: Optimizer, grads: list[Tensor | None]) -> None:
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = _parameters_of(optimizer)
     before = [parameter.grad for parameter in parameters]
     set_grads(parameters, grads)
     try:

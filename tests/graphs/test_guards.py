@@ -224,6 +224,16 @@ def test_a_value_that_changes_is_recorded_anew_wherever_it_lives(device, place):
         assert function.captured
 
 
+def test_a_change_is_seen_in_an_object_that_is_written_all_the_time(device):
+    """Python rewrites a hot loop's assignments, and the guards treat a busy object differently."""
+    busy, quiet, one = Plain(), Plain(), torch.ones((), device=device)
+    function = capture(lambda: one * busy.value * quiet.value, device=device, strict=True)
+    for call in range(600):
+        busy.calls, busy.value, quiet.value = call, 1 + call // 200, 1 + call // 150
+        assert function().item() == busy.value * quiet.value
+    assert function.captured
+
+
 def test_a_gate_on_the_buffers_length_opens_and_then_replays(device):
     def program(wrap):
         buffer, model = filled_buffer(device), network(device)

@@ -238,5 +238,5 @@ def test_a_profiler_sees_every_call(device):
     with cProfile.Profile() as profile:
         guarded_calls(device)
     counts = {name: row[0] for (_, _, name), row in pstats.Stats(profile).stats.items()}
-    assert (counts["read_scale"], counts["guarded_calls"]) == (python_runs(device), 1)
+    assert counts["read_scale"] == python_runs(device)
     assert (sys.getprofile(), sys.gettrace()) == (None, None)

@@ -1,17 +1,21 @@
 """`Guards`: the Python values that a graph has baked in, checked before each replay."""
 
 import functools
+import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rlbuffers.graphs.causes import Cause
+from rlbuffers.ops.torch_internals import dict_version
 
-CONSTANTS = (bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
+_MOST_WRITES_IN_A_ROW = 8
+_CONSTANTS = (bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 
 
 def is_constant(value: Any) -> bool:
@@ -19,7 +23,7 @@ def is_constant(value: Any) -> bool:
     kind = type(value)
     if kind is tuple or kind is torch.Size:
         return all(part is None or is_constant(part) for part in value)
-    return issubclass(kind, CONSTANTS)
+    return issubclass(kind, _CONSTANTS)
 
 
 class Label(NamedTuple):
@@ -35,17 +39,21 @@ class Label(NamedTuple):
 
 
 class Guard(NamedTuple):
-    """`read` must give `expected`: the same object, or with `by_value` an equal one."""
+    """`read` must give `expected`: the same object, or with `by_value` an equal one.
+
+    If it reads only from some dicts, it is `within` those, and is skipped until one is written.
+    """
 
     read: Callable[[], Any]
     expected: Any
     by_value: bool
     label: Label
+    within: Sequence[dict[Any, Any]] = ()
 
     @classmethod
-    def of(cls, read: Callable[[], Any], label: Label) -> "Guard":
+    def of(cls, read: Callable[[], Any], label: Label, within: Sequence[Any] = ()) -> "Guard":
         """For the value that `read` gives now."""
-        return cls(read, read(), True, label)
+        return cls(read, read(), True, label, within)
 
 
 class Guards:
@@ -61,50 +69,114 @@ class Guards:
         owners: Iterable[tuple[Any, Label]] = (),
         holding: Iterable[list[Any]] = (),
     ) -> None:
-        guards = sorted(guards, key=lambda guard: guard.by_value)
-        same = [guard for guard in guards if not guard.by_value]
-        self._labels = [guard.label for guard in guards]
-        self._read_same = [guard.read for guard in same]
-        self._ids = [id(guard.expected) for guard in same]
-        self._read_equal = [guard.read for guard in guards[len(same) :]]
-        self._values = [guard.expected for guard in guards[len(same) :]]
-        self._suspect: int | None = None  # the guard that failed last, to be tried first
         self.dead: list[Label] = []
-
+        self._checker: list[_Checker] = []  # one, until a death
+        self._references: list[weakref.ref[Any]] = []
         kept: list[Any] = []  # so that their ids stay their own
-        lists = [self._read_same, self._read_equal, self._values, kept, *holding]
-        self._kept, self._references = kept, []
-        for value, label in [*((guard.expected, guard.label) for guard in same), *owners]:
+        lists, checks = [self._checker, kept, *holding], []
+
+        def watch(value: Any, label: Label) -> None:
+            bury = functools.partial(_bury, self.dead, label._replace(is_mode=False), lists)
             try:
-                bury = functools.partial(_bury, self.dead, label._replace(is_mode=False), lists)
                 self._references.append(weakref.ref(value, bury))
             except TypeError:
                 kept.append(value)
 
+        for guard in guards:
+            if not guard.by_value:
+                watch(guard.expected, guard.label)
+            checks.append(guard if guard.by_value else guard._replace(expected=id(guard.expected)))
+        for owner, label in owners:
+            watch(owner, label)
+        self._kept = kept
+        self._checker.append(_Checker(checks))
+
     def hold(self) -> bool:
-        if self._suspect is not None and not self._holds(self._suspect):
-            return False
-        try:
-            held = (
-                list(map(operator.call, self._read_equal)) == self._values
-                and list(map(id, map(operator.call, self._read_same))) == self._ids
-            )
-        except Exception:  # a slot is gone, or holds what cannot be compared
-            held = False
-        if not held:
-            self._suspect = next((i for i in range(len(self._labels)) if not self._holds(i)), None)
-        return held and not self.dead
+        return any(map(_Checker.hold, self._checker)) and not self.dead
 
     def failed(self) -> list[Label]:
-        return self.dead or [label for i, label in enumerate(self._labels) if not self._holds(i)]
+        checks = [check for checker in self._checker for check in checker.checks]
+        return self.dead or [check.label for check in checks if not _holds(check)]
 
-    def _holds(self, number: int) -> bool:
+
+class _Checker:
+    """An update has hundreds of guards, and they are checked while the GPU waits. Most are within
+    dicts that are seldom written, so it looks at those dicts' versions.
+
+    In its `checks`, a guard that is not by value expects an id.
+    """
+
+    def __init__(self, checks: list[Guard]) -> None:
+        self.checks = checks
+        self._within: dict[int, list[Guard]] = {}
+        for check in checks:
+            for each in check.within:
+                self._within.setdefault(id(each), []).append(check)
+        dicts = {id(each): each for check in checks for each in check.within}.values()
+        self._empty = list(filter(self._stays_empty, dicts))  # as those for hooks do
+        self._dicts = list(itertools.filterfalse(self._stays_empty, dicts))
+        self._versions: list[int | None] = [None] * len(self._dicts)
+        self._writes: dict[int, int] = {}  # for how many calls in a row each was found written
+        self._suspect: Guard | None = None  # the one that failed last, to be tried first
+        self._set_always([check for check in checks if not check.within])
+
+    def hold(self) -> bool:
+        if self._suspect is not None and not _holds(self._suspect):
+            return False
+        self._suspect = None
+        if any(self._empty) or not (self._always_hold() or self._all_hold(self._always)):
+            return False
+        if (versions := list(map(dict_version, self._dicts))) != self._versions:
+            return self._review(versions)
+        self._writes = {}
+        return True
+
+    def _review(self, versions: list[Any]) -> bool:
+        states = zip(self._dicts, versions, self._versions, strict=True)
+        written = [id(each) for each, new, old in states if new != old]
+        if not all(self._all_hold(self._within[each]) for each in written):
+            return False
+        self._versions = versions
+        self._writes = {each: self._writes.get(each, 0) + 1 for each in written}
+        for busy in (each for each in written if self._writes[each] > _MOST_WRITES_IN_A_ROW):
+            place = list(map(id, self._dicts)).index(busy)
+            del self._dicts[place], self._versions[place]
+            self._set_always(self._always + self._within[busy])
+        return True
+
+    def _set_always(self, checks: list[Guard]) -> None:
+        self._always = checks
+        self._read_same = [check.read for check in checks if not check.by_value]
+        self._read_equal = [check.read for check in checks if check.by_value]
+        self._ids = [check.expected for check in checks if not check.by_value]
+        self._values = [check.expected for check in checks if check.by_value]
+
+    def _always_hold(self) -> bool:
+        """As `_all_hold`, without a Python call for each."""
         try:
-            if (place := number - len(self._ids)) < 0:
-                return id(self._read_same[number]()) == self._ids[number]
-            return [self._read_equal[place]()] == [self._values[place]]  # a NaN is itself
+            same = list(map(id, map(operator.call, self._read_same))) == self._ids
+            return same and list(map(operator.call, self._read_equal)) == self._values
         except Exception:
             return False
+
+    def _all_hold(self, checks: list[Guard]) -> bool:
+        self._suspect = next(itertools.filterfalse(_holds, checks), None)
+        return self._suspect is None
+
+    def _stays_empty(self, mapping: dict[Any, Any]) -> bool:
+        if type(mapping) not in (dict, OrderedDict) or mapping:
+            return False
+        return any(c.by_value and c.expected in ((), 0) for c in self._within[id(mapping)])
+
+
+def _holds(check: Guard) -> bool:
+    try:
+        value = check.read()
+        if not check.by_value:
+            return id(value) == check.expected
+        return value is check.expected or bool(value == check.expected)  # a NaN is itself
+    except Exception:  # a slot is gone, or holds what cannot be compared
+        return False
 
 
 def _bury(dead: list[Label], label: Label, lists: list[list[Any]], _: Any) -> None:

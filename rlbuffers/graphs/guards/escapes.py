@@ -7,7 +7,7 @@ import functools
 import gc
 import io
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -97,7 +97,7 @@ def _contents(scope: Scope, found: Found) -> Iterable[Found]:
 def _entries(scope: Scope, found: Found) -> list[Found]:
     mapping, slots = found.value, scope.reads.slots
     keys = functools.partial(tuple, dict.keys(mapping))
-    scope.guard(slots.summary(mapping, "keys", keys), found.variable)
+    scope.guard(slots.summary(mapping, "keys", keys, mapping), found.variable)
     names = list(keys())
     if id(mapping) in scope.reads.groups and "lr" not in scope.frame.f_code.co_consts:
         names = [name for name in names if name != "lr"]  # replays follow a rate by themselves
@@ -129,13 +129,13 @@ def _loose_attributes(scope: Scope, found: Found, any_name: bool) -> list[Found]
     is_class = is_a(value, type)
     if is_trusted_class(value if is_class else type(value)) and (is_class or own is None):
         return []
-    if is_a(value, Tensor) and not own:
+    if not own and (is_a(value, Tensor) or type(value) is OrderedDict):
         return []
     names = dict(scope.loose)
     if any_name and scope.may_read_whole(value):
         names |= dict.fromkeys((LooseName(name, "read") for name in _all_names(value)), line)
         if own is not None and scope.reads.is_lasting(value):
-            size = scope.reads.slots.summary(value, "attributes", own.__len__)
+            size = scope.reads.slots.summary(value, "attributes", own.__len__, own)
             scope.guard(size, f"the attributes of {found.variable}")
     parts = []
     for (name, use), scope.line in names.items():

@@ -1,7 +1,7 @@
 """Sorts what a watched call has touched: into guards, stores that a replay repeats, and causes."""
 
-import functools
-from collections.abc import Iterable
+import operator
+import weakref
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -15,12 +15,10 @@ from rlbuffers.graphs.guards.slots import (
     is_a,
     is_trusted_class,
     random_state,
-    weakly,
 )
 from rlbuffers.graphs.guards.stores import Store, form_of, nodes_in, tensors_held
 from rlbuffers.graphs.guards.watch import Watch
 from rlbuffers.graphs.trace import Trace
-from rlbuffers.ops.torch_internals import MODULE_CALL_READS
 
 _COUNTS = "changes {}. Do that outside, or keep it in a tensor and write that in place."
 _CHANGES = "changes {}. Return the new value, and keep it outside."
@@ -39,7 +37,7 @@ class Outcome(NamedTuple):
 
 def outcome_of(watch: Watch, trace: Trace, start: str) -> Outcome:
     """After the call. `start` is the function's own line."""
-    slots = list(watch.reads.slots)
+    slots = [slot for slot in watch.reads.slots if id(slot.owner) not in watch.reads.parameters]
     changed = [slot for slot in slots if slot.has_changed()]
     stored = [s for s in changed if s.write and any(map(trace.is_new, tensors_held(s.now())))]
     replaced = {id(node) for slot in stored for node in nodes_in(slot.value)}
@@ -57,7 +55,7 @@ def outcome_of(watch: Watch, trace: Trace, start: str) -> Outcome:
             outcome.causes.append(Cause(where, _advice_on(slot), slot.variable))
         elif not watch.reads.causes:  # which would explain it, as a scheduler's step does
             outcome.causes.append(Cause(start, _advice_on(slot), slot.variable))
-    outcome.guards.extend(_guards_of([s for s in slots if s.guarded and s not in changed], start))
+    outcome.guards.extend(slot.guard() for slot in slots if slot.guarded and slot not in changed)
     written = {cause.variable for cause in outcome.causes}
     outcome.causes.extend(
         c for c in watch.reads.causes if not c.variable or c.variable not in written
@@ -70,22 +68,8 @@ def outcome_of(watch: Watch, trace: Trace, start: str) -> Outcome:
             )
     owners = {id(slot.owner): (slot.owner, slot.label) for slot in slots if slot.where}
     outcome.owners.extend(owners.values())
-    outcome.guards.extend(_kinds_of(owners.values()))
+    outcome.guards.extend(_guards_of_kinds([owner for owner, _ in owners.values()], start))
     return outcome
-
-
-def _guards_of(slots: list[Slot], start: str) -> list[Guard]:
-    """Half of the slots only say that a module has no hooks. One quick guard does for those."""
-    of_calls = [s for s in slots if s.key in MODULE_CALL_READS and is_a(s.owner, nn.Module)]
-    vacant = {s for s in of_calls if s.value is MISSING or (is_a(s.value, dict) and not s.value)}
-    empty = {id(slot.value) for slot in vacant}
-    attributes, names = [vars(slot.owner) for slot in vacant], [slot.key for slot in vacant]
-
-    def has_hooks() -> bool:
-        return any(map(dict.get, attributes, names))
-
-    others = (slot for slot in slots if slot not in vacant and id(slot.owner) not in empty)
-    return [Guard.of(has_hooks, Label("a module's hooks", start)), *map(Slot.guard, others)]
 
 
 def _sort_store(slot: Slot, trace: Trace, outcome: Outcome) -> None:
@@ -108,12 +92,15 @@ def _advice_on(slot: Slot) -> str:
     return _COUNTS if slot.write and slot.by_value and slot.value is not MISSING else _CHANGES
 
 
-def _kinds_of(owners: Iterable[tuple[Any, Label]]) -> Iterable[Guard]:
+def _guards_of_kinds(owners: list[Any], start: str) -> list[Guard]:
     """An object can be given another class, as by `replace_layers`, or other attributes at once."""
-    for owner, label in owners:
-        own, is_users = attributes_of(owner), not is_trusted_class(type(owner))
-        if own is not None and (is_users or is_a(owner, nn.Module)):
-            read = functools.partial(getattr, weakly(owner))
-            yield Guard(functools.partial(read, "__class__"), owner.__class__, False, label)
-            if is_users:
-                yield Guard(functools.partial(read, "__dict__"), own, False, label)
+    owners = [o for o in owners if attributes_of(o) is not None and type(o).__weakrefoffset__]
+    users = [weakref.ref(owner) for owner in owners if not is_trusted_class(type(owner))]
+    modules = [weakref.ref(o) for o in owners if is_a(o, nn.Module) and is_trusted_class(type(o))]
+
+    def read() -> tuple[list[type], list[int]]:
+        objects = list(map(operator.call, users))
+        kinds = [*map(type, objects), *map(type, map(operator.call, modules))]
+        return kinds, list(map(id, map(vars, objects)))
+
+    return [Guard.of(read, Label("an object's class or __dict__", start))]

@@ -46,6 +46,7 @@ class Reads:
         self._functions: dict[CodeType, list[types.FunctionType]] = {}
         self._inner_code: set[CodeType] = set()  # of the functions that this call may define
         self.groups: set[int] = set()  # the ids of the optimisers' parameter groups
+        self.parameters: set[int] = set()  # and of those groups' lists, which optimisers guard
         self.slots = Slots(self.has_slots)
         self.tests: dict[Any, tuple[Number, Label]] = {}
         self.tested_counts: set[tuple[CodeType, int | None]] = set()  # lines that test a len()
@@ -111,6 +112,7 @@ class Reads:
         """Their settings are noted now, since they are others for the length of a step."""
         for group in vars(optimizer).get("param_groups", ()):
             self.groups.add(id(group))
+            self.parameters.add(id(group["params"]))
             self.keep(group, f"{variable}.param_groups")
             for name in group:
                 self.slots.entry(group, group, name).variable = f"an optimiser's {name}"

@@ -4,6 +4,7 @@ Looking at a slot runs none of the user's code: no property, `__getattr__` or `_
 """
 
 import contextvars
+import gc
 import random
 import threading
 import types
@@ -37,6 +38,7 @@ class Slot:
     read: Read
     write: Write | None  # None for a summary of the owner, such as its length
     value: Any
+    mapping: dict[Any, Any] | None  # the dict that it reads, if it reads one
     variable: str = ""
     where: str = ""
     stored_at: str = ""
@@ -54,8 +56,7 @@ class Slot:
     @property
     def safe_read(self) -> Read:
         """It gives `MISSING` for an empty slot."""
-        never_raises = getattr(self.read, "func", None) is dict.get
-        return self.read if never_raises else partial(_try, self.read)
+        return self.read if self.mapping is not None else partial(_try, self.read)
 
     def now(self) -> Any:
         return _try(self.read)
@@ -66,8 +67,9 @@ class Slot:
         return not (self.by_value and type(now) is type(self.value) and now == self.value)
 
     def guard(self) -> Guard:
+        within = () if self.mapping is None else (self.mapping,)
         read = self.safe_read if self.value is MISSING else self.read
-        return Guard(read, self.value, self.by_value, self.label)
+        return Guard(read, self.value, self.by_value, self.label, within)
 
 
 def _try(read: Read) -> Any:
@@ -117,7 +119,7 @@ class Slots:
 
     def __init__(self, is_lasting: Callable[[Any], bool]) -> None:
         self._is_lasting = is_lasting
-        self._slots: dict[tuple[int, Any], Slot] = {}
+        self._slots: dict[tuple[Any, ...], Slot] = {}
 
     def __iter__(self) -> Iterator[Slot]:
         return iter(list(self._slots.values()))
@@ -128,30 +130,33 @@ class Slots:
     def entry(self, owner: Any, mapping: dict[Any, Any], key: Any) -> Slot:
         """Of a dict that is the owner, or that holds the owner's attributes."""
         read, write = partial(dict.get, mapping, key, MISSING), partial(mapping.__setitem__, key)
-        return self._slot(owner, mapping, key, read, write)
+        return self._slot(owner, (id(mapping), key), read, write, mapping)
 
     def element(self, sequence: list[Any] | deque[Any], index: int) -> Slot:
         kind: Any = list if is_a(sequence, list) else deque
         read, write = (
-            partial(each, sequence, index) for each in (kind.__getitem__, kind.__setitem__)
+            partial(kind.__getitem__, sequence, index),
+            partial(kind.__setitem__, sequence, index),
         )
-        return self._slot(sequence, sequence, index, read, write)
+        return self._slot(sequence, (id(sequence), index), read, write)
 
     def cell(self, function: Any, cell: types.CellType) -> Slot:
         read, write = (partial(each, cell, "cell_contents") for each in (getattr, setattr))
-        return self._slot(function, cell, "cell_contents", read, write)
+        return self._slot(function, (id(cell), "cell_contents"), read, write)
 
     def member(self, owner: Any, name: str) -> Slot:
         """An attribute that is read without any effect, but not from a dict."""
         read, write = (partial(each, weakly(owner), name) for each in (getattr, setattr))
-        return self._slot(owner, owner, name, read, write)
+        return self._slot(owner, (id(owner), "member", name), read, write)
 
-    def summary(self, owner: Any, what: str, read: Read) -> Slot:
-        return self._slot(owner, owner, (Slots, what), read, None)
+    def summary(self, owner: Any, what: str, read: Read, mapping: Any = None) -> Slot:
+        """If it is of a dict's entries, that is the `mapping`."""
+        return self._slot(owner, (id(owner), "summary", what), read, None, mapping)
 
     def size(self, container: Any) -> Slot:
         kind: Any = next(k for k in CONTAINERS if is_a(container, k))
-        return self.summary(container, "size", partial(kind.__len__, container))
+        mapping = container if kind is dict else None
+        return self.summary(container, "size", partial(kind.__len__, container), mapping)
 
     def lookups(self, owner: Any, name: str) -> list[Slot]:
         """The slots that Python tries for an attribute, up to the one that it takes.
@@ -162,8 +167,12 @@ class Slots:
         classes: list[Slot] = []
         for kind in owner.__mro__ if is_class else type(owner).__mro__:
             if (found := name in vars(kind)) or not is_trusted_class(kind):
-                read = partial(vars(kind).get, name, MISSING)
-                classes.append(self._slot(kind, kind, name, read, partial(setattr, kind, name)))
+                (mapping,) = gc.get_referents(vars(kind))  # the dict behind the read-only view
+                read, write = (
+                    partial(dict.get, mapping, name, MISSING),
+                    partial(setattr, kind, name),
+                )
+                classes.append(self._slot(kind, (id(mapping), name), read, write, mapping))
             if found:
                 break
         inherited = classes[-1].value if classes else MISSING
@@ -182,11 +191,18 @@ class Slots:
             return [slot]
         return [slot, *classes] if inherited is not MISSING else [*classes, slot]
 
-    def _slot(self, owner: Any, holder: Any, key: Any, read: Read, write: Write | None) -> Slot:
-        if (slot := self._slots.get((id(holder), key))) is None:
-            slot = Slot(owner, key, read, write, _try(read))
+    def _slot(
+        self,
+        owner: Any,
+        place: tuple[Any, ...],
+        read: Read,
+        write: Write | None,
+        mapping: Any = None,
+    ) -> Slot:
+        if (slot := self._slots.get(place)) is None:
+            slot = Slot(owner, place[-1], read, write, _try(read), mapping)
             if self._is_lasting(owner):
-                self._slots[id(holder), key] = slot
+                self._slots[place] = slot
         return slot
 
 

@@ -1,5 +1,6 @@
 """Guards for the tensors that a graph reads: where their memory is, their hooks and gradients."""
 
+import itertools
 import operator
 import weakref
 from typing import Any
@@ -27,13 +28,16 @@ def guards_of_tensors(tensors: list[Tensor], leaves: list[Leaf], where: str) -> 
         return list(map(Tensor.data_ptr, map(operator.call, references))), shapes
 
     def hooks() -> list[Any]:
-        found = enumerate(map(hooks_of_tensor, map(operator.call, learned)))
-        return [(i, [[*(each or {}).values()] for each in both]) for i, both in found if any(both)]
+        found = list(map(hooks_of_tensor, map(operator.call, learned)))
+        if found.count((None, None)) == len(found):
+            return []
+        pairs = enumerate(itertools.chain.from_iterable(found))
+        return [(place, *each.values()) for place, each in pairs if each]
 
-    def modes() -> list[tuple[bool, bool]]:
-        return [(t.requires_grad, t.grad is None) for t in map(operator.call, of_leaves)]
+    def modes() -> list[int]:
+        return [t.requires_grad + 2 * (t.grad is None) for t in map(operator.call, of_leaves)]
 
-    before = [(leaf.requires_grad, leaf.grad is None) for leaf in leaves]
+    before = [leaf.requires_grad + 2 * (leaf.grad is None) for leaf in leaves]
     return [
         Guard.of(memory, Label("a tensor's .data", where)),
         Guard.of(hooks, Label("a parameter's hooks", where)),
