@@ -18,7 +18,7 @@ class QLearning(LightningModule):
         self.automatic_optimization = False
         self.online = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 2))
         self.target = copy.deepcopy(self.online).requires_grad_(False)
-        self.register_buffer("epsilon", torch.tensor(1.0))  # a graph would freeze a float
+        self.register_buffer("epsilon", torch.tensor(1.0))  # it changes at every step
 
     @capture
     def act(self, obs: Tensor) -> Tensor:

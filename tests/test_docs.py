@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Other pages have rows of the same names, such as the buffer's `seed`, that mean something else.
 SETTINGS_PAGES = [ROOT / "docs" / "training.md", ROOT / "docs" / "resuming.md"]
 CONFIGS = ROOT / "configs"

@@ -1,14 +1,19 @@
 """`Graph`: one replay, with all that the function's Python would have done around its operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.distributions import Distribution
 
 from rlbuffers.graphs.arguments import Inputs
 from rlbuffers.graphs.gradients import Gradients
-from rlbuffers.graphs.guards.stores import Store, map_tensors
+from rlbuffers.graphs.guards.checks import is_constant
+from rlbuffers.graphs.guards.stores import Store
 from rlbuffers.memory.containers import leaves_of, refill
+from rlbuffers.ops.torch_internals import copies_of
+
+Build = Callable[[Iterator[Tensor]], Any]
 
 
 class Graph:
@@ -26,12 +31,11 @@ class Graph:
         gradients: Gradients,
         stores: list[Store],
     ) -> None:
-        self._launch, self._inputs, self.gradients = launch, inputs, gradients
-        # Aliases, so that a result which is also the function's state can be seen to be dropped.
-        self._result = map_tensors(Tensor.detach, result)
-        self._result_leaves = leaves_of(self._result)
-        self._stores = stores
-        self._stored = [map_tensors(Tensor.detach, store.read()) for store in stores]
+        self._launch, self._inputs, self.gradients, self._stores = launch, inputs, gradients, stores
+        self._outputs: list[Tensor] = []
+        self._build = _builder([result, *(store.read() for store in stores)], self._outputs)
+        types = {tensor.dtype for tensor in self._outputs}
+        self._copies_at_once = len(self._outputs) > 1 and all(t.is_floating_point for t in types)
         self._settles = gradients.settles and not stores and not inputs.tensors
         self.repeats = False
 
@@ -44,17 +48,49 @@ class Graph:
 
     def repeat(self) -> Any:
         self._launch()
-        return self._own_result()
+        return self._copied()[0]
 
     def finish(self) -> Any:
         """What follows the operators, which on the CPU have also run in the recorded call."""
         self.gradients.apply()
-        for store, value in zip(self._stores, self._stored, strict=False):
-            store.write(map_tensors(Tensor.clone, value))
-        return self._own_result()
+        result, *stored = self._copied()
+        for store, value in zip(self._stores, stored, strict=False):
+            store.write(value)
+        return result
 
-    def _own_result(self) -> Any:
-        if self._result is None:
-            return None
-        copies = [leaf.clone() if type(leaf) is Tensor else leaf for leaf in self._result_leaves]
-        return refill(self._result, iter(copies))
+    def _copied(self) -> list[Any]:
+        copies = (
+            copies_of(self._outputs) if self._copies_at_once else map(Tensor.clone, self._outputs)
+        )
+        return self._build(iter(copies))
+
+
+def _builder(value: Any, tensors: list[Tensor]) -> Build:
+    """A function that makes a value like this one from new tensors. Its own are added to `tensors`,
+    as aliases, so that one which is also the function's state can be seen to be dropped."""
+    if isinstance(value, Tensor):
+        tensors.append(value.detach())
+        return next
+    if value is None or is_constant(value):
+        return lambda copies: value
+    kind = type(value)
+    if kind is list or kind is tuple:
+        parts = [_builder(part, tensors) for part in value]
+        return lambda copies: kind([build(copies) for build in parts])
+    if isinstance(value, Distribution):
+        named = {name: _builder(part, tensors) for name, part in vars(value).items()}
+
+        def distribution(copies: Iterator[Tensor]) -> Distribution:
+            result = object.__new__(kind)
+            vars(result).update({name: build(copies) for name, build in named.items()})
+            return result
+
+        return distribution
+    if len(leaves := leaves_of(value)) == 1 and leaves[0] is value:
+        return lambda copies: value
+    parts, form = [_builder(leaf, tensors) for leaf in leaves], refill(value, map(_alias, leaves))
+    return lambda copies: refill(form, (build(copies) for build in parts))
+
+
+def _alias(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf

@@ -21,7 +21,7 @@ DOCUMENTED = {
         "update_priorities keys get update stats close save restore state_dict load_state_dict "
         "__len__ =n_step =gamma .nbytes .capacity .fields .num_envs .autoreset .sampler .relabel "
         ".device .storage extend add_from clear epoch episodes ring_sizes key_at priorities "
-        ".agents .missing_final .on_bad_step .writer .directory"
+        ".agents .missing_final .on_bad_step .writer .directory .capturable"
     ),
     "rlbuffers.Field": "() .shape .dtype .store .overflow .stack .stack_axis",
     "rlbuffers.Batch": (
@@ -49,7 +49,7 @@ DOCUMENTED = {
     "rlbuffers.ops.view_bytes": "()",
     "rlbuffers.agents.Agent": (
         "act update optimizers initial_state on_step =sequence_length =capturable "
-        "=sequence_options =extra_fields"
+        "=sequence_options =extra_fields =steady"
     ),
     "rlbuffers.agents.DQN": "()",
     "rlbuffers.agents.RecurrentDQN": "()",

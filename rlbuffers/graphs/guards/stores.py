@@ -3,7 +3,6 @@
 Those may be in a nest, or in a distribution, as Stable-Baselines3's policies keep them.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,9 @@ from torch.distributions import Distribution
 
 from rlbuffers.graphs.guards.checks import is_constant
 from rlbuffers.graphs.guards.slots import MISSING, Slot
-from rlbuffers.memory.containers import flatten, leaves_of, nodes_of, refill
+from rlbuffers.memory.containers import flatten, leaves_of, nodes_of
+
+_HOLD_TENSORS = (Tensor, Distribution)
 
 
 class Store(NamedTuple):
@@ -29,20 +30,6 @@ class Store(NamedTuple):
         """Puts back what `read` gave. A slot that was empty keeps the new value."""
         if value is not MISSING:
             self.write(value)
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """A copy of a nest or a distribution, with `function` applied to each tensor."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Distribution):
-        result = copy.copy(value)
-        vars(result).update(map_tensors(function, vars(value)))
-        return result
-    leaves = leaves_of(value)
-    if len(leaves) == 1 and leaves[0] is value:
-        return value
-    return refill(value, (map_tensors(function, leaf) for leaf in leaves))
 
 
 def nodes_in(value: Any) -> list[Any]:
@@ -62,11 +49,13 @@ def tensors_held(value: Any) -> list[Tensor]:
 
 def form_of(value: Any) -> list[Any]:
     """Equal for two values that differ only within their tensors and distributions."""
+    if isinstance(value, _HOLD_TENSORS):
+        return [type(value)]
     leaves: list[Any] = []
     form: list[Any] = []
     flatten(value, leaves, form)
     for leaf in leaves:
-        if isinstance(leaf, Tensor | Distribution):
+        if isinstance(leaf, _HOLD_TENSORS):
             form.append(type(leaf))
         else:
             form.append(repr(leaf) if is_constant(leaf) else id(leaf))
