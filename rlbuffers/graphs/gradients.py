@@ -81,6 +81,7 @@ class Gradients:
 
     def prepare(self) -> None:
         """Puts the gradients that the graph adds to, or steps with, where it reads them."""
+        self._borrowed = []
         for leaf, stays in self._read:
             if (grad := leaf.tensor().grad) is not leaf.grad:  # type: ignore[union-attr]
                 self._borrowed.append((leaf.grad, grad, stays))  # type: ignore[arg-type]

@@ -71,6 +71,8 @@ class Trace(TorchDispatchMode):
         self._new_numbers = itertools.count(-1, -1)
         self._numbers = {storage_id(tensor): next(self._new_numbers) for tensor in inputs}
         self._passed = dict(self._numbers)  # inputs and gradients, which are others in each call
+        self._grads: set[int] = set()
+        self._grad_numbers = itertools.count(-(1 << 40), -1)
         self._earlier = earlier
         self._touched: set[int] = set()
         self._used: set[int] = set()
@@ -109,8 +111,8 @@ class Trace(TorchDispatchMode):
         if tensor.is_leaf and (known is None or known.tensor() is not tensor):
             self.leaves[id(tensor)] = leaf = Leaf.of(tensor)
             if leaf.grad is not None and _is_ordinary(leaf.grad):
-                self._passed[storage_id(leaf.grad)] = -id(tensor)
-                self._numbers[storage_id(leaf.grad)] = -id(tensor)
+                self._grads.add(memory := storage_id(leaf.grad))
+                self._passed[memory] = self._numbers[memory] = next(self._grad_numbers)
 
     def note_call(self, name: str, inputs: list[Tensor]) -> None:
         """For a use of these tensors whose operators are not watched."""
@@ -260,6 +262,8 @@ class Trace(TorchDispatchMode):
         if (number := self._number(part)) > 0:
             self.older_memory[number] = part.untyped_storage()
             self.note_tensor(part)
+        elif storage_id(part) in self._grads:  # a replay takes them in any layout
+            return part.dtype, part.shape
         return number, part.dtype, part.shape, part.stride(), part.storage_offset()
 
 
