@@ -10,6 +10,7 @@ import inspect
 import operator
 import pkgutil
 import sys
+import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -239,6 +240,7 @@ _find("torch:ops.aten.add.Tensor._op")
 CAN_RECORD_OPERATORS = len(moved) == _found_so_far
 
 
+_NO_TYPE = types.SimpleNamespace(get_attributes=dict)
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")  # the dicts of its other attributes
 MODULE_CALL = ("_call_impl", "_wrapped_call_impl", "inner")  # the frames of calling a module
 MODULE_CALL_READS = (
@@ -247,6 +249,16 @@ MODULE_CALL_READS = (
 )
 # Each is a dict, or None.
 hooks_of_tensor = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def settings_of_script(script: Any) -> list[tuple[nn.Module, str]]:
+    """Each module within a TorchScript module, with each name under which it has a plain value."""
+    return [
+        (module, name)
+        for module in script.modules()
+        for name in ("training", *getattr(module, "_concrete_type", _NO_TYPE).get_attributes())
+        if isinstance(getattr(module, name, None), int | float | str)
+    ]
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from rlbuffers.memory.transfer import is_plain, packing_of, transfer
 from rlbuffers.ops.torch_internals import foreach_copy, version_of
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
+_ARRAYS = (np.ndarray, np.float32, np.float16)  # np.float64 is a Python float too
 _NUMBERS = frozenset("?bBhHiIlLqQefdFD")  # NumPy's codes of the types that torch has too
 
 
@@ -38,7 +40,7 @@ class Arguments:
             if type(leaf) in _SCALARS:
                 key.append((type(leaf), leaf))
                 continue
-            if isinstance(leaf, np.ndarray | np.floating) and leaf.dtype.char in _NUMBERS:
+            if isinstance(leaf, _ARRAYS) and leaf.dtype.char in _NUMBERS:
                 leaf = self._leaves[i] = _as_tensor(leaf)
                 self._has_arrays = True
             if not isinstance(leaf, Tensor):
@@ -114,13 +116,14 @@ class _Same:
     """Equal only for one and the same object, whatever that object's own `==` says."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
+        self._id = id(value)
+        self.get = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return self._id
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+        return isinstance(other, _Same) and other.get() is self.get() is not None
 
 
 class Inputs:
@@ -139,6 +142,12 @@ class Inputs:
             copies.update(zip(self._sent, self._packing.views(self._block), strict=True))
         self.tensors = [copies[i] for i in range(len(sources))]
 
+    def give_way(self, sources: list[Tensor]) -> None:
+        """After their last use: a copy that the function has kept becomes the caller's tensor."""
+        for i in self._copied:
+            if sources[i].device == self._device:
+                self.tensors[i].data = sources[i]
+
     def load(self, sources: list[Tensor]) -> None:
         if self._sent:
             self._packing.send([sources[i] for i in self._sent], self._device, self._block)
@@ -151,8 +160,8 @@ def _ids(items: list[tuple[Any, Any]]) -> list[tuple[Any, int]]:
 
 
 def _as_tensor(array: np.ndarray | np.floating) -> Tensor:
-    if isinstance(array, np.floating):  # torch's arithmetic takes any such number as this type
-        return torch.tensor(float(array), device="cpu")
+    if isinstance(array, np.floating):
+        return torch.tensor(float(array), dtype=torch.float32, device="cpu")
     usable = array.flags.writeable and array.flags.aligned and array.dtype.isnative
     if not usable or min(array.strides, default=0) < 0:
         array = np.array(array, array.dtype.newbyteorder("="), order="C")

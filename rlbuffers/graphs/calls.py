@@ -50,16 +50,23 @@ class Callee:
     ) -> Any:
         """A real call on copies of the inputs. What it does wrong is among the trace's causes."""
 
+        causes: list[Cause] = []
+
         def watched(*args: Any, **kwargs: Any) -> Any:
+            grad_enabled = torch.is_grad_enabled()
             with watching:
-                return self.function(*args, **kwargs)
+                result = self.function(*args, **kwargs)
+            if torch.is_grad_enabled() != grad_enabled:
+                causes.append(
+                    Cause(self.start, "leaves grad mode changed. Set it in a with block.")
+                )
+            return result
 
         with self._prepared(trace), _uncompiled(), as_replayed(trace), trace.watching():
             result = arguments.call(watched, inputs)
-        causes = self._of_result(result)
+        causes += self._of_result(result) + self.optimizers.changed_settings()
         for source, copy in zip(arguments.tensors, inputs, strict=True):
             if where := trace.where_written(copy):
-                source.copy_(copy)
                 causes.append(Cause(where, _WRITES_INPUT, arguments.name_of(source, self.function)))
         for container in arguments.changed_containers:
             name = arguments.name_of(container, self.function)

@@ -27,8 +27,9 @@ MAX_RECORDS = 32
 _CHECK_REPEATS_EVERY = 64
 _TOO_MANY = (
     f"has had {MAX_RECORDS} different shapes, values or modes, last through {{}}. Pass a number "
-    f"that changes as a tensor or an array, or pass only what depends on it, such as a flag."
+    f"that changes as a tensor or np.float32, or pass only what depends on it, such as a flag."
 )
+_WRITES_INPUT = "is given a tensor that it also writes in place. Pass a clone."
 _NOT_PLAIN = "gets a tensor that requires grad, or is sparse or of a subclass. Detach it."
 
 
@@ -142,6 +143,8 @@ class Captured(Generic[R]):
                 variants.is_warm = True
                 return self._callee().warm_up(arguments)
             variants.add(record := Record(self._callee(), variants.copies_grads))
+        if arguments.tensors and record.writes_to(arguments.tensors):
+            raise CannotRecord(Cause(record.callee.start, _WRITES_INPUT))
         return self._run(record, variants, arguments)
 
     def _run(self, record: Record, variants: Variants, arguments: Arguments) -> Any:

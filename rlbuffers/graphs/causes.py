@@ -11,6 +11,7 @@ from typing import NamedTuple
 # Their code has no effect that a replay would miss, but on the objects that it is given.
 _TRUSTED = {"rlbuffers", "torch", "numpy", "triton", "numba", "llvmlite", "cudnn"}
 ALGORITHMS = ("rlbuffers.agents", "rlbuffers.adapters", "rlbuffers.envs", "rlbuffers.training")
+CHANGES_SETTING = "changes {} within the call. Set it outside, before the call."
 _MOST_VARIABLES = 3  # that one line of a message names
 
 

@@ -20,7 +20,7 @@ from rlbuffers.ops.torch_internals import below_autograd, schema_of, set_grad_en
 
 class CpuGraph(Trace):
     def __init__(
-        self, device: torch.device, inputs: list[Tensor], earlier: Signature | None
+        self, device: torch.device, inputs: list[tuple[Tensor, Tensor]], earlier: Signature | None
     ) -> None:
         super().__init__(device, inputs, earlier)
         self._nodes: list[Callable[[], Any]] = []

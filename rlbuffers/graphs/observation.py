@@ -14,10 +14,10 @@ from rlbuffers.graphs.causes import Cause
 from rlbuffers.graphs.cpu_graph import CpuGraph
 from rlbuffers.graphs.gradients import Leaf
 from rlbuffers.graphs.guards.checks import Guards, Label
-from rlbuffers.graphs.guards.outcome import outcome_of
+from rlbuffers.graphs.guards.outcome import Outcome, outcome_of
 from rlbuffers.graphs.guards.stores import Store, form_of
 from rlbuffers.graphs.guards.tensors import guards_of_tensors
-from rlbuffers.graphs.guards.watch import Watch
+from rlbuffers.graphs.guards.watch import UNWATCHABLE, Watch
 from rlbuffers.graphs.trace import Trace
 from rlbuffers.ops.torch_internals import is_view
 
@@ -47,7 +47,8 @@ def observe(
 ) -> tuple[Observation, Any, list[Leaf]]:
     """Makes the call. It also returns the result, and the leaves as the call found them."""
     kind = CpuGraph if earlier and callee.device.type == "cpu" else Trace
-    trace = kind(callee.device, inputs, earlier.trace.signature if earlier else None)
+    pairs = list(zip(arguments.tensors, inputs, strict=True))
+    trace = kind(callee.device, pairs, earlier.trace.signature if earlier else None)
 
     def meet(value: Tensor | Optimizer) -> None:
         if isinstance(value, Tensor):
@@ -65,7 +66,10 @@ def observe(
         result = callee.trace(arguments, inputs, trace, watch.watching())
     finally:
         trace.watch = None
-    outcome = outcome_of(watch, trace, callee.start)
+    try:
+        outcome = outcome_of(watch, trace, callee.start)
+    except Exception as error:  # a stored container of another library's has failed to open
+        outcome = Outcome([], [], [], [Cause(callee.start, UNWATCHABLE, repr(error))], set())
 
     apart = outcome.replaced | callee.optimizers.state_ids()
     tensors = [tensor for tensor in _lasting_tensors(trace, earlier) if id(tensor) not in apart]
@@ -77,8 +81,7 @@ def observe(
         *outcome.owners,
         *((owner, dropped) for owner in (*tensors, *trace.owners, *callee.optimizers.found())),
     ]
-    trace.leaves.clear()
-    trace.owners.clear()
+    trace.let_go()
     observation = Observation(
         trace=trace,
         guards=Guards(guards, owners, holding=[outcome.stores]),

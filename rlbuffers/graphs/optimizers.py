@@ -6,6 +6,7 @@ its own settings, with float rates.
 
 import contextlib
 import functools
+import inspect
 import operator
 import threading
 import weakref
@@ -20,8 +21,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from rlbuffers.graphs.causes import CHANGES_SETTING, Cause, locate
 from rlbuffers.graphs.cpu_graph import CpuGraph
-from rlbuffers.graphs.guards.checks import Guard, Label
+from rlbuffers.graphs.guards.checks import Guard, Label, is_constant, is_equal
 from rlbuffers.graphs.trace import Trace
 from rlbuffers.memory.graph_safety import capturing
 from rlbuffers.ops.torch_internals import allow_uncaptured_steps, step_hooks
@@ -63,6 +65,7 @@ class Optimizers:
         )
         self._all_rates: list[tuple[Optimizer, int, _Rate]] = []  # the same, and quicker to walk
         self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._steps: list[tuple[Group, Group, str]] = []  # each traced one's settings, and its line
         self._stepping: list[tuple[Optimizer, contextlib.ExitStack]] = []
 
     def found(self) -> list[Optimizer]:
@@ -71,6 +74,16 @@ class Optimizers:
     def meet(self, optimizer: Optimizer) -> None:
         """For one that the call uses, though it may not step: zero_grad() reads its parameters."""
         self._met.add(optimizer)
+
+    def changed_settings(self) -> list[Cause]:
+        """After a traced call. A replay steps with the settings that a group has outside."""
+        steps, self._steps = self._steps, []
+        return [
+            Cause(where, CHANGES_SETTING, f"an optimiser's {name}")
+            for group, settings, where in steps
+            for name, value in settings.items()
+            if not (is_equal if is_constant(value) else operator.is_)(group.get(name), value)
+        ]
 
     def state_ids(self) -> set[int]:
         """Of the tensors in their states, which `guards` looks after."""
@@ -123,6 +136,9 @@ class Optimizers:
     def _prepare(self, optimizer: Optimizer, trace: Any, stack: contextlib.ExitStack) -> None:
         rates = self._rates.setdefault(optimizer, {})
         self.meet(optimizer)
+        if trace is not None:
+            where = locate(inspect.currentframe())
+            self._steps += [(group, dict(group), where) for group in optimizer.param_groups]
         if self._is_called_by_replays(optimizer):
             stack.enter_context(_paused(trace))
             if trace is not None:
@@ -223,7 +239,8 @@ def _move_counts(optimizer: Optimizer, group: Group, device: torch.device) -> No
 
 def _is_torchs(optimizer: Optimizer) -> bool:
     """Whether its step is known: it calls its closure once, first, and then reads gradients."""
-    return type(optimizer).__module__.startswith("torch.optim.") and type(optimizer) is not LBFGS
+    step = inspect.unwrap(type(optimizer).step)
+    return step.__module__.startswith("torch.optim.") and not isinstance(optimizer, LBFGS)
 
 
 def _can_fuse(optimizer: Optimizer, group: Group) -> bool:

@@ -15,7 +15,9 @@ from rlbuffers.graphs.gradients import Gradients, Leaf
 from rlbuffers.graphs.graph import Graph
 from rlbuffers.graphs.guards.checks import Guards, Label
 from rlbuffers.graphs.observation import Observation, observe
+from rlbuffers.graphs.outputs import Outputs
 from rlbuffers.graphs.trace import Trace
+from rlbuffers.ops.torch_internals import storage_id
 
 _MOST_TRACES = 3  # the first may also show what is done only once
 _EARLY_AUDITS = (10, 100, 1000)  # after so many replays
@@ -55,7 +57,7 @@ class Record:
         if self.graph is None:
             if not self.is_verified:
                 result = self._observe(arguments)
-                return result if self.graph is None else self.graph.finish()
+                return result if self.graph is None else self.graph.finish(arguments.tensors)
             if not self._is_warm:  # a trace runs no compiled code, and a capture does
                 self._is_warm = True
                 return self.callee.warm_up(arguments)
@@ -65,6 +67,13 @@ class Record:
         self.replays += 1
         self.callee.optimizers.read_rates()
         return self.graph.replay(arguments.tensors)
+
+    def writes_to(self, tensors: list[Tensor]) -> bool:
+        """Whether one of these inputs is also state that the function writes. A graph reads its
+        inputs from copies, which would miss the write."""
+        return self.is_verified and not self._latest.trace.written_memory.isdisjoint(
+            map(storage_id, tensors)
+        )
 
     @property
     def repeats(self) -> bool:
@@ -86,6 +95,8 @@ class Record:
         self._judge(earlier, changed)
         if self.is_verified and isinstance(trace := self._latest.trace, CpuGraph):
             self.graph = self._graph_of(trace.replay, inputs, result, before)
+        else:
+            inputs.give_way(arguments.tensors)
         return result
 
     def _judge(self, earlier: Observation | None, changed: list[Label]) -> None:
@@ -126,7 +137,9 @@ class Record:
         self, launch: Callable[[], None], inputs: Inputs, result: Any, before: list[Leaf]
     ) -> Graph:
         gradients = Gradients(before, self._latest.grads_read, self._copies_grads)
-        return Graph(launch, inputs, result, gradients, self._latest.stores)
+        stores, older = self._latest.stores, self._latest.trace.older_memory
+        values = [result, *(store.read() for store in stores)]
+        return Graph(launch, inputs, Outputs(values, inputs.tensors, older), gradients, stores)
 
     def _audit(self, arguments: Arguments) -> Any:
         """A real call in place of a replay. It must run the operators that were recorded."""
@@ -134,11 +147,13 @@ class Record:
         later = [count for count in _EARLY_AUDITS if count > self.replays]
         self._next_audit = later[0] if later else self.replays + _AUDIT_EVERY
         self.graph.repeats = False
-        inputs = Inputs(arguments.tensors, self.callee.device).tensors
-        trace = Trace(self.callee.device, inputs, self._latest.trace.signature)
+        inputs = Inputs(arguments.tensors, self.callee.device)
+        pairs = list(zip(arguments.tensors, inputs.tensors, strict=True))
+        trace = Trace(self.callee.device, pairs, self._latest.trace.signature)
         for tensor in self._leaves():
             trace.note_tensor(tensor)
-        result = self.callee.trace(arguments, inputs, trace, contextlib.nullcontext())
+        result = self.callee.trace(arguments, inputs.tensors, trace, contextlib.nullcontext())
+        inputs.give_way(arguments.tensors)
         if cause := trace.difference or next(iter(trace.causes.values()), None):
             raise AuditFailed(cause)
         return result

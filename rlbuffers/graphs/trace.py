@@ -38,6 +38,7 @@ _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _COPIES = (aten.copy_, aten._to_copy, aten.to)  # noqa: SLF001
 _MASKED = (aten.index, aten.index_put, aten.index_put_)
+_CHECKS_LINALG = aten._linalg_check_errors  # noqa: SLF001
 _PACKS = aten._pack_padded_sequence  # noqa: SLF001
 
 
@@ -49,8 +50,9 @@ class Trace(TorchDispatchMode):
     """
 
     def __init__(
-        self, device: torch.device, inputs: Iterable[Tensor], earlier: Signature | None
+        self, device: torch.device, inputs: list[tuple[Tensor, Tensor]], earlier: Signature | None
     ) -> None:
+        """`inputs` has each of the caller's tensors, and the copy that the function gets."""
         super().__init__()
         self.device = device
         self.causes: dict[Any, Cause] = {}
@@ -69,19 +71,26 @@ class Trace(TorchDispatchMode):
         self.older_tensors: dict[int, weakref.ref[Tensor]] = {}
         # Other memory has a negative number, by which two traces can be compared.
         self._new_numbers = itertools.count(-1, -1)
-        self._numbers = {storage_id(tensor): next(self._new_numbers) for tensor in inputs}
+        self._numbers = {storage_id(tensor): next(self._new_numbers) for _, tensor in inputs}
         self._passed = dict(self._numbers)  # inputs and gradients, which are others in each call
         self._grads: set[int] = set()
         self._grad_numbers = itertools.count(-(1 << 40), -1)
         self._earlier = earlier
         self._touched: set[int] = set()
         self._used: set[int] = set()
-        self._written: dict[int, str] = {}  # where
+        self._inputs = inputs
+        self._written_inputs: dict[int, str] = {}  # by the id of the copy, where
+        self.written_memory: set[int] = set()  # of the older memory
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with _Functions(self), self:
             yield
+
+    def let_go(self) -> None:
+        """Of what it needed only for the length of the call."""
+        self.leaves, self.owners, self._inputs = {}, [], []
+        self.written_memory &= self.older_memory.keys()  # other ids may be used again
 
     def refuse(self, text: str, variable: Any = "", only_on_cpu: bool = False) -> None:
         where = locate(inspect.currentframe())
@@ -134,11 +143,18 @@ class Trace(TorchDispatchMode):
     def is_new(self, tensor: Tensor) -> bool:
         return _is_ordinary(tensor) and self._number(tensor) < 0
 
+    def moves(self, tensor: Tensor, data: Tensor) -> bool:
+        """Whether `tensor.data = data` gives other memory to a tensor that was there before."""
+        if not (_is_ordinary(tensor) and _is_ordinary(data)):
+            return False
+        memory = storage_id(tensor)
+        return memory != storage_id(data) and (self._number(tensor) > 0 or memory in self._grads)
+
     def used(self, passed: Tensor) -> bool:
         return _is_ordinary(passed) and self._passed.get(storage_id(passed)) in self._used
 
     def where_written(self, passed: Tensor) -> str | None:
-        return self._written.get(self._passed[storage_id(passed)])
+        return self._written_inputs.get(id(passed))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -155,8 +171,12 @@ class Trace(TorchDispatchMode):
         if op is aten.lift_fresh.default:  # torch.tensor(...)
             self._numbers[storage_id(args[0])] = next(self._new_numbers)
         entry = (op, *map(self._describe, parts))
+        try:
+            result = op(*args, **kwargs)
+        except Exception:
+            self.refuse("goes on after an error in {}. Check for that with tensors instead.", op)
+            raise
         self._note_writes(op, args, kwargs)
-        result = op(*args, **kwargs)
         outputs = tensors_in(leaves_of(result))
         if not all(map(_is_ordinary, outputs)):
             self.refuse(_UNUSUAL, op)
@@ -187,6 +207,7 @@ class Trace(TorchDispatchMode):
     def _run_unseen(self, op: Any, args: Any, kwargs: Any) -> Any:
         """What it makes is older memory to the trace, though it may get the id of some freed."""
         result = op(*args, **kwargs)
+        self._note_writes(op, args, kwargs)
         made, given = (
             filter(_is_ordinary, tensors_in(leaves_of(x))) for x in (result, (args, kwargs))
         )
@@ -204,7 +225,7 @@ class Trace(TorchDispatchMode):
         packet = op.overloadpacket
         if op is aten.is_nonzero.default or self.calling == "__bool__":
             return self.refuse(_BRANCHES)
-        if torch.Tag.data_dependent_output in op.tags:
+        if torch.Tag.data_dependent_output in op.tags or packet is _CHECKS_LINALG:
             return self.refuse(READS_VALUES, _as_call(self.calling))
         if packet in _MASKED:
             masked = any(i.dtype in (torch.bool, torch.uint8) for i in tensors_in(args[1]))
@@ -240,12 +261,21 @@ class Trace(TorchDispatchMode):
             self.sign("torch.tensor", [tensor.tolist()])
 
     def _note_writes(self, op: Any, args: Any, kwargs: Any) -> None:
+        """An input and its copy are kept alike, since the function may reach both."""
+        written = set[int]()
         for i, argument in enumerate(schema_of(op).arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 value = args[i] if i < len(args) else kwargs.get(argument.name)
-                for memory in map(storage_id, tensors_in(leaves_of(value))):
-                    if memory in self._passed:
-                        self._written[self._passed[memory]] = locate(inspect.currentframe())
+                written.update(map(storage_id, filter(_is_ordinary, tensors_in(leaves_of(value)))))
+        self.written_memory.update(written - self._numbers.keys())
+        for source, copy in self._inputs if written else ():
+            if storage_id(copy) in written:
+                self._written_inputs[id(copy)] = locate(inspect.currentframe())
+                written.add(storage_id(source.copy_(copy)))
+        for source, copy in self._inputs if written else ():
+            if storage_id(source) in written:
+                self._written_inputs.setdefault(id(copy), locate(inspect.currentframe()))
+                copy.copy_(source)
 
     def _number(self, tensor: Tensor) -> int:
         return self._numbers.get(memory := storage_id(tensor), memory)
@@ -286,6 +316,8 @@ class _Functions(TorchFunctionMode):
             kwargs.get("retain_graph") or kwargs.get("create_graph")
         ):
             trace.freed_graph = True
+        if name == "__set__" and func.__self__ is Tensor.data and trace.moves(*args):
+            trace.refuse("assigns to a tensor's .data. Write it in place, as with .data.copy_().")
         if func is nn.functional.one_hot and [*args[1:], *kwargs.values(), -1][0] != -1:
             name = "one_hot of a given width"
         outer, trace.calling = trace.calling, name

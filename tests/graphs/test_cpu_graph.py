@@ -1,5 +1,5 @@
 import copy
-import ctypes
+import decimal
 
 import pytest
 import torch
@@ -79,15 +79,15 @@ def test_constants_and_shapes_that_change_in_place_start_afresh():
 
 
 def test_python_runs_for_a_warm_up_and_two_traces_and_then_only_in_audits():
-    total, calls = torch.zeros(()), ctypes.c_int(0)  # no guard sees into it
+    total, calls = torch.zeros(()), decimal.Context(Emax=0)  # no guard sees into it
 
     def function():
-        calls.value += 1
+        calls.Emax += 1
         return total.add_(1)
 
     step = replayed(function)
-    assert ([step().item() for _ in range(8)], calls.value) == ([1, 2, 3, 4, 5, 6, 7, 8], 3)
-    assert ([step() for _ in range(2000)][-1], calls.value) == (2008, 6)
+    assert ([step().item() for _ in range(8)], calls.Emax) == ([1, 2, 3, 4, 5, 6, 7, 8], 3)
+    assert ([step() for _ in range(2000)][-1], calls.Emax) == (2008, 6)
 
 
 @pytest.mark.parametrize(

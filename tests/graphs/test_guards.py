@@ -8,7 +8,10 @@ import dataclasses
 import functools
 import gc
 import itertools
+import multiprocessing
+import operator
 import os
+import queue
 import random
 import threading
 import types
@@ -30,6 +33,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 CALLS = 60
 ROUNDING = {"rtol": 1e-3, "atol": 1e-5}
 SCALE = 1.0
+GET_VALUE = operator.attrgetter("value")
 
 
 def stays_eager(program, device, *words):
@@ -142,8 +146,34 @@ def in_environment():
     return lambda: float(os.environ.get("RLBUFFERS_TEST_VALUE")), put
 
 
-def in_object_of(nest, read, name="value"):
-    owner = Plain()
+def in_base_class():
+    class Base:
+        value = 1.0
+
+    class Derived(Base):
+        def get(self):
+            return super().value
+
+    return Derived().get, functools.partial(setattr, Base, "value")
+
+
+def in_optimizer():
+    optimizer = torch.optim.SGD([torch.ones(1)], 1.0)
+
+    def read():
+        return sum((lambda lr, **_: lr)(**group) for group in optimizer.param_groups)
+
+    return read, functools.partial(optimizer.param_groups[0].__setitem__, "lr")
+
+
+def by_pattern(settings):
+    match settings:
+        case Settings(value=value):
+            return value
+
+
+def in_object_of(nest, read, name="value", owner=None):
+    owner = Plain() if owner is None else owner
     return functools.partial(read, nest(owner)), functools.partial(setattr, owner, name)
 
 
@@ -188,6 +218,20 @@ PLACES = {
     "module": lambda: in_attribute(types.ModuleType("settings"), lambda o: o.value),
     "function attribute": lambda: in_attribute(lambda: None, lambda o: o.value),
     "tensor attribute": lambda: in_attribute(torch.ones(1), by_local),
+    "parameter attribute": lambda: in_object_of(
+        lambda o: [o], lambda ps: by_name(ps, "x"), "x", nn.Parameter(torch.ones(1))
+    ),
+    "super": in_base_class,
+    "match": lambda: in_attribute(Settings(), by_pattern),
+    "globals()": lambda: (lambda: globals()["SCALE"], in_global()[1]),
+    "dotted name": lambda: in_object_of(
+        lambda o: types.SimpleNamespace(a=types.SimpleNamespace(b=o)),
+        lambda config: functools.reduce(getattr, ["a", "b", "value"], config),
+        owner=Settings(),
+    ),
+    "attrgetter": lambda: in_attribute(Settings(), lambda o: GET_VALUE(o)),
+    "shared value": lambda: in_attribute(multiprocessing.Value("d"), lambda o: o.value),
+    "group as keywords": in_optimizer,
     "thread local": lambda: in_attribute(threading.local(), lambda o: o.value),
     "asdict": lambda: in_attribute(Settings(), lambda o: dataclasses.asdict(o)["value"]),
     "copy": lambda: in_attribute(Settings(), lambda o: copy.copy(o).value),
@@ -299,7 +343,7 @@ def test_a_config_argument_is_guarded_and_a_numpy_number_is_an_input(device):
     one = torch.ones((), device=device)
     for config in (Plain(), types.SimpleNamespace(), Settings()):
         for config.value in (2.0, 3.0):
-            for kind in (np.float32, np.float64):
+            for kind in (np.float32, np.float16):
                 found = [function(one, config, kind(n)) for n in range(40)]
                 assert torch.stack(found).tolist() == [config.value * n for n in range(40)]
                 assert (function.captured, found[-1].dtype) == (True, torch.float32)
@@ -472,6 +516,69 @@ def test_gradients_add_up_in_the_callers_own_tensor(device):
     both(program, device)
 
 
+def test_outputs_share_memory_where_the_plain_ones_do(device):
+    def program(wrap):
+        state, given = torch.zeros(2, device=device), torch.zeros(2, device=device)
+        kept, seen = types.SimpleNamespace(), []
+
+        @wrap
+        def function(x):
+            kept.input, kept.new = x, x * 2
+            kept.pair = (both := state + x), both[1:]
+            return state.add_(x), kept.new
+
+        for _ in range(20):
+            returned, new = function(given.normal_())
+            returned.mul_(0.5), new.neg_(), given.add_(1), kept.pair[0].mul_(3)
+            seen.append([t.clone() for t in (state, kept.input, kept.new, kept.pair[1])])
+        return seen
+
+    both(program, device)
+
+
+@pytest.mark.parametrize("first_call", [0, 8])
+def test_an_input_may_be_the_state_that_the_function_writes(device, first_call):
+    def program(wrap):
+        state = torch.ones(2, device=device)
+        function = wrap(lambda x: state.mul_(0.9) + x)
+        return [function(state if call >= first_call else state.clone()) for call in range(16)]
+
+    stays_eager(program, device, "in place")
+
+
+def test_a_number_that_changes_its_type_is_recorded_anew(device):
+    settings, count = Plain(), torch.ones((), dtype=torch.int64, device=device)
+    function = capture(lambda: count * settings.value, device=device, strict=True)
+    for settings.value, dtype in [(2, torch.int64), (2.0, torch.float32)]:
+        assert {function().dtype for _ in range(6)} == {dtype}
+
+
+def test_a_float64_argument_keeps_its_precision_and_an_object_is_not_kept_alive(device):
+    one, config = torch.ones((), dtype=torch.float64, device=device), Plain()
+    function = capture(lambda scale, config: one * scale * config.value, device=device, strict=True)
+    assert {function(np.float64(0.1), config).item() for _ in range(6)} == {0.1}
+    reference = weakref.ref(config)
+    del config
+    assert reference() is None
+
+
+def test_a_setting_of_a_scripted_module_is_guarded(device):
+    with warnings.catch_warnings(action="ignore"):
+        scripted, one = torch.jit.script(Scaling()), torch.ones((), device=device)
+    function = capture(lambda: scripted(one), device=device, strict=True)
+    for scripted.scale in (2.0, 3.0):
+        assert {function().item() for _ in range(7)} == {scripted.scale}
+
+
+class Scaling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = 1.0
+
+    def forward(self, x):
+        return x * self.scale
+
+
 class Counting:
     def __init__(self, device):
         self.calls, self.losses, self.device = 0, [], device
@@ -481,6 +588,7 @@ class Counting:
         self.step = stepper(self.actor, self.optimizer)
         self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(self.optimizer, patience=9)
         self.noise, self.cycle = nn.Dropout(), itertools.cycle([1.0] * 7 + [2.0])
+        self.queue = queue.SimpleQueue()
         self.visits, self.state = np.zeros(2), torch.zeros(4, 3, device=device)
 
     def counter(self, x):
@@ -530,6 +638,35 @@ class Counting:
         self.plateau.step(1.0)
         return self.step(x)
 
+    def given_rate(self, x):
+        self.optimizer.param_groups[0]["lr"] = x.abs().mean() / 10
+        return self.step(x)
+
+    def passing_rate(self, x):
+        self.optimizer.param_groups[0]["lr"] = 0.01
+        loss = self.step(x)
+        self.optimizer.param_groups[0]["lr"] = 0.1
+        return loss
+
+    def own_optimizer(self, x):
+        return stepper(self.actor, torch.optim.Adam(self.actor.parameters()))(x)
+
+    def clipped_data(self, x):
+        self.optimizer.zero_grad(set_to_none=False)
+        self.actor(x).sum().backward()
+        for parameter in self.actor.parameters():
+            parameter.grad.data = parameter.grad.clamp(-0.1, 0.1)
+        self.optimizer.step()
+
+    def queued(self, x):
+        self.queue.put(self.step(x))
+
+    def caught_error(self, x):
+        try:
+            return torch.linalg.cholesky(x[:1, :1])
+        except RuntimeError:
+            return x[:1, :1] * 0
+
     def rate(self, x):
         for group in self.optimizer.param_groups:
             group["lr"] *= 0.9
@@ -549,7 +686,13 @@ CHANGES = {
     "forked": "with get_rng_state()",
     "own_seed": "with manual_seed()",
     "scheduled": "steps a learning rate's scheduler",
-    "rate": "['lr']",
+    "rate": "['lr'] within the call",
+    "given_rate": "['lr'] within the call",
+    "passing_rate": "lr within the call",
+    "own_optimizer": "makes an optimiser",
+    "clipped_data": "assigns to a tensor's .data",
+    "queued": "calls put()",
+    "caught_error": "linalg_cholesky",
 }
 
 
@@ -559,9 +702,9 @@ def test_a_function_that_changes_python_state_stays_eager(device, name):
         agent = Counting(device)
         update = wrap(getattr(agent, name))
         results = [update(torch.randn(4, 3, device=device)) for _ in range(CALLS)]
-        return results, agent.actor.state_dict(), agent.losses
+        return results, agent.actor.state_dict(), agent.losses, agent.queue.qsize()
 
-    stays_eager(program, device, CHANGES[name], "test_guards.py:")
+    stays_eager(program, device, CHANGES[name], ".py:")
 
 
 def test_a_value_that_never_settles_is_named_and_takes_bounded_memory(device):

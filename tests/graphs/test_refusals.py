@@ -1,8 +1,8 @@
 """What a refusal says, what audits find, and that watching disturbs nothing."""
 
 import cProfile
-import ctypes
 import datetime
+import decimal
 import inspect
 import logging
 import pstats
@@ -139,25 +139,25 @@ def test_the_cpu_warns_unless_the_only_cause_is_a_buffer_in_host_memory():
 
 @pytest.mark.parametrize("changes_at", [7, 50, 700])
 def test_an_audit_finds_hidden_state_and_later_calls_are_right(device, changes_at):
-    hidden, total = ctypes.c_double(1.0), torch.zeros((), device=device)
-    function = capture(lambda: total.add_(hidden.value), device=device)
+    hidden, total = decimal.Context(), torch.zeros((), device=device)
+    function = capture(lambda: total.add_(hidden.prec), device=device)
     with pytest.raises(
         RuntimeError, match=r"(?s)replays may have been wrong.*test_refusals.py:\d+"
     ):
         for call in range(1100):
-            hidden.value, before = 1.0 if call < changes_at else 2.0, total.clone()
+            hidden.prec, before = 1 if call < changes_at else 2, total.clone()
             function()
     assert total - before == 2  # the audit was a real step
-    hidden.value = 5.0
+    hidden.prec = 5
     with pytest.warns(RuntimeWarning, match="hidden in C"):
         assert (function() - before, function.captured) == (7, False)
 
 
 def test_an_audit_finds_a_changed_constant_in_the_result(device):
-    hidden, x = ctypes.c_int(1), torch.ones(1, device=device)
-    function = capture(lambda: (x + 1, hidden.value), device=device)
+    hidden, x = decimal.Context(), torch.ones(1, device=device)
+    function = capture(lambda: (x + 1, hidden.prec), device=device)
     [function() for _ in range(6)]
-    hidden.value = 2
+    hidden.prec = 2
     with pytest.raises(RuntimeError, match="at the result"):
         [function() for _ in range(12)]
 

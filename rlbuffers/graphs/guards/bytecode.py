@@ -22,7 +22,7 @@ class Variable(NamedTuple):
 
 
 class Import(NamedTuple):
-    module: str
+    module: str  # "" for the code's own
 
 
 class Attribute(NamedTuple):
@@ -154,10 +154,11 @@ class _Stack:
     def _run_operator(self, instruction: dis.Instruction) -> bool:
         op, name, depth = instruction.opname, instruction.argval, len(self._entries)
         called = op == "LOAD_METHOD" or "NULL" in instruction.argrepr
+        self.accesses.any_name |= op == "MATCH_CLASS"
         if op in ("LOAD_ATTR", "LOAD_METHOD") and depth:
             self.accesses.any_name |= name in ("attrgetter", "methodcaller")
             self._push(Attribute(self._take(), name, called))
-        elif op in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+        elif op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
             self.accesses.any_name |= name == "__dict__"
             self.accesses.loose[LooseName(name, "call" if called else "read")] = self._line
             return False
@@ -196,6 +197,8 @@ class _Stack:
         match [expression for expression, _ in self._entries[-count - 1 :]]:
             case [Variable("len", "global"), of]:
                 result: Expression = Length(of)
+            case [Variable("globals", "global")]:
+                result = Attribute(Import(""), "__dict__")
             case [Variable("getattr" | "hasattr", "global"), of, name, *defaults]:
                 for default in defaults:
                     self._note(default, "escape")

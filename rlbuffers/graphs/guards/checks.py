@@ -26,6 +26,11 @@ def is_constant(value: Any) -> bool:
     return issubclass(kind, _CONSTANTS)
 
 
+def is_equal(value: Any, expected: Any) -> bool:
+    """A NaN is equal to itself, and 2.0 is not equal to 2."""
+    return value is expected or (type(value) is type(expected) and bool(value == expected))
+
+
 class Label(NamedTuple):
     """What a message says of a guard. A mode, such as `training`, switches among a few values."""
 
@@ -150,12 +155,14 @@ class _Checker:
         self._read_equal = [check.read for check in checks if check.by_value]
         self._ids = [check.expected for check in checks if not check.by_value]
         self._values = [check.expected for check in checks if check.by_value]
+        self._types = list(map(type, self._values))
 
     def _always_hold(self) -> bool:
         """As `_all_hold`, without a Python call for each."""
         try:
             same = list(map(id, map(operator.call, self._read_same))) == self._ids
-            return same and list(map(operator.call, self._read_equal)) == self._values
+            values = list(map(operator.call, self._read_equal))
+            return same and list(map(type, values)) == self._types and values == self._values
         except Exception:
             return False
 
@@ -174,7 +181,7 @@ def _holds(check: Guard) -> bool:
         value = check.read()
         if not check.by_value:
             return id(value) == check.expected
-        return value is check.expected or bool(value == check.expected)  # a NaN is itself
+        return is_equal(value, check.expected)
     except Exception:  # a slot is gone, or holds what cannot be compared
         return False
 

@@ -3,6 +3,7 @@
 All that such a value contains is guarded, and so are its attributes of the frame's loose names.
 """
 
+import contextvars
 import functools
 import gc
 import io
@@ -65,7 +66,7 @@ def _escape(scope: Scope, found: Found, any_name: bool, seen: dict[int, Any]) ->
     for part in _contents(scope, found):
         _escape(scope, part, any_name, seen)
     for part in _loose_attributes(scope, found, any_name):
-        _escape(scope, part, False, seen)
+        _escape(scope, part, any_name and _is_record(part.value), seen)
 
 
 def _contents(scope: Scope, found: Found) -> Iterable[Found]:
@@ -99,7 +100,7 @@ def _entries(scope: Scope, found: Found) -> list[Found]:
     keys = functools.partial(tuple, dict.keys(mapping))
     scope.guard(slots.summary(mapping, "keys", keys, mapping), found.variable)
     names = list(keys())
-    if id(mapping) in scope.reads.groups and "lr" not in scope.frame.f_code.co_consts:
+    if id(mapping) in scope.reads.groups and _wants_only_parameters(scope):
         names = [name for name in names if name != "lr"]  # replays follow a rate by themselves
     return [scope.guard(slots.entry(mapping, mapping, n), item_name(found, n)) for n in names]
 
@@ -112,6 +113,8 @@ def _other_contents(scope: Scope, found: Found) -> list[Found]:
         parts = list(hooks_of_tensor(value))
     elif is_a(value, set):
         parts = list(set.copy(value))
+    elif is_a(value, contextvars.ContextVar):
+        parts = [value.get(None)]
     elif is_a(value, np.ndarray):
         parts = list(value.flat) if value.dtype.hasobject else []
     else:
@@ -129,10 +132,10 @@ def _loose_attributes(scope: Scope, found: Found, any_name: bool) -> list[Found]
     is_class = is_a(value, type)
     if is_trusted_class(value if is_class else type(value)) and (is_class or own is None):
         return []
-    if not own and (is_a(value, Tensor) or type(value) is OrderedDict):
-        return []
     names = dict(scope.loose)
-    if any_name and scope.may_read_whole(value):
+    if not own and (is_a(value, Tensor) or type(value) is OrderedDict):
+        names = {loose: line for loose, line in names.items() if loose.use == "look for"}
+    elif any_name and scope.may_read_whole(value):
         names |= dict.fromkeys((LooseName(name, "read") for name in _all_names(value)), line)
         if own is not None and scope.reads.is_lasting(value):
             size = scope.reads.slots.summary(value, "attributes", own.__len__, own)
@@ -151,6 +154,23 @@ def _loose_attributes(scope: Scope, found: Found, any_name: bool) -> list[Found]
             parts.append(scope.use(scope.attribute(found, name), "identity"))
     scope.line = line
     return parts
+
+
+def _wants_only_parameters(scope: Scope) -> bool:
+    """Of an optimiser's groups. Such code is common, and must not make a schedule a guard."""
+    keys = _texts_in(scope.frame.f_code)
+    return scope.trusted or ("params" in keys and "lr" not in keys)
+
+
+def _texts_in(code: types.CodeType) -> set[str]:
+    inner = (_texts_in(part) for part in code.co_consts if isinstance(part, types.CodeType))
+    return {part for part in code.co_consts if isinstance(part, str)}.union(*inner)
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it is only data, as a part of a nested config is."""
+    public = (each for each in dir(type(value)) if not each.startswith("_"))
+    return not any(callable(getattr(type(value), name, None)) for name in public)
 
 
 def _is_too_large(value: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from rlbuffers.graphs.causes import Cause
+from rlbuffers.graphs.causes import CHANGES_SETTING, Cause
 from rlbuffers.graphs.guards.checks import Guard, Label
 from rlbuffers.graphs.guards.slots import (
     MISSING,
@@ -46,7 +46,11 @@ def outcome_of(watch: Watch, trace: Trace, start: str) -> Outcome:
     for slot in changed:
         if slot not in slots:
             continue
-        if slot in stored:
+        if id(slot.owner) in watch.reads.groups and slot.where:
+            outcome.causes.append(
+                Cause(slot.stored_at or slot.where, CHANGES_SETTING, slot.variable)
+            )
+        elif slot in stored:
             _sort_store(slot, trace, outcome)
         elif slot.key == "training" and is_a(slot.owner, nn.Module):
             outcome.guards.append(slot.guard())
@@ -82,7 +86,7 @@ def _sort_store(slot: Slot, trace: Trace, outcome: Outcome) -> None:
     outcome.stores.append(store := Store.of(slot))
     if slot.loaded:  # as in `if self.last is None`
         read = store.read
-        label = slot.label._replace(is_mode=True)
+        label = slot.label._replace(is_mode=len(form_of(slot.value)) == 1)
         outcome.guards.append(Guard(lambda: form_of(read()), form_of(slot.value), True, label))
 
 

@@ -29,10 +29,11 @@ from rlbuffers.graphs.guards.slots import (
     unwrapped,
 )
 
+_CACHE = type(functools.cache(len))
 # They cannot be changed, and hand out the objects that they were made with.
 _WRAPPERS: tuple[type, ...] = (
     *(tuple, frozenset, functools.partial, types.MethodType, types.BuiltinMethodType),
-    *(property, staticmethod, classmethod, types.MappingProxyType, type(functools.cache(len))),
+    *(property, staticmethod, classmethod, types.MappingProxyType, _CACHE),
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
 
@@ -47,7 +48,8 @@ class Reads:
         self._inner_code: set[CodeType] = set()  # of the functions that this call may define
         self.groups: set[int] = set()  # the ids of the optimisers' parameter groups
         self.parameters: set[int] = set()  # and of those groups' lists, which optimisers guard
-        self.slots = Slots(self.has_slots)
+        # Not a bound method: in a circle, all that was read would live until a collection.
+        self.slots = Slots(functools.partial(Reads.has_slots, weakref.proxy(self)))
         self.tests: dict[Any, tuple[Number, Label]] = {}
         self.tested_counts: set[tuple[CodeType, int | None]] = set()  # lines that test a len()
         self.others: dict[int, weakref.ref[Any]] = {}  # objects that may turn out to be lasting
@@ -89,6 +91,10 @@ class Reads:
             return not is_trusted(owner.__name__)
         return self.is_lasting(owner)
 
+    def lasting(self, identity: int) -> tuple[Any, str]:
+        """The value of this id, and its name."""
+        return self._lasting[identity]
+
     def name_of(self, value: Any) -> str:
         return self._lasting.get(id(value), (None, type(value).__name__))[1]
 
@@ -126,6 +132,11 @@ def parts_of(value: Any) -> list[Any]:
         # A decorator such as no_grad holds the user's function in a cell.
         held = (part for cell in value.__closure__ or () for part in gc.get_referents(cell))
         return [part for part in held if is_a(part, (types.FunctionType, *_WRAPPERS))]
+    if is_a(value, _CACHE):  # others may add to it, which changes no result that it has
+        results = (
+            [*part.values()] if is_a(part, dict) else [part] for part in gc.get_referents(value)
+        )
+        return [part for parts in results for part in parts]
     if is_a(value, _WRAPPERS):
         return [part for part in gc.get_referents(value) if not is_a(part, types.ModuleType)]
     if is_a(value, weakref.ref):

@@ -1,6 +1,7 @@
 """`Scope`: follows the expressions of one running frame to the slots that they touch."""
 
 import functools
+import operator
 import sys
 import types
 from collections import deque
@@ -40,7 +41,7 @@ from rlbuffers.graphs.guards.slots import (
     unwrapped,
     weakly,
 )
-from rlbuffers.ops.torch_internals import MODULE_MEMBERS
+from rlbuffers.ops.torch_internals import MODULE_MEMBERS, settings_of_script
 
 _METHODS = (types.FunctionType, staticmethod, classmethod)
 _ARRAY_FORM = ("shape", "ndim", "size", "dtype")
@@ -78,6 +79,9 @@ class Scope:
         for expression, use, line in accesses.known:
             self.line = line
             self.use(self._find(expression, use), use)
+        if "super" in frame.f_code.co_names and (own := self._variables.get("__class__")):
+            for base in own.__mro__[1:]:
+                self.use(Found(base, "super()"), "escape")
         del self._variables  # autograd looks at how many references a tensor has
 
     @property
@@ -95,6 +99,7 @@ class Scope:
         if value is slot.value and (is_shared or self.reads.is_lasting(slot.owner)):
             self.reads.keep(value, variable)  # what the call has put there itself does not last
         self.reads.note(value := unwrapped(value))
+        self.any_name |= is_a(value, operator.attrgetter)
         return Found(value, variable, slot)
 
     def use(self, found: Found, use: Use) -> Found:
@@ -121,7 +126,10 @@ class Scope:
         if name == "__class__":
             return Found(type(owner), variable)
         if name == "training" and is_a(owner, ScriptModule):
-            return self.open(slots.member(owner, name), variable)
+            for part, setting in settings_of_script(owner):
+                self.reads.keep(part, found.variable)
+                self.guard(slots.member(part, setting), f"{found.variable}.{setting}")
+            return _INERT
         if not (tried := slots.lookups(owner, name)):
             self.use(found, "escape")
             return _UNKNOWN
@@ -155,7 +163,9 @@ class Scope:
             self.refuse(_HIDDEN_CLOSURE)
         for function in functions or ():
             self.reads.keep(function)
-            self.guard(slots.member(function, "__code__"), code.co_name)
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                if getattr(function, name) is not None:
+                    self.guard(slots.member(function, name), f"{code.co_name}.{name}")
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if cells.setdefault(name, slot := slots.cell(function, cell)) is not slot:
                     self.guard(slot, name)  # either function may be the one that runs
@@ -169,6 +179,9 @@ class Scope:
                 return self._global(name)
             case Variable(name, "argument" | "closure"):
                 return self._local(name)
+            case Attribute(Import(""), "__dict__") if not self.trusted:
+                self.reads.keep(self.frame.f_globals, "globals()")
+                return Found(self.frame.f_globals, "globals()")
             case Import(module) if not self.trusted:
                 return Found(sys.modules.get(module), module)
             case Attribute(of, name, called):

@@ -3,8 +3,11 @@
 Looking at a slot runs none of the user's code: no property, `__getattr__` or `__getitem__`.
 """
 
+import array
 import contextvars
+import ctypes
 import gc
+import operator
 import random
 import threading
 import types
@@ -19,10 +22,11 @@ import numpy as np
 from torch import nn
 
 from rlbuffers.graphs.causes import is_trusted
-from rlbuffers.graphs.guards.checks import Guard, Label, is_constant
+from rlbuffers.graphs.guards.checks import Guard, Label, is_constant, is_equal
 from rlbuffers.ops.torch_internals import MODULE_MEMBERS
 
 MISSING: Any = type("Missing", (), {"__slots__": ()})()
+_BYTES = (bytearray, array.array, ctypes.Array, ctypes.Structure, ctypes.c_int.__base__)
 CONTAINERS = (dict, list, deque, set)
 
 Read = Callable[[], Any]
@@ -62,9 +66,7 @@ class Slot:
         return _try(self.read)
 
     def has_changed(self) -> bool:
-        if (now := self.now()) is self.value:
-            return False
-        return not (self.by_value and type(now) is type(self.value) and now == self.value)
+        return not (is_equal if self.by_value else operator.is_)(self.now(), self.value)
 
     def guard(self) -> Guard:
         within = () if self.mapping is None else (self.mapping,)
@@ -213,7 +215,7 @@ def hidden_state(value: Any) -> Read | None:
     """For an object whose contents are in no slot of Python's: a function that copies them."""
     if is_a(value, np.ndarray):
         return partial(np.ndarray.tobytes, value)
-    if is_a(value, bytearray):
+    if is_a(value, _BYTES):
         return partial(bytes, value)
     if is_a(value, set):
         return partial(set.copy, value)

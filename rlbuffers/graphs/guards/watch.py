@@ -26,7 +26,7 @@ from rlbuffers.graphs.guards.conditions import Number
 from rlbuffers.graphs.guards.escapes import follow_escapes
 from rlbuffers.graphs.guards.reads import Reads
 from rlbuffers.graphs.guards.scope import Found, Scope
-from rlbuffers.graphs.guards.slots import is_a
+from rlbuffers.graphs.guards.slots import CONTAINERS, is_a
 from rlbuffers.graphs.trace import READS_VALUES
 from rlbuffers.ops.torch_internals import (
     GLOBAL_MODULE_HOOKS,
@@ -47,6 +47,8 @@ _NEVER_FOLLOWED = (
 )
 _ONLY_ONCE = ("importlib", "_frozen_importlib", "warnings", "_py_warnings")
 
+UNWATCHABLE = "cannot be watched: {}."
+_MAKES_OPTIMIZER = "makes an optimiser, or loads its state. Do that outside."
 _OUTSIDE = "calls {}, which a replay would not. Do that outside."
 _SEEDS = (
     "seeds, saves or restores a generator of torch's, with {}. Do that outside; give "
@@ -59,13 +61,14 @@ _SEEDING = {"manual_seed", "seed", "initial_seed", "get_rng_state", "set_rng_sta
 _EFFECTS = {
     "torch.random": (_SEEDING, _SEEDS),
     "torch.cuda.random": (_SEEDING | {"manual_seed_all", "seed_all"}, _SEEDS),
+    "torch.optim.optimizer": ({"__init__", "__setstate__"}, _MAKES_OPTIMIZER),
     "torch.serialization": ({"save", "load"}, _OUTSIDE),
     "torch.utils.tensorboard.writer": ({"add_scalar", "add_scalars", "add_text"}, _OUTSIDE),
     "logging": ({"_log"}, _OUTSIDE),
     "threading": ({"start"}, _OUTSIDE),
     "concurrent.futures.thread": ({"submit"}, _OUTSIDE),
 }
-_SYSTEM_MODULES = {"time", "posix", "io", "_io", "_socket"}
+_SYSTEM_MODULES = {"time", "posix", "io", "_io", "_socket", "_queue"}
 # The hook for tracers does not show calls of functions written in C, so their names must do.
 _SUSPECT_NAMES = {"print", "input", "open", "write", "time", "perf_counter", "monotonic", "now"}
 
@@ -141,7 +144,7 @@ class Watch:
             elif event == "c_call":
                 self._on_c_call(frame, argument)
         except Exception as error:  # it would surface in the user's code
-            self._refuse(frame, "cannot be watched: {}.", repr(error))
+            self._refuse(frame, UNWATCHABLE, repr(error))
 
     def _on_call(self, frame: FrameType) -> None:
         module, code = module_of(frame), frame.f_code
@@ -208,9 +211,20 @@ class Watch:
             return
         else:
             acts = type(owner).__module__ in _SYSTEM_MODULES
+            if not is_trusted(type(owner).__module__) and not is_a(owner, (type, *CONTAINERS)):
+                self._hand_to_extension(frame)
             acts |= owner is datetime.datetime and name in ("now", "utcnow", "today")
         if acts and _is_called_by_user(frame):
             self._refuse(frame, _OUTSIDE, f"{name}()")
+
+    def _hand_to_extension(self, frame: FrameType) -> None:
+        """Another library's C, such as pydantic's, may read any attribute of what it is given."""
+        if (scope := self._scopes.get(frame)) and not scope.trusted and not scope.any_name:
+            escaped, scope.escaped, scope.any_name = scope.escaped, set(), True
+            with without_torch_function():
+                for identity in escaped:
+                    scope.use(Found(*self.reads.lasting(identity)), "escape")
+                follow_escapes(scope)
 
     def _refuse(self, frame: FrameType | None, text: str, variable: str = "") -> None:
         self.reads.causes.append(Cause(locate(frame), text, variable))
