@@ -123,10 +123,11 @@ class Captured(Generic[R]):
         record = self._latest
         if not self.captured or record is None or not record.repeats:
             return self()
-        if record.replays % _CHECK_REPEATS_EVERY == 0 and not record.guards.hold():
+        is_checked = record.is_due_for_audit or record.replays % _CHECK_REPEATS_EVERY == 0
+        if is_checked and not record.guards.hold():
             changed = [Cause(x.where, "reads {}.", x.variable) for x in record.guards.failed()]
             raise BrokenPromise(f"{self._name} has had a value changed:{CannotRecord(*changed)}")
-        return record.repeat()
+        return self() if record.is_due_for_audit else record.repeat()
 
     def _call(self, arguments: Arguments) -> Any:
         if (variants := self._variants_for(arguments)) is None:

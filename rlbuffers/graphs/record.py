@@ -62,7 +62,7 @@ class Record:
                 self._is_warm = True
                 return self.callee.warm_up(arguments)
             self.graph = self._capture(arguments)
-        if self.replays == self._next_audit:
+        if self.is_due_for_audit:
             return self._audit(arguments)
         self.replays += 1
         self.callee.optimizers.read_rates()
@@ -77,8 +77,12 @@ class Record:
 
     @property
     def repeats(self) -> bool:
-        """Whether `repeat` may stand for the next call."""
-        return self.graph is not None and self.graph.repeats and self.replays != self._next_audit
+        """Whether `repeat` may stand for the next replay."""
+        return self.graph is not None and self.graph.repeats
+
+    @property
+    def is_due_for_audit(self) -> bool:
+        return self.replays == self._next_audit
 
     def repeat(self) -> Any:
         assert self.graph is not None

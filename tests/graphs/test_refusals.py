@@ -162,10 +162,11 @@ def test_an_audit_finds_a_changed_constant_in_the_result(device):
         [function() for _ in range(12)]
 
 
-def test_an_unchecked_repeat_finds_a_broken_promise(device):
+@pytest.mark.parametrize("calls", [20, 90], ids=["by itself", "at an audit"])
+def test_an_unchecked_repeat_finds_a_broken_promise(device, calls):
     settings, x = {"scale": 1}, torch.ones(1, device=device)
     function = capture(lambda: x * settings["scale"], device=device)
-    [function() for _ in range(20)]
+    [function() for _ in range(calls)]
     settings["scale"] = 2
     with pytest.raises(RuntimeError, match=r"reads settings\['scale'\]"):
         [function.repeat_unchecked() for _ in range(64)]

@@ -38,7 +38,8 @@ class _Graphs:
             for method, name in zip(bound, names, strict=True)
         )
         self.unlogged: list[Losses] = []
-        self.has_waited = True  # for the GPU, since the latest update
+        # Follows the latest update and the copy of its losses.
+        self.updated = torch.cuda.Event() if self.device.type == "cuda" else None
         self.acts_next = False  # the next update is one of `learn`, which then takes an action
         self.warned = False
 
@@ -102,9 +103,9 @@ class CapturedAlgorithm(OwnsBuffer):
                 drawn, keys = buffer.draw(batch_size, normalization)
                 losses, errors = graphs.learn(drawn, variant)
                 buffer.update_priorities(keys, errors)
-            # The copy is queued behind the update, and so has run once an action has arrived.
             graphs.unlogged.append((losses[0], losses[1].to("cpu", non_blocking=True)))
-        graphs.has_waited = False
+        if graphs.updated is not None:
+            graphs.updated.record(torch.cuda.current_stream(graphs.device))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if not graphs.acts_next:
             self._log_queued_losses()
@@ -134,10 +135,11 @@ class CapturedAlgorithm(OwnsBuffer):
         return actions
 
     def _log_queued_losses(self) -> None:
-        if not (unlogged := self._captured_graphs.unlogged):
+        graphs = self._captured_graphs
+        if not (unlogged := graphs.unlogged):
             return
-        if not self._captured_graphs.has_waited and self._captured_graphs.device.type == "cuda":
-            torch.cuda.current_stream(self._captured_graphs.device).synchronize()
+        if graphs.updated is not None:
+            graphs.updated.synchronize()
         columns = defaultdict(list)
         for names, values in unlogged:
             for name, value in zip(names, values.tolist(), strict=True):
@@ -159,9 +161,9 @@ class CapturedAlgorithm(OwnsBuffer):
             return policy.predict(observation, state, episode_start, deterministic)
         if policy.training:
             policy.set_training_mode(False)
-        actions = self._captured_graphs.act(observation, deterministic).cpu().numpy()
-        self._captured_graphs.has_waited = True
-        actions = actions.reshape(-1, *space.shape or ())
+        queued = self._captured_graphs.act(observation, deterministic)
+        self._log_queued_losses()  # while the GPU acts
+        actions = queued.cpu().numpy().reshape(-1, *space.shape or ())
         if isinstance(space, spaces.Box):
             if np.isnan(actions).any():  # a replay does not check a distribution's arguments
                 return policy.predict(observation, state, episode_start, deterministic)

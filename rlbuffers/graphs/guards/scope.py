@@ -161,10 +161,11 @@ class Scope:
         code, slots, cells = self.frame.f_code, self.reads.slots, dict[str, Slot]()
         if (functions := self.reads.functions_of(code, self._variables)) is None:
             self.refuse(_HIDDEN_CLOSURE)
+        is_editable = is_users(self.frame)  # as by a notebook that reloads a module
         for function in functions or ():
             self.reads.keep(function)
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                if getattr(function, name) is not None:
+                if is_editable and getattr(function, name) is not None:
                     self.guard(slots.member(function, name), f"{code.co_name}.{name}")
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if cells.setdefault(name, slot := slots.cell(function, cell)) is not slot:
