@@ -1,4 +1,4 @@
-"""The trainer's Hydra configs. Hydra imports this when it reads them, which adds a resolver."""
+"""The trainer's Hydra configs. Hydra imports this when it reads them, which adds resolvers."""
 
 import re
 from collections.abc import Mapping
@@ -28,5 +28,6 @@ def _run_name(*, _root_: DictConfig) -> str:
 
 
 OmegaConf.register_new_resolver("rlbuffers.run_name", _run_name, replace=True)
+OmegaConf.register_new_resolver("rlbuffers.if", lambda test, a, b: a if test else b, replace=True)
 # Hydra hands a sweep's cache on to its jobs, so they all get the sweep's value.
 OmegaConf.register_new_resolver("rlbuffers.once", lambda value: value, replace=True, use_cache=True)

@@ -19,6 +19,7 @@ batch_size: ${oc.select:agent_defaults.batch_size,64}
 replay_ratio: ${oc.select:agent_defaults.replay_ratio,0.25}
 final_beta: 1.0
 prefill: null
+init_from: null
 
 capture: true
 overlap: true

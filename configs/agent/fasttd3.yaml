@@ -4,6 +4,7 @@ defaults:
   - td3
   - _self_
 
+_target_: rlbuffers.agents.FastTD3
 atoms: 101
 v_min: -10.0
 v_max: 110.0

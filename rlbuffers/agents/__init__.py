@@ -3,9 +3,10 @@
 from rlbuffers.agents.agent import Agent
 from rlbuffers.agents.dqn import DQN
 from rlbuffers.agents.encoder import Encoder
+from rlbuffers.agents.fast_td3 import FastTD3
 from rlbuffers.agents.normalization import Normalizer
 from rlbuffers.agents.recurrent_dqn import RecurrentDQN
 from rlbuffers.agents.sac import SAC
 from rlbuffers.agents.td3 import TD3
 
-__all__ = ["DQN", "SAC", "TD3", "Agent", "Encoder", "Normalizer", "RecurrentDQN"]
+__all__ = ["DQN", "SAC", "TD3", "Agent", "Encoder", "FastTD3", "Normalizer", "RecurrentDQN"]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -43,15 +44,7 @@ class ActorCritic(Agent):
         weight_decay: float = 0,
     ) -> None:
         super().__init__()
-        if not (
-            isinstance(action_space, spaces.Box)
-            and action_space.dtype.kind == "f"
-            and action_space.is_bounded()
-        ):
-            raise ValueError(
-                f"{type(self).__name__} needs a bounded Box of floats as its action space, but "
-                f"this one is {action_space}. For a Discrete, use DQN (agent=dqn)."
-            )
+        action_space = _bounded_box(action_space, type(self).__name__)
         self.action_shape, self.action_size = action_space.shape, math.prod(action_space.shape)
         self.tau = real_number(tau, "tau", 0, 1)
         low, high = (torch.tensor(bound).float() for bound in (action_space.low, action_space.high))
@@ -78,12 +71,31 @@ class ActorCritic(Agent):
             bounds = torch.stack([self.centre - self.radius, self.centre + self.radius])
             self.register_buffer("bounds", bounds, persistent=False)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """The range of actions stays that of this agent's space, wherever the weights are from."""
+        state.update({f"{prefix}centre": self.centre, f"{prefix}radius": self.radius})
+        super()._load_from_state_dict(state, prefix, *others)
+
     def _unscale_action(self, action: Tensor) -> Tensor:
         action = torch.addcmul(self.centre, action.view(-1, *self.action_shape), self.radius)
         return action.clamp(*self.bounds)
 
     def _scale_action(self, action: Tensor) -> Tensor:
         return ((action - self.centre) / self.radius.clamp(min=1e-30)).reshape(len(action), -1)
+
+
+def _bounded_box(space: spaces.Space, agent: str) -> spaces.Box:
+    needs = f"{agent} needs a bounded Box of floats as its action space, but this one is {space}."
+    if not isinstance(space, spaces.Box) or space.dtype.kind != "f":
+        raise ValueError(f"{needs} For a Discrete, use DQN (agent=dqn).")
+    # Many environments write the largest float where they mean no bound.
+    largest = min(float(np.finfo(dtype).max) for dtype in (space.dtype, np.float32))
+    if (np.abs([space.low, space.high]) >= largest).any():
+        raise ValueError(
+            f"{needs} If the wrapper ClipAction has removed the bounds, leave it out: {agent} "
+            f"stays within them. Otherwise, give the space the bounds that actions should keep to."
+        )
+    return space
 
 
 def q_values(critics: Any, obs: Any, action: Tensor) -> Tensor:

@@ -37,6 +37,9 @@ class Agent(nn.Module):
     # Fields to keep beside each step, by name. `act` may give their values; else they are zeros.
     extra_fields: Mapping[str, Nest] = MappingProxyType({})
 
+    # Where a Huber loss turns linear. The trainer sets it to a `LossAdjusted`'s `min_priority`.
+    huber_threshold: float = 1.0
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         nearest = next(c for c in cls.__mro__ if {"act", "update", "capturable"} & vars(c).keys())

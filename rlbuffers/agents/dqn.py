@@ -75,7 +75,7 @@ class DQN(QLearner):
         value = self._gather_taken(values, batch.action)
         if self.atoms == 1:
             td_error = batch.reward + batch.discount * next_value[:, 0] - value[:, 0]
-            losses = huber(td_error)
+            losses = huber(td_error, self.huber_threshold)
         else:
             next_probabilities = next_value.softmax(-1)
             target = categorical_target(

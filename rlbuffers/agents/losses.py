@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def huber(error: Tensor) -> Tensor:
-    """error ** 2 / 2 from -1 to 1, and |error| - 1 / 2 beyond, for each element."""
-    return F.huber_loss(error, torch.zeros_like(error), reduction="none")
+def huber(error: Tensor, threshold: float = 1.0) -> Tensor:
+    """For each element, error ** 2 / 2 up to the threshold, and a straight line beyond."""
+    return F.huber_loss(error, torch.zeros_like(error), reduction="none", delta=threshold)
 
 
 def categorical_target(
@@ -17,7 +17,7 @@ def categorical_target(
 ) -> Tensor:
     """The distribution of reward + discount * z, projected back onto the evenly spaced `support`.
 
-    reward and discount are [B], support is [atoms], and the probabilities are [B, atoms].
+    reward and discount are [B], support is [atoms], and the probabilities are [..., B, atoms].
     """
     returns = torch.addcmul(reward[:, None], discount[:, None], support)
     last = len(support) - 1
@@ -25,8 +25,9 @@ def categorical_target(
     # Each return gives its mass to the two nearest atoms, in proportion to how near they are.
     lower = place.long().clamp(0, last - 1)  # NaN, too, becomes an index that exists
     upper_mass = next_probabilities * (place - lower)
-    target = torch.zeros_like(upper_mass).scatter_add_(1, lower, next_probabilities - upper_mass)
-    return target.scatter_add_(1, lower + 1, upper_mass)
+    lower = lower.expand_as(upper_mass)
+    target = torch.zeros_like(upper_mass).scatter_add_(-1, lower, next_probabilities - upper_mass)
+    return target.scatter_add_(-1, lower + 1, upper_mass)
 
 
 def atoms_between(v_min: float, v_max: float, atoms: int) -> Tensor:

@@ -78,7 +78,8 @@ class RecurrentDQN(QLearner):
         loss_mask = batch.mask & (after_burn_in | starts_episode)
         td_error = (target - q) * loss_mask
         num_steps = loss_mask.sum(1).clamp(min=1)
-        loss = (batch.weight[:, None] * huber(td_error)).sum() / num_steps.sum()
+        losses = huber(td_error, self.huber_threshold)
+        loss = (batch.weight[:, None] * losses).sum() / num_steps.sum()
         self._optimize(loss)
         return {
             "td_loss": loss.detach(),

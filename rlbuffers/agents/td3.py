@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlbuffers.agents.actor_critic import ActorCritic, q_values
 from rlbuffers.agents.encoder import Encoder, Network
@@ -27,7 +27,7 @@ class TD3(ActorCritic):
     """The actor and the targets move at every `policy_delay`-th update. Noises are standard
     deviations, on actions that run from -1 to 1.
 
-    These options make it FastTD3 (Seo et al. 2025), for thousands of environments:
+    These options are for thousands of environments, as in `FastTD3`:
     atoms: above 1, critics learn a distribution of returns over so many values, `v_min` to `v_max`.
     clipped_double_q: bootstraps from the lower of the two critics, and if false from their mean.
     exploration_noise_max: the environments' noises are spread from `exploration_noise` up to this.
@@ -106,22 +106,19 @@ class TD3(ActorCritic):
         q_target = self._q_target(batch)
         outputs = q_values(self.critics, batch.obs, self._scale_action(batch.action))
         if self.atoms == 1:
-            losses = huber(td_error := outputs - q_target)
+            losses = huber(td_error := outputs - q_target, self.huber_threshold)
         else:
             losses, td_error = categorical_loss(outputs, q_target)
-        critic_loss = (batch.weight * losses).mean()
+        critic_loss = self._critic_loss(batch.weight * losses)
         gradient_step(self.critic_optimizer, critic_loss)
 
         # A graph cannot branch, so the actor's step is always queued, and skipped on the device.
         due = self.policy_due()
         skip_step_where(self.actor_optimizer, 1 - due)
         action = self.actor(batch.obs).tanh()
-        judges = [self.critics[0]] if self.clipped_double_q else self.critics
-        actor_loss = -self._means(q_values(judges, batch.obs, action)).mean()
+        actor_loss = -self._action_values(batch.obs, action).mean()
         gradient_step(self.actor_optimizer, actor_loss)
-        tau = self.tau * due
-        polyak_update(self.target_critics, self.critics, tau)
-        polyak_update(self.target_actor, self.actor, tau)
+        self._move_targets(due)
         return {
             "critic_loss": critic_loss.detach(),
             "actor_loss": actor_loss.detach(),
@@ -131,21 +128,39 @@ class TD3(ActorCritic):
 
     @torch.no_grad()
     def _q_target(self, batch: Batch) -> Tensor:
-        """[B], or probabilities [B, atoms]. The next action has noise, which smooths the target."""
-        next_action = self.target_actor(batch.next_obs).float().tanh()
+        """Values or probabilities. The next action has noise, which smooths the target."""
+        next_action = self._next_actor()(batch.next_obs).float().tanh()
         noise = self.target_noise * torch.randn_like(next_action)
         noise = noise.clamp(-self.target_noise_limit, self.target_noise_limit)
         next_action = (next_action + noise).clamp(-1, 1)
         outputs = q_values(self.target_critics, batch.next_obs, next_action)
         if self.atoms == 1:
-            next_q = outputs.amin(0) if self.clipped_double_q else outputs.mean(0)
+            next_q = outputs.amin(0) if self.clipped_double_q else self._unclipped(outputs)
             return torch.addcmul(batch.reward, batch.discount, next_q)
         if self.clipped_double_q:
             first, second = self._means(outputs)
             probabilities = outputs[0].where((first <= second)[:, None], outputs[1]).softmax(-1)
         else:
-            probabilities = outputs.softmax(-1).mean(0)
+            probabilities = self._unclipped(outputs.softmax(-1))
         return categorical_target(batch.reward, batch.discount, probabilities, self.support)
+
+    def _next_actor(self) -> nn.Module:
+        return self.target_actor
+
+    def _unclipped(self, of_each_critic: Tensor) -> Tensor:
+        return of_each_critic.mean(0)
+
+    def _critic_loss(self, losses: Tensor) -> Tensor:
+        return losses.mean()
+
+    def _action_values(self, obs: Any, action: Tensor) -> Tensor:
+        judges = [self.critics[0]] if self.clipped_double_q else self.critics
+        return self._means(q_values(judges, obs, action))
+
+    def _move_targets(self, policy_is_due: Tensor) -> None:
+        tau = self.tau * policy_is_due
+        polyak_update(self.target_critics, self.critics, tau)
+        polyak_update(self.target_actor, self.actor, tau)
 
     def _means(self, outputs: Tensor) -> Tensor:
         return outputs if self.atoms == 1 else expected_values(outputs, self.support)

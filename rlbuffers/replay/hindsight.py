@@ -22,8 +22,9 @@ class Hindsight:
     """Gives a share `ratio` of the drawn transitions a goal that their episode achieved.
 
     reward_fn, terminated_fn: take `next_obs["achieved_goal"]` and the new goal, each [B, ...] on
-        the batch's device, and return [B] (the reward's shape, for a vector). Without
-        `terminated_fn`, a relabelled step does not terminate.
+        the batch's device, and return [B] (the reward's shape, for a vector). A step that
+        terminated without reaching its goal, as in a crash, terminates under any goal. Without
+        `terminated_fn`, no other relabelled step does.
     strategy: the goal is what was achieved after this step or a later one ("future"), after the
         last ("final"), or after any that the buffer still holds ("episode").
     """
@@ -69,21 +70,36 @@ def relabel(batch: Batch, hindsight: Hindsight) -> Batch:
     def replace(old: Tensor, new: Tensor) -> None:
         torch.where(chosen.view(-1, *[1] * (old.dim() - 1)), new, old, out=old)
 
-    def call(function: GoalFunction, name: str, like: Tensor) -> Tensor:
-        result = function(batch.next_obs["achieved_goal"], batch.next_obs["desired_goal"])
-        if not isinstance(result, Tensor) or result.shape != like.shape:
-            got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
-            raise ValueError(
-                f"{name} must return a tensor of shape {tuple(like.shape)}, not {got}."
-            )
-        return result.detach().to(like.device, like.dtype)
+    def call(name: str, desired: Tensor, like: Tensor) -> Tensor:
+        return checked_call(hindsight, name, achieved, desired, like)
+
+    achieved, desired = batch.next_obs["achieved_goal"], batch.next_obs["desired_goal"]
+    if hindsight.terminated_fn is None:
+        differs = batch.reward != call("reward_fn", achieved, batch.reward)
+        missed = differs if differs.dim() == 1 else differs.flatten(1).any(1)
+    else:
+        missed = ~call("terminated_fn", desired, batch.terminated)
+    terminated = batch.terminated & missed
 
     for obs in (batch.obs, batch.next_obs):
         # `goal` is one frame, [B, outer, 1, inner]. A stacked goal repeats it.
         replace(obs["desired_goal"].view(*goal.shape[:2], -1, goal.shape[3]), goal)
-    replace(batch.reward, call(hindsight.reward_fn, "reward_fn", batch.reward))
+    replace(batch.reward, call("reward_fn", desired, batch.reward))
     if hindsight.terminated_fn is not None:
-        replace(batch.terminated, call(hindsight.terminated_fn, "terminated_fn", batch.terminated))
-        batch.discount.view(len(chosen), -1).masked_fill_(batch.terminated[:, None], 0)
-        batch.truncated.masked_fill_(batch.terminated, False)
+        terminated |= call("terminated_fn", desired, terminated)
+    replace(batch.terminated, terminated)
+    # The plan leaves a relabelled step's discount as if it went on.
+    batch.discount.view(len(chosen), -1).masked_fill_(batch.terminated[:, None], 0)
+    batch.truncated.masked_fill_(batch.terminated, False)
     return batch
+
+
+def checked_call(
+    hindsight: Hindsight, name: str, achieved: Tensor, desired: Tensor, like: Tensor
+) -> Tensor:
+    """What the function of that name gives, with the type and the device of `like`."""
+    result = getattr(hindsight, name)(achieved, desired)
+    if not isinstance(result, Tensor) or result.shape != like.shape:
+        got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise ValueError(f"{name} must return a tensor of shape {tuple(like.shape)}, not {got}.")
+    return result.detach().to(like.device, like.dtype)

@@ -108,11 +108,25 @@ class Prioritized(Sampler):
 class LossAdjusted(Sampler):
     """Loss-adjusted prioritised replay, LAP (Fujimoto et al. 2020), meant for a Huber loss.
 
-    The priority is `max(|error| ** alpha, 1)`, and every weight is 1.
+    The priority is `max(|error|, min_priority) ** alpha`, and every weight is 1. The loss must turn
+    linear at `min_priority`. The authors use 1 for control, and 0.01 for Atari's clipped rewards.
     """
 
-    def __init__(self, alpha: float = 0.4) -> None:
-        super().__init__(alpha, beta=0.0, eps=0.0, floor=1.0)
+    _min_priority = 1.0  # for pickles from before this setting
+
+    def __init__(self, alpha: float = 0.4, *, min_priority: float = 1.0) -> None:
+        self._min_priority = real_number(min_priority, "min_priority", 1e-12, 1)
+        floor = max(self._min_priority ** real_number(alpha, "alpha", 0), 1e-12)
+        super().__init__(alpha, beta=0.0, eps=0.0, floor=floor)
+
+    @property
+    def min_priority(self) -> float:
+        return self._min_priority
+
+    def _arguments(self) -> dict[str, Any]:
+        # The default is left out, since a snapshot of format 1 has no place for it.
+        own = {"min_priority": self._min_priority} if has_min_priority(self) else {}
+        return {"alpha": self._alpha, **own}
 
 
 AnySampler: TypeAlias = Sampler | ByEpisode | OwnSampler
@@ -161,6 +175,10 @@ def beta_of(sampler: Any) -> float | None:
 
 def normalizes_batch(sampler: Any) -> bool:
     return isinstance(sampler, Prioritized) and sampler.normalize == "batch"
+
+
+def has_min_priority(sampler: Any) -> bool:
+    return isinstance(sampler, LossAdjusted) and sampler.min_priority != 1
 
 
 def arguments_of(sampler: Sampler | ByEpisode) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from rlbuffers.report.curves import Band
-from rlbuffers.report.groups import as_text
 from rlbuffers.report.summary import Summary
+from rlbuffers.training.config.roles import as_text
 
 _COLORS, _LINE_STYLES = 10, ("-", "--", ":", "-.")
 

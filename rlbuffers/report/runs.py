@@ -73,6 +73,11 @@ def _read_config(path: Path) -> dict[str, Any]:
     for group in ("env", "agent", "buffer", "trainer"):
         if not isinstance(config.get(group), dict):
             raise UnusableRun(f"damaged: {path.name} has no {group} settings")
+    changes = config.get("changes", [])
+    for change in changes if isinstance(changes, list) else [changes]:
+        _require_numbers(path, change, ["step"])
+        if not {"key", "was", "now"} <= change.keys():
+            raise UnusableRun(f"damaged: one of the changes in {path.name} is cut off")
     return config
 
 

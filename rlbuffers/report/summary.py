@@ -6,9 +6,10 @@ import numpy as np
 
 from rlbuffers.report.curves import Band, Curve, aggregate, binned
 from rlbuffers.report.estimates import Estimate, estimate
-from rlbuffers.report.groups import Group, as_text
+from rlbuffers.report.groups import Group
 from rlbuffers.report.runs import Run
 from rlbuffers.report.scalars import NoCurve, read_scalars
+from rlbuffers.training.config.roles import as_text
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,13 @@ def _notes_on_results(group: Group) -> list[str]:
             notes.append(f"{group.label} mixes runs that differ in {key}; see their result.json.")
     for run in group.runs:
         steps, total = int(run.result["env_steps"]), int(run.config["total_steps"])
+        if run.result.get("updates") == 0:
+            notes.append(f"{run.folder} made no update, so its agent has learned nothing.")
+        for change in run.config.get("changes", []):
+            notes.append(
+                f"{run.folder} changed {as_text(change['key'])} from {as_text(change['was'])} to "
+                f"{as_text(change['now'])} at step {change['step']:,}."
+            )
         if steps < total:
             notes.append(
                 f"{run.folder} stopped at step {steps:,} of {total:,}. Its eval_return counts, "

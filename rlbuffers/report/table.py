@@ -4,8 +4,8 @@ import csv
 from pathlib import Path
 from typing import Any
 
-from rlbuffers.report.groups import as_text
 from rlbuffers.report.summary import Summary
+from rlbuffers.training.config.roles import as_text
 
 _COLUMNS = ["group", "runs", "iqm", "low", "high"]
 

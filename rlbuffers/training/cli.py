@@ -124,7 +124,10 @@ def _open_run(mode: str, path: str, overrides: list[str]) -> float:
         elif key == "eval.episodes" and mode == "evaluate":
             kept.append(f"eval.final_episodes={value}")
         elif key in choices and value != choices[key]:
-            raise UsageError(f"This run has {key}={choices[key]}, so it cannot take {line}.")
+            raise UsageError(
+                f"This run has {key}={choices[key]}, so it cannot take {line}. To start a new run "
+                f"from its weights, give init_from={folder}"
+            )
         elif (
             key == "hydra.run.dir"
             and mode == "resume"
@@ -142,7 +145,7 @@ def _open_run(mode: str, path: str, overrides: list[str]) -> float:
     if mode == "evaluate":
         print(json.dumps(result := evaluate(config, path)))
         return result["eval_return"]
-    config.resume = "auto"
+    config.resume = "."  # not "auto", which may not change how the run learns
     return train(config, folder)["eval_return"]
 
 

@@ -16,6 +16,7 @@ from rlbuffers.memory.free import require_free
 from rlbuffers.memory.nest import named_fields
 from rlbuffers.ops import debug_enabled
 from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.samplers import LossAdjusted
 from rlbuffers.training.config import typed
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
@@ -82,15 +83,18 @@ def build_buffer(
     device: torch.device,
     seed: int,
     on_device: bool = False,
+    relabel: Any = None,
 ) -> ReplayBuffer:
-    for group in ("sampler", "relabel"):
-        if isinstance(name := config.buffer.get(group), str):
-            raise UsageError(f"A {group} is chosen with a slash: buffer/{group}={name}")
+    if isinstance(name := config.buffer.get("sampler"), str):
+        raise UsageError(f"A sampler is chosen with a slash: buffer/sampler={name}")
     given: dict[str, Any] = {"extras": stored_fields(agent) or None, "device": device, "seed": seed}
+    given |= {"relabel": relabel} if relabel else {}
     rings = envs.num_envs
     if config.actors.count:
         given["num_envs"] = rings = config.actors.count * config.env.num_envs
     buffer = typed.build(_buffer_node(config, on_device), "buffer", envs, **given)
+    if isinstance(buffer.sampler, LossAdjusted):
+        agent.huber_threshold = buffer.sampler.min_priority
     if agent.sequence_length and buffer.relabel:
         raise UsageError(f"{type(agent).__name__} learns from sequences: use buffer/relabel=none.")
     first_steps = math.ceil(config.learning_starts / rings) + 1
@@ -110,6 +114,7 @@ def build_buffer(
 def _buffer_node(config: RunConfig, on_device: bool) -> dict[str, Any]:
     """A key of `_FOR_TENSORS` that is null is the buffer's default, or ours for a simulator."""
     node = {k: v for k, v in config.buffer.items() if k not in _FOR_TENSORS or v is not None}
+    node.pop("relabel", None)
     needs_host = node.get("compress") or node.get("storage") in ("host", "disk")
     ours = _FOR_TENSORS | ({"writer": "host"} if needs_host else {})
     return ours | node if on_device else node

@@ -1,7 +1,6 @@
 """Uses what a run has learned: `load_policy`, and `evaluate=`."""
 
 import contextlib
-import sys
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,11 +20,10 @@ from rlbuffers.memory.values import as_array, to_stored
 from rlbuffers.ops import check
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.training.checkpoints import run_folder
-from rlbuffers.training.checkpoints.folder import CheckpointFolder, load_agent, read_model
+from rlbuffers.training.checkpoints.folder import load_agent, model_of
 from rlbuffers.training.config.envs import opened
 from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
 from rlbuffers.training.config.trainer_options import accelerator_of
-from rlbuffers.training.errors import UsageError
 from rlbuffers.training.evaluations import FINAL
 from rlbuffers.training.loop.actor import Actor
 from rlbuffers.training.loop.evaluator import Evaluator
@@ -110,24 +108,7 @@ def evaluate(given: DictConfig, run: str | Path) -> dict[str, Any]:
 def _saved_agent(
     config: RunConfig, path: str | Path, envs: VectorEnv, device: torch.device
 ) -> tuple[Agent, int]:
-    run, given = run_folder.run_of(path), Path(path).expanduser().resolve()
-    folder = CheckpointFolder(run)
-    if given == run:
-        candidates = folder.newest_first("step") + folder.newest_first("best")
-    else:
-        best = folder.best() if given.name == "best" else None
-        candidates = [best[1]] if best else [given] if given.is_dir() else []
-    for candidate in candidates:
-        try:
-            model = read_model(candidate)
-        except UsageError:
-            raise
-        except ValueError as error:
-            print(f"Passing over {candidate.name}: {error}", file=sys.stderr)
-            continue
-        agent, _ = build_agent(
-            config, envs.single_observation_space, envs.single_action_space, device
-        )
-        load_agent(agent, model)
-        return agent, model["rlbuffers"]["progress"]["env_steps"]
-    raise UsageError(f"{path} has no whole checkpoint to load.")
+    model = model_of(path)
+    agent, _ = build_agent(config, envs.single_observation_space, envs.single_action_space, device)
+    load_agent(agent, model)
+    return agent, model["rlbuffers"]["progress"]["env_steps"]

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import errno
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,9 +21,10 @@ from rlbuffers.envs.spaces import autoreset_of
 from rlbuffers.envs.vector import AsNumpy
 from rlbuffers.graphs.captured import BrokenPromise
 from rlbuffers.ops import check, debug_enabled, set_debug
-from rlbuffers.training import actors
+from rlbuffers.training import actors, goals
 from rlbuffers.training.checkpoints import run_folder, slurm
-from rlbuffers.training.checkpoints.folder import CheckpointFolder
+from rlbuffers.training.checkpoints.experiment import Experiment
+from rlbuffers.training.checkpoints.folder import CheckpointFolder, load_agent, model_of
 from rlbuffers.training.checkpoints.savable import require_savable
 from rlbuffers.training.checkpoints.saving import Saving
 from rlbuffers.training.config.envs import has_long_episodes, opened, tensor_device
@@ -37,6 +39,7 @@ from rlbuffers.training.loop.learner import Learner
 from rlbuffers.training.loop.lockstep import Lockstep
 from rlbuffers.training.loop.module import OffPolicy
 from rlbuffers.training.loop.on_device import OnDevice
+from rlbuffers.training.loop.paced import updates_by
 from rlbuffers.training.parts import (
     build_agent,
     build_buffer,
@@ -51,7 +54,8 @@ from rlbuffers.training.report import Charts, StepBar
 def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
     """Trains in `folder`, and returns what `result.json` holds.
 
-    If `config.resume` is set, it continues from the folder's checkpoints.
+    If `config.resume` is set, it continues from the folder's checkpoints. With "auto", it refuses
+    other settings of how that run learns.
     """
     folder, result = Path(folder).resolve(), dict[str, Any]()
     with contextlib.ExitStack() as stack:
@@ -162,13 +166,10 @@ def _assemble(
     ranks, device = Ranks(probe.global_rank, probe.world_size), probe.strategy.root_device
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    experiment = None
     if ranks.rank == 0:
         stack.enter_context(run_folder.locked(folder))
-        if config.resume is None and CheckpointFolder(folder).is_used():
-            raise UsageError(
-                f"{folder} already holds a run. Continue it with resume=auto, or choose another "
-                f"hydra.run.dir."
-            )
+        experiment = Experiment(config, given, folder)
 
     if config.actors.count:
         actors.check_config(config, ranks.size)
@@ -181,18 +182,21 @@ def _assemble(
     spaces = envs.single_observation_space, envs.single_action_space
     agent, normalizer = build_agent(config, *spaces, device)
     require_savable(agent)
+    if config.init_from and ranks.rank == 0 and not CheckpointFolder(folder).newest_first("step"):
+        load_agent(agent, model_of(config.init_from))  # the other ranks get rank 0's weights
     buffer_seed = seed_for(config.seed, ranks.rank, 0, 0, 0)
-    buffer = build_buffer(config, agent, envs, device, buffer_seed, on_device)
+    relabel = goals.relabelling(config, device, stack)
+    buffer = build_buffer(config, agent, envs, device, buffer_seed, on_device, relabel)
     stack.callback(buffer.close)
     capture = will_capture(config, agent, device)
-    learner = Learner(agent, buffer, config.batch_size, capture)
+    learner = Learner(agent, buffer, config.batch_size, capture, goals.on_host(relabel))
     collector: Collector
     if config.actors.count:
         collector = actors.collector(config, agent, buffer, learner, normalizer, stack)
     else:
         kind = OnDevice if on_device else Lockstep
         collector = kind(config, agent, buffer, envs, learner, ranks.size, capture, normalizer)
-    run = OffPolicy(config, agent, buffer, learner, collector, ranks)
+    run = OffPolicy(config, agent, buffer, learner, collector, ranks, spaces)
     evaluator = eval_envs = None
     if ranks.rank == 0:
         count = min(config.eval.num_envs, max(config.eval.episodes, final_episodes(config)))
@@ -202,13 +206,13 @@ def _assemble(
     _check_monitors(config, options.get("callbacks", []))
 
     def report(values: dict[str, Any]) -> None:
-        result.update(values)
+        result.update(values, stopped_by_callback=run.was_stopped_by_callback())
         if ranks.rank == 0:
-            run_folder.write_result(folder, values)
+            run_folder.write_result(folder, result)
 
     enabled = options.pop("enable_checkpointing", True)
     saving = Saving(run, folder, enabled, slurm.requeue_signal(options.get("plugins")))
-    callbacks = [_Start(run, folder, given), CheckIndices(), Charts(run)]
+    callbacks = [_Start(run, folder, given, experiment), CheckIndices(), Charts(run)]
     callbacks += [Evaluations(run, evaluator, final_episodes(config), saving, report), saving]
     callbacks += [StepBar(run)] if options.get("enable_progress_bar", True) else []
     callbacks += options.pop("callbacks", [])
@@ -234,22 +238,42 @@ def _in_steppable_form(
 class _Start(Callback):
     """Connects the ranks. Once a resume has been accepted, it writes and logs the config."""
 
-    def __init__(self, run: OffPolicy, folder: Path, given: DictConfig) -> None:
-        self._run, self._folder, self._given = run, folder, given
+    def __init__(
+        self, run: OffPolicy, folder: Path, given: DictConfig, experiment: Experiment | None
+    ) -> None:
+        self._run, self._folder, self._given, self._experiment = run, folder, given, experiment
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if isinstance(trainer.strategy, RanksStrategy):
             self._run.ranks.connect(self._run.config.rank_timeout)
+        ended = self._experiment is not None and self._experiment.stays_ended
+        self._run.stays_ended = self._run.ranks.all_gather(ended)[0]
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         run = self._run
-        if trainer.is_global_zero:
-            run_folder.write_config(self._folder, self._given)
+        if self._experiment is not None:  # on rank 0
+            self._experiment.record(run.progress.env_steps, will_train=not run.finished)
             for logger in trainer.loggers:
-                log_config(logger, resolved(self._given))
+                log_config(logger, resolved(run_folder.read_config(self._folder)))
             if not run.finished:
                 (self._folder / run_folder.RESULT).unlink(missing_ok=True)
             device = run.buffer.device
             graphs = device.type == "cuda" and will_capture(run.config, run.agent, device)
             how = f"{run.buffer.storage} storage" + (", CUDA graphs" if graphs else "")
             print(f"Training on {run.buffer.device} ({how}) in {self._folder}", flush=True)
+            _tell_of_no_updates(run)
+
+
+def _tell_of_no_updates(run: OffPolicy) -> None:
+    config, ranks = run.config, run.ranks.size
+    # The updates for a vector step run during the next, except with actors.
+    width = 1 if config.actors.count else config.env.num_envs * ranks
+    last = config.total_steps if config.actors.count else (config.total_steps - 1) // width * width
+    if config.replay_ratio and not updates_by(config, last, ranks):
+        print(
+            f"Warning: this run can make no update, so it learns nothing. Updates come with "
+            f"environment steps, replay_ratio={config.replay_ratio:g} for each one after "
+            f"learning_starts={config.learning_starts:,}, and none is due within "
+            f"total_steps={config.total_steps:,}. Raise total_steps.",
+            file=sys.stderr,
+        )

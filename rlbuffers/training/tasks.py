@@ -50,12 +50,17 @@ class BitFlip(gym.Env):
         success = bool((self.state == self.goal).all())
         return self._obs(), float(success), success, self.steps >= self.bits, {}
 
+    def compute_reward(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
+        return (achieved == desired).all(-1)
+
+    compute_terminated = compute_reward
+
     def _obs(self) -> dict[str, np.ndarray]:
         return {"achieved_goal": self.state.copy(), "desired_goal": self.goal.copy()}
 
 
 def goal_reached(achieved: Tensor, desired: Tensor) -> Tensor:
-    """Both the reward and the termination of `BitFlip`, for `Hindsight`."""
+    """Both the reward and the termination of `BitFlip`, on tensors. Saved runs name it."""
     return (achieved == desired).flatten(1).all(1)
 
 

@@ -6,12 +6,13 @@ Adam's first step moves each weight by the learning rate, against the sign of it
 
 from math import atanh, log
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 from rlbuffers import Batch
-from rlbuffers.agents import DQN, SAC, TD3, Encoder, RecurrentDQN
+from rlbuffers.agents import DQN, SAC, TD3, Encoder, FastTD3, RecurrentDQN
 
 SCALAR, TWO_ACTIONS = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
 TORQUE = spaces.Box(1, 5, (1,))  # the networks see (action - 3) / 2
@@ -415,6 +416,56 @@ def test_distributional_td3_learns_the_projected_target(clipped, target):
     assert_close(outputs["td_error"], [sum(p * log(3 * p) for p in target)])
     for critic in agent.critics:
         assert_close(critic[1].weight.grad[:, 0], [(1 / 3 - p) / 2 for p in target])
+
+
+@pytest.mark.parametrize("clipped", [False, True])
+def test_fast_td3_follows_its_authors(fix_noise, clipped):
+    fix_noise(0.0, 0.0, 0.0)
+    options = {"learning_rate": 0, "tau": 0.25, "policy_delay": 2, "clipped_double_q": clipped}
+    agent = FastTD3(SCALAR, TORQUE, network=identity, **options)
+    set_linear(agent.actor[1], [[atanh(0.5)]])
+    set_critics(agent.critics, [[1, 2], [3, -1]])
+    set_critics(agent.target_critics, [[2, 10], [1, 5]])
+    outputs = agent.update(td3_batch())
+    # The actor itself gives -0.5, 0.5 and 0, so the target critics say -7, 7, 0 and -3.5, 3.5, 0.
+    # Their own targets are 0.5, -1.75, 1 and 2.25, -2.625, 1; the lower are 0.5, -2.625, 1.
+    errors = [[1.5, 3.625, 2], [2, 1.375, 3]] if clipped else [[1.5, 2.75, 2], [0.25, 1.375, 3]]
+    assert_close(outputs["td_error"], list(map(max, *errors)))
+    losses = [[e - 0.5 if e > 1 else e * e / 2 for e in each] for each in errors]
+    assert_close(outputs["critic_loss"], sum(a + b / 2 + c / 4 for a, b, c in losses) / 3)
+    # At the actor's actions, the critics say 2, -2, 2 and 2.5, -2.5, 2.5.
+    assert_close(outputs["actor_loss"], -(1.5 if clipped else 2.25) / 3)
+    # The actor is not due yet, and the targets move all the same.
+    assert_close(weights_of(agent.target_critics), [[1.75, 8], [1.5, 3.5]])
+    assert not any("target_actor" in name for name in agent.state_dict())
+
+
+def test_each_critic_of_fast_td3_learns_its_own_distribution():
+    options = {"atoms": 3, "v_min": 0, "v_max": 2, "clipped_double_q": False}
+    agent = FastTD3(SCALAR, TORQUE, network=identity, **options)
+    for critic in agent.critics:
+        set_linear(critic[1], torch.zeros(3, 2))
+    for critic, odds in zip(agent.target_critics, [[1, 2, 5], [1, 1e-30, 1]], strict=True):
+        set_linear(critic[1], [[log(each), 0] for each in odds])
+    step = {"obs": [[1.0]], "action": [[3.0]], "next_obs": [[1.0]], "weight": [1.0]}
+    agent.update(batch_of(**step, reward=[0.5], discount=[0.5]))
+    targets = [[1 / 16, 10 / 16, 5 / 16], [0.25, 0.5, 0.25]]
+    for critic, target in zip(agent.critics, targets, strict=True):
+        assert_close(critic[1].weight.grad[:, 0], [1 / 3 - p for p in target])
+
+
+def test_the_huber_loss_turns_linear_at_the_agents_threshold(td3):
+    td3.huber_threshold = 0.01
+    weighted = (0.5 + 1 - 0.01) + 0.5 * (3 + 2 - 0.01) + 0.25 * (1 + 4 - 0.01)
+    assert_close(100 * td3.update(td3_batch())["critic_loss"], weighted / 6)
+
+
+@pytest.mark.parametrize("kind", [SAC, TD3])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_largest_float_is_no_bound(kind, dtype):
+    with pytest.raises(ValueError, match=r"needs a bounded Box.*ClipAction") as refusal:
+        kind(SCALAR, spaces.Box(0, np.finfo(dtype).max, (1,), dtype))
+    assert "DQN" not in str(refusal.value)
 
 
 def test_td3_spreads_its_noise_over_the_environments(fix_noise):

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from rlbuffers import ByEpisode, Field, Prioritized, ReplayBuffer
+from rlbuffers import ByEpisode, Field, LossAdjusted, Prioritized, ReplayBuffer
 from tests.released.conftest import HERE
 from tests.replay.support.samplers import Recent
 
@@ -75,6 +75,12 @@ def by_episode():
     return _two_episodes(ByEpisode())
 
 
+def min_priority():
+    buffer = _two_episodes(LossAdjusted(alpha=0.5, min_priority=0.01))
+    buffer.update_priorities(buffer.keys(), 0.04 * np.arange(len(buffer)))
+    return buffer
+
+
 def own_sampler():
     return _two_episodes(Recent())
 
@@ -97,7 +103,7 @@ def agents():
 
 
 _ALL = (compress, finite, missing_final, normalize_batch, on_bad_step)
-_ALL += (agents, by_episode, discount, own_sampler)
+_ALL += (agents, by_episode, discount, min_priority, own_sampler)
 BUILDERS = {each.__name__: each for each in _ALL}
 
 

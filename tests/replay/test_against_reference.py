@@ -150,9 +150,11 @@ def test_hindsight_goals_come_from_the_same_episode(storage, strategy, sampler):
                 assert any(same(goal, other.next_obs["achieved_goal"]) for other in allowed)
                 distance = np.abs(step.next_obs["achieved_goal"] - goal).sum()
                 expected |= {n: {**expected[n], "desired_goal": goal} for n in ("obs", "next_obs")}
-                expected |= {"reward": -distance, "terminated": distance == 0}
-                expected["discount"] = 0.75 * (distance > 0)
-                expected["truncated"] = expected["truncated"] and distance > 0
+                missed = not same(step.next_obs["achieved_goal"], step.next_obs["desired_goal"])
+                ends = distance == 0 or (expected["terminated"] and missed)
+                expected |= {"reward": -distance, "terminated": ends}
+                expected["discount"] = 0.75 * (not ends)
+                expected["truncated"] = expected["truncated"] and not ends
             assert_matches(got, expected)
     assert changed > 20
 

@@ -292,6 +292,34 @@ def test_the_goals_of_the_second_step_of_four(make_buffer, strategy, shares):
     assert (batch.discount == 0.5).all()
 
 
+@pytest.mark.parametrize("terminated_fn", [None, torch.eq])
+def test_a_crash_terminates_under_any_goal_and_a_success_only_under_its_own(
+    make_buffer, terminated_fn
+):
+    goal = Field((), "float32")
+    relabel = Hindsight(torch.eq, terminated_fn, strategy="episode", ratio=1)
+    fields = {**SCALARS, "obs": {"achieved_goal": goal, "desired_goal": goal}}
+    buffer = make_buffer(fields=fields, relabel=relabel)
+    for episode, desired in enumerate([99, 2]):  # both end at 2
+        for t in range(2):
+            obs, next_obs = ({"achieved_goal": at, "desired_goal": desired} for at in (t, t + 1))
+            buffer.add(obs, 2 * episode + t, t + 1 == desired, next_obs, t == 1, False)
+    batch = buffer.sample(200)
+    reached = batch.next_obs["achieved_goal"] == batch.next_obs["desired_goal"]
+    expected = (batch.action == 1) | (reached & (terminated_fn is not None))
+    assert torch.equal(batch.terminated, expected)
+    assert torch.equal(batch.discount, ~expected * 0.5)
+
+
+def test_loss_adjusted_tells_errors_apart_down_to_its_min_priority(make_buffer):
+    buffer = make_buffer(sampler=LossAdjusted(alpha=0.5, min_priority=0.01))
+    for t in range(3):
+        buffer.add(t, t, 0, t + 1, False, False)
+    buffer.update_priorities(buffer.keys(), [0, 0.04, 0.49])
+    batch = buffer.sample(3000)
+    assert_shares(batch.action, {0: 10, 1: 20, 2: 70})
+
+
 def test_a_stacked_goal_repeats_one_frame(make_buffer):
     batch = goal_buffer(make_buffer, stack=2, strategy="final", ratio=1).sample(3)
     assert (

@@ -5,7 +5,7 @@ import torch
 from ale_py.vector_env import AtariVectorEnv
 
 from rlbuffers import ReplayBuffer
-from rlbuffers.training import train
+from rlbuffers.training import load_policy, train
 from tests.training.conftest import charts, compose
 
 ATARI = (
@@ -47,4 +47,15 @@ def test_the_emulators_run_during_add(run, monkeypatch):
 
     note(AtariVectorEnv, "send"), note(AtariVectorEnv, "recv"), note(ReplayBuffer, "add")
     run(*ATARI.split(), "total_steps=8")
-    assert " ".join(calls).startswith("send recv add send recv send add recv send add recv add")
+    assert " ".join(calls).startswith("send recv send add recv send add recv send add recv add")
+
+
+@pytest.mark.parametrize("sampler", ["uniform", "prioritized"])
+def test_neither_it_nor_how_a_run_is_watched_changes_the_weights(tmp_path, device, sampler):
+    common = ["overlap_add=true", f"buffer/sampler={sampler}", f"trainer.accelerator={device.type}"]
+    others = ["seed=0", "log_every=12", "eval.every=28", "checkpoint.every_steps=52"]
+    weights = []
+    for i, other in enumerate([*others, "overlap_add=false"]):
+        train(compose(*common, other), tmp_path / str(i))
+        weights.append(load_policy(tmp_path / str(i)).agent.state_dict())
+    torch.testing.assert_close(weights[1:], weights[:1] * 4, rtol=0, atol=0)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rlbuffers import ReplayBuffer
+from rlbuffers.agents import losses
 from rlbuffers.training import train
 from tests.training.conftest import ROOT, charts, compose, finish, result_of, start, steps_of
 from tests.training.outside import STEPS, agent, callback
@@ -244,3 +245,27 @@ def test_an_agent_that_cannot_be_captured_is_told_so(run, device):
 @pytest.mark.parametrize(("env", "compress"), [("atari", True), ("gymnasium", False)])
 def test_the_atari_experiments_compress_only_atari_frames(env, compress):
     assert compose("experiment=pong_dqn", f"env={env}").buffer.compress is compress
+
+
+@pytest.mark.parametrize(("clipped", "least"), [("true", 0.01), ("false", 1)])
+def test_loss_adjusted_and_the_huber_loss_share_a_threshold(run, monkeypatch, clipped, least):
+    seen = set()
+
+    def huber(error, threshold):
+        seen.add(threshold)
+        return losses.huber(error, threshold)
+
+    monkeypatch.setattr("rlbuffers.agents.dqn.huber", huber)
+    run("buffer/sampler=loss_adjusted", f"env.clip_rewards={clipped}", "capture=false")
+    assert seen == {least}
+
+
+def test_an_update_may_be_recorded_between_two_actions(run):
+    """Its first calls give the parameters gradients, which a guard of `act` reads."""
+    settings = [
+        "experiment=pendulum_sac",
+        "env.num_envs=4",
+        "learning_starts=20",
+        "eval.every=null",
+    ]
+    assert run(*settings, "total_steps=400", "log_every=400")["updates"] == 376

@@ -76,7 +76,7 @@ def plan_transitions(
         plan = out.plan[slot]
         plan.obs_row, plan.step_row, plan.goal_row = shifted(index, row, -1), row, goal_row
         plan.ahead, plan.joined = steps - stand_in, False
-        terminated = last_mark & ix.TERMINATED != 0 and goal_row < 0
+        terminated = last_mark & ix.TERMINATED != 0
         out.key[slot], out.steps[slot] = key, steps
         for j in range(reward_size):
             step, total, discount, own = row, 0.0, 1.0, 1.0
@@ -87,7 +87,7 @@ def plan_transitions(
                 step, discount = next_row(ring, step), discount * gamma
             out.reward[slot, j] = total
             if j < out.discount.shape[1]:
-                out.discount[slot, j] = 0.0 if terminated else discount * own
+                out.discount[slot, j] = 0.0 if terminated and goal_row < 0 else discount * own
         out.terminated[slot], out.truncated[slot] = terminated, last_mark & ix.TRUNCATED != 0
         out.mask[slot] = goal_row >= 0
         out.weight[slot] = weight_of(index, tree, source, row, lowest)

@@ -113,7 +113,7 @@ def plan_tile(
         chosen = random_fraction(state_ptr, number + 1) < setting(index_ptr, "relabel_ratio")
         goal = _goal_row(index_ptr, row, DRAW.relabel, random_bits(state_ptr, number + 2))
         goal_row = tl.where(chosen & ~stand_in & found, goal, goal_row)
-    terminated = (last_mark & TERMINATED != 0) & (goal_row < 0)
+    terminated = last_mark & TERMINATED != 0
 
     out = (block_ptr, slots, slot, used)
     ahead = steps - stand_in.to(tl.int64)
@@ -124,7 +124,7 @@ def plan_tile(
     store_column(out, "terminated", terminated)
     store_column(out, "truncated", last_mark & TRUNCATED != 0)
     store_column(out, "mask", goal_row >= 0)
-    discount = tl.where(terminated | ~found, 0.0, discount)
+    discount = tl.where((terminated & (goal_row < 0)) | ~found, 0.0, discount)
     store_returns(out, returns, discount[:, None] * own, REWARDS, DISCOUNTS)
     weight = weight_of(index_ptr, tree_ptr, DRAW.source, row)
     store_column(out, "weight", tl.where(found, weight, 0.0))

@@ -7,7 +7,7 @@ tests/released/features.py writes. Files hold these names, so they must stay.
 from collections.abc import Callable
 
 from rlbuffers.memory.nest import named_fields
-from rlbuffers.replay.samplers import normalizes_batch
+from rlbuffers.replay.samplers import has_min_priority, normalizes_batch
 from rlbuffers.replay.settings import Settings
 
 FEATURES: dict[str, Callable[[Settings], bool]] = {
@@ -19,6 +19,7 @@ FEATURES: dict[str, Callable[[Settings], bool]] = {
     "finite": lambda settings: any(
         field.finite for _, field in named_fields(settings.schema.fields, "")
     ),
+    "min_priority": lambda settings: has_min_priority(settings.priorities),
     "missing_final": lambda settings: settings.missing_final != "raise",
     "normalize_batch": lambda settings: normalizes_batch(settings.sampler),
     "on_bad_step": lambda settings: settings.on_bad_step != "raise",

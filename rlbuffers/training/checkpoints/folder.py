@@ -7,6 +7,7 @@ so one that can be seen is whole. It is renamed before it is deleted, for the sa
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 import xxhash
 
 from rlbuffers.files import sync
+from rlbuffers.training.checkpoints.run_folder import run_of
 from rlbuffers.training.errors import UsageError
 
 FORMAT = 1
@@ -135,6 +137,25 @@ def read_model(folder: Path) -> dict[str, Any]:
     return torch.load(folder / MODEL, map_location="cpu", weights_only=True)
 
 
+def model_of(path: str | Path) -> dict[str, Any]:
+    """That of a run's newest whole checkpoint, or of the checkpoint given."""
+    run, given = run_of(path), Path(path).expanduser().resolve()
+    folder = CheckpointFolder(run)
+    if given == run:
+        candidates = folder.newest_first("step") + folder.newest_first("best")
+    else:
+        best = folder.best() if given.name == "best" else None
+        candidates = [best[1]] if best else [given] if given.is_dir() else []
+    for candidate in candidates:
+        try:
+            return read_model(candidate)
+        except UsageError:
+            raise
+        except ValueError as error:
+            print(f"Passing over {candidate.name}: {error}", file=sys.stderr)
+    raise UsageError(f"{path} has no whole checkpoint to load.")
+
+
 def load_agent(agent: torch.nn.Module, model: dict[str, Any]) -> None:
     saved = {name.removeprefix("agent."): value for name, value in model["state_dict"].items()}
     here = agent.state_dict()
@@ -146,7 +167,7 @@ def load_agent(agent: torch.nn.Module, model: dict[str, Any]) -> None:
     if changed:
         lines = [f"  {n} was {shape(saved, n)} and is now {shape(here, n)}" for n in changed[:8]]
         lines += [f"  and {len(changed) - 8} more"] if len(changed) > 8 else []
-        raise UsageError("The overrides change the agent's shapes:\n" + "\n".join(lines))
+        raise UsageError("The saved agent has other shapes than this one:\n" + "\n".join(lines))
     agent.load_state_dict(saved)
 
 

@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from rlbuffers.files import replace
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.training.config.schema import checked_config, resolved
 from rlbuffers.training.errors import UsageError
 
@@ -40,21 +41,27 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_config(folder: Path, config: DictConfig) -> None:
+    text = OmegaConf.to_yaml(as_written(config))
+    replace(folder / CONFIG, lambda file: file.write(text.encode()))
+
+
+def as_written(config: DictConfig) -> dict[str, Any]:
     """References between keys stay, so that they follow an override on a resume."""
 
     def kept(raw: Any, value: Any) -> Any:
         if isinstance(raw, dict):
             return {key: kept(raw[key], value[key]) for key in raw}
         is_reference = isinstance(raw, str) and _REFERENCE.fullmatch(raw)
-        if is_reference and not _DEFAULT.match(raw):
-            return raw
-        # Text that looks like a reference must stay text.
-        return value.replace("${", "\\${") if isinstance(value, str) else value
+        return raw if is_reference and not _DEFAULT.match(raw) else escaped(value)
 
     plain = kept(*(OmegaConf.to_container(config, resolve=resolve) for resolve in (False, True)))
     plain.pop("agent_defaults", None)
-    text = OmegaConf.to_yaml({**plain, "resume": None, "evaluate": None})
-    replace(folder / CONFIG, lambda file: file.write(text.encode()))
+    return {**plain, "resume": None, "evaluate": None}
+
+
+def escaped(value: Any) -> Any:
+    """Text that looks like a reference must stay text."""
+    return pytree.tree_map_only(str, lambda text: text.replace("${", "\\${"), value)
 
 
 def read_config(folder: Path) -> DictConfig:
@@ -69,6 +76,14 @@ def read_config(folder: Path) -> DictConfig:
 
 def write_result(folder: Path, result: dict[str, Any]) -> None:
     replace(folder / RESULT, lambda file: file.write(json.dumps(result, indent=2).encode() + b"\n"))
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """Empty if the run has none, or a damaged one."""
+    try:
+        return dict(json.loads((folder / RESULT).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def run_of(path: str | Path) -> Path:

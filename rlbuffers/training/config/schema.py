@@ -1,16 +1,27 @@
 """The schema of a run's config. `configs/config.yaml` has the defaults; docs/training.md explains.
 
-A key that a later release adds needs a default here, so that saved runs still open.
+Each setting is annotated with its role. A key that a later release adds needs a default here, which
+must be how earlier runs behaved, so that they still open and compare.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlbuffers.checks import real_number, whole_number
 from rlbuffers.training.config import typed
+from rlbuffers.training.config.roles import (
+    Keys,
+    Learning,
+    Role,
+    Roles,
+    Running,
+    Scoring,
+    Task,
+    Watching,
+)
 from rlbuffers.training.errors import UsageError
 
 Node = dict[str, Any]  # has a `_target_`, and is checked against that when it is built
@@ -19,17 +30,17 @@ LoggerName = Literal["tensorboard", "csv", "wandb"]
 
 @dataclass(frozen=True)
 class EnvConfig:
-    id: str
-    num_envs: int = 1
-    vectorization: Literal["sync", "async", "native"] = "sync"
-    frame_stack: int = 1
-    action_repeat: int | None = None
-    clip_rewards: bool = False
-    life_loss: bool = False
-    total_steps: int | None = None  # a protocol's, which the run's own default refers to
-    compressible: bool = False  # what the Atari experiments' buffer.compress refers to
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    wrappers: list[Node] = field(default_factory=list)
+    id: Task[str]
+    num_envs: Running[int] = 1
+    vectorization: Running[Literal["sync", "async", "native"]] = "sync"
+    frame_stack: Task[int] = 1
+    action_repeat: Task[int | None] = None
+    clip_rewards: Task[bool] = False
+    life_loss: Task[bool] = False
+    total_steps: Watching[int | None] = None  # a protocol's, for the run's default to refer to
+    compressible: Watching[bool] = False  # for the Atari experiments' buffer.compress to refer to
+    kwargs: Task[dict[str, Any]] = field(default_factory=dict)
+    wrappers: Task[list[Node]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         _at_least(self, "env.", num_envs=1, frame_stack=1, action_repeat=1)
@@ -37,19 +48,19 @@ class EnvConfig:
 
 @dataclass(frozen=True)
 class EvalEnvConfig:
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    wrappers: list[Node] | None = None
+    kwargs: Scoring[dict[str, Any]] = field(default_factory=dict)
+    wrappers: Scoring[list[Node] | None] = None
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every: int | None
-    episodes: int
-    final_episodes: int | None
-    num_envs: int
-    max_episode_steps: int
-    video: str | None
-    epsilon: float = 0.0
+    every: Watching[int | None]
+    episodes: Watching[int]
+    final_episodes: Watching[int | None]
+    num_envs: Watching[int]
+    max_episode_steps: Scoring[int]
+    video: Watching[str | None]
+    epsilon: Scoring[float] = 0.0
     env: EvalEnvConfig = field(default_factory=EvalEnvConfig)
 
     def __post_init__(self) -> None:
@@ -60,9 +71,9 @@ class EvalConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every_steps: int | None
-    every_minutes: float | None
-    keep: int
+    every_steps: Watching[int | None]
+    every_minutes: Watching[float | None]
+    keep: Watching[int]
 
     def __post_init__(self) -> None:
         _at_least(self, "checkpoint.", every_steps=1, keep=1)
@@ -72,13 +83,13 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class ActorsConfig:
-    count: int = 0
-    address: str | None = None
-    sync_every: int = 100
-    chunk_steps: int = 32
-    chunks_ahead: int = 2
-    max_failures: int = 3
-    timeout: float = 300
+    count: Running[int] = 0
+    address: Watching[str | None] = None
+    sync_every: Running[int] = 100
+    chunk_steps: Running[int] = 32
+    chunks_ahead: Running[int] = 2
+    max_failures: Watching[int] = 3
+    timeout: Watching[float] = 300
 
     def __post_init__(self) -> None:
         _at_least(self, "actors.", count=0, sync_every=1, chunk_steps=1, chunks_ahead=1)
@@ -90,41 +101,67 @@ class ActorsConfig:
 
 @dataclass(frozen=True)
 class DebugConfig:
-    sync: bool = False
+    sync: Running[bool] = False
+
+
+_NETWORK = Keys(roles={"conv": Role.RUNNING}, absent={"contrast_init": False, "normalize": False})
+_BUFFER = Keys(
+    roles={
+        **dict.fromkeys(["storage", "compress", "writer"], Role.RUNNING),
+        "directory": Role.WATCHING,
+    },
+    absent={
+        **dict.fromkeys(["writer", "finite", "on_bad_step", "missing_final"]),
+        "compress": False,
+        "sampler.min_priority": 1,
+    },
+)
+_TRAINER = Keys(
+    roles={
+        **dict.fromkeys(["logger", "profiler", "detect_anomaly"], Role.WATCHING),
+        **dict.fromkeys(["enable_progress_bar", "enable_model_summary"], Role.WATCHING),
+        "enable_checkpointing": Role.WATCHING,
+        "precision": Role.LEARNING,
+    }
+)
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    seed: int
-    total_steps: int
-    stop_at_return: float | None
-    learning_starts: int
-    random_steps: int
-    batch_size: int
-    replay_ratio: float
-    final_beta: float | None
-    prefill: str | None
-    capture: bool
-    overlap: bool
-    threads: int | None
-    log_every: int
-    rank_timeout: float
-    resume: str | None
-    evaluate: str | None
+    seed: Learning[int]
+    total_steps: Running[int]
+    stop_at_return: Running[float | None]
+    learning_starts: Learning[int]
+    random_steps: Learning[int]
+    batch_size: Learning[int]
+    replay_ratio: Learning[float]
+    final_beta: Learning[float | None]
+    prefill: Learning[str | None]
+    capture: Running[bool]
+    overlap: Running[bool]
+    threads: Running[int | None]
+    log_every: Watching[int]
+    rank_timeout: Watching[float]
+    resume: Watching[str | None]
+    evaluate: Watching[str | None]
     eval: EvalConfig
     checkpoint: CheckpointConfig
     env: EnvConfig
-    agent: Node
-    network: Node
-    buffer: Node
-    trainer: Node
-    overlap_add: bool = False
-    matmul_precision: Literal["highest", "high", "medium"] | None = None
-    logger: list[LoggerName] | LoggerName | None = "tensorboard"
-    agent_defaults: dict[str, Any] = field(default_factory=dict)  # that other keys refer to
+    agent: Learning[Node]
+    network: Annotated[Node, Role.LEARNING, _NETWORK]
+    buffer: Annotated[Node, Role.LEARNING, _BUFFER]
+    trainer: Annotated[Node, Role.RUNNING, _TRAINER]
+    init_from: Learning[str | None] = None
+    overlap_add: Running[bool] = False
+    matmul_precision: Learning[Literal["highest", "high", "medium"] | None] = None
+    logger: Watching[list[LoggerName] | LoggerName | None] = "tensorboard"
+    agent_defaults: Watching[dict[str, Any]] = field(
+        default_factory=dict
+    )  # that other keys refer to
     actors: ActorsConfig = field(default_factory=ActorsConfig)
     debug: DebugConfig = field(default_factory=DebugConfig)
-    choices: dict[str, Any] = field(default_factory=dict)  # of the config groups, in a saved run
+    choices: Watching[dict[str, Any]] = field(default_factory=dict)  # of the groups, in a saved run
+    changes: Watching[list[dict[str, Any]]] = field(default_factory=list)  # by earlier resumes
 
     def __post_init__(self) -> None:
         _at_least(self, "", seed=0, total_steps=1, learning_starts=0, random_steps=0)
@@ -135,6 +172,9 @@ class RunConfig:
             real_number(self.final_beta, "final_beta", 0)
         if self.stop_at_return is not None and self.eval.every is None:
             raise UsageError("stop_at_return needs evaluations along the way. Set eval.every.")
+
+
+ROLES = Roles(RunConfig)
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from rlbuffers.training.config.schema import RunConfig
+
 # The parts of a step whose time is charted, as `time/PHASE_us`.
 PHASES = ("act", "learn", "wait", "env", "add")
 
@@ -15,6 +17,11 @@ class Progress:
     updates: int = 0
     seconds: float = 0.0
     eval_return: float | None = None  # of the latest periodic evaluation
+
+    def has_finished(self, config: RunConfig) -> bool:
+        goal, reached = config.stop_at_return, self.eval_return
+        good_enough = goal is not None and reached is not None and reached >= goal
+        return good_enough or self.env_steps >= config.total_steps
 
 
 @dataclass

@@ -18,10 +18,17 @@ from rlbuffers.training.errors import UsageError
 
 
 class Learner:
-    def __init__(self, agent: Agent, buffer: ReplayBuffer, batch_size: int, capture: bool) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        buffer: ReplayBuffer,
+        batch_size: int,
+        capture: bool,
+        relabels_on_host: bool = False,
+    ) -> None:
         self._agent, self._buffer, self._batch_size = agent, buffer, batch_size
         # Host storage works on the CPU, so its calls stay outside, and the graph gets the batch.
-        self._samples_eagerly = not buffer.capturable
+        self._samples_eagerly = relabels_on_host or not buffer.capturable
         step: Any = self._learn if self._samples_eagerly else self._sample_and_learn
         name = f"{type(agent).__name__}.update"
         self._step = Captured(step, buffer.device, name=name) if capture else step

@@ -18,7 +18,6 @@ class Lockstep(Stepper):
         self._rollout = Rollout(envs, clip_rewards=env.clip_rewards, life_loss=env.life_loss)
         self._finite = FiniteCheck(envs.single_observation_space)
         self._unstored: tuple[int, dict[str, Any]] | None = None  # a step's number and extras
-        self._has_added = False
 
     @property
     def suspicion(self) -> str | None:
@@ -32,24 +31,28 @@ class Lockstep(Stepper):
 
     def step(self, progress: Progress, stretch: Stretch) -> None:
         """One vector step. The action is queued before the updates and is waited for alone, so the
-        GPU learns while the CPU steps the environments."""
+        GPU learns while the CPU steps the environments.
+
+        With `overlap_add`, the previous step is stored meanwhile too. The updates wait for it, so
+        they draw from the same steps either way.
+        """
         config, rollout, steps = self._config, self._rollout, progress.env_steps
         self._request(rollout.obs, rollout.is_first, steps, stretch)
-        self._learn(progress, stretch, self._env_steps_per_step)
-
-        if not config.overlap and self._buffer.device.type == "cuda":
-            torch.cuda.synchronize()
+        if not config.overlap_add:
+            self._update(progress, stretch)
         action = self._actor.wait()
         if steps < config.random_steps:
             action = rollout.envs.action_space.sample()
         self._lap(stretch, "wait")
 
         self._in_envs(stretch, steps, rollout.begin_step, action)
-        self.flush(stretch)
+        if config.overlap_add:
+            self.flush(stretch)
+            self._update(progress, stretch)
         episodes = self._in_envs(stretch, steps, rollout.end_step)
 
         self._finite.check(rollout.last_observations(), steps + self._env_steps_per_step)
-        if config.overlap_add and self._has_added:  # the next updates need something to draw
+        if config.overlap_add:
             self._unstored = steps, pytree.tree_map(torch.clone, self._actor.extras)
         else:
             self._add(stretch, steps, self._actor.extras)
@@ -64,8 +67,13 @@ class Lockstep(Stepper):
             self._add(stretch, *unstored)
             self._lap(stretch, "add")
 
+    def _update(self, progress: Progress, stretch: Stretch) -> None:
+        self._learn(progress, stretch, self._env_steps_per_step)
+        if not self._config.overlap and self._buffer.device.type == "cuda":
+            torch.cuda.synchronize()
+            self._lap(stretch, "wait")
+
     def _add(self, stretch: Stretch, steps: int, extras: dict[str, Any]) -> None:
         if not stretch.dead_end:
             with self._adding(steps, stretch):
                 self._rollout.add_to(self._buffer, **extras)
-            self._has_added = True

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
+from gymnasium import Space
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import Timer
 
 from rlbuffers.agents import Agent
 from rlbuffers.envs.rollout import seed_for
@@ -36,21 +38,27 @@ class OffPolicy(LightningModule):
         learner: Learner,
         collector: Collector,
         ranks: Ranks,
+        spaces: tuple[Space, Space],
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.config, self.agent, self.buffer, self.ranks = config, agent, buffer, ranks
-        self.progress = Progress()
+        self.spaces, self.progress = spaces, Progress()
         self.learner, self.collector = learner, collector
+        self.stays_ended = False  # a callback has ended it, and it is only started again
         self.stop_signal, self._epoch_is_over = 0, False
         self._initial_beta = beta_of(buffer.sampler)
         self._started = perf_counter()
 
     @property
     def finished(self) -> bool:
-        goal, reached = self.config.stop_at_return, self.progress.eval_return
-        good_enough = goal is not None and reached is not None and reached >= goal
-        return good_enough or self.progress.env_steps >= self.config.total_steps
+        return self.stays_ended or self.progress.has_finished(self.config)
+
+    def was_stopped_by_callback(self) -> bool:
+        """But not by `trainer.max_time`, which limits the process and not the run."""
+        timers = [c for c in self.trainer.callbacks if isinstance(c, Timer)]  # type: ignore[attr-defined]
+        timed_out = any((timer.time_remaining() or 0) < 0 for timer in timers)
+        return self.stays_ended or (self.trainer.should_stop and not timed_out)
 
     def crossed(self, interval: int | None) -> bool:
         """Whether the latest stretch passed a multiple of `interval` steps."""
@@ -102,12 +110,9 @@ class OffPolicy(LightningModule):
         self.stretch = Stretch(progress.env_steps)
         intervals = (config.log_every, config.eval.every, config.checkpoint.every_steps)
         end = min(config.total_steps, *((progress.env_steps // n + 1) * n for n in intervals if n))
-        if self._initial_beta is not None and config.final_beta is not None:
-            fraction = progress.env_steps / config.total_steps
-            change = config.final_beta - self._initial_beta
-            self.buffer.sampler.beta = self._initial_beta + fraction * change
         try:
             while progress.env_steps < end and not self._must_stop_now():
+                self._anneal_beta()
                 self.collector.step(progress, self.stretch)
         except Exception:
             if not self.stop_signal or self.ranks.size > 1:  # the signal may have ended a worker
@@ -119,6 +124,14 @@ class OffPolicy(LightningModule):
         count_step(self.trainer)
         set_logged_step(self.trainer, progress.env_steps - 1)  # Lightning adds one
         self.update_seconds()
+
+    def _anneal_beta(self) -> None:
+        """In steps of a hundredth of the run, since each change is a transfer to the GPU."""
+        first, final = self._initial_beta, self.config.final_beta
+        if first is not None and final is not None:
+            percent = 100 * self.progress.env_steps // self.config.total_steps
+            if (beta := first + (final - first) * percent / 100) != self.buffer.sampler.beta:
+                self.buffer.sampler.beta = beta
 
     def _must_stop_now(self) -> bool:
         """Ranks must take equal numbers of steps, so they stop only between stretches."""

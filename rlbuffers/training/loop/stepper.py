@@ -65,7 +65,10 @@ class Stepper(Paced, ABC):
         """Begins a vector step, by queueing the agent's `act`."""
         self._lap_start = perf_counter()
         self._agent.on_step(steps)
-        self._actor.request(obs, is_first, self._is_unchanged_since(steps - 1, stretch))
+        if not self._actor.captured:
+            self._last_eager = steps
+        previous = steps - self._env_steps_per_step
+        self._actor.request(obs, is_first, self._is_unchanged_since(previous, stretch))
         self._lap(stretch, "act")
 
     def _in_envs(self, stretch: Stretch, steps: int, call: Callable[..., T], *arguments: Any) -> T:
