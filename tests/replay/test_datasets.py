@@ -264,3 +264,21 @@ def test_hindsight_takes_no_goal_from_a_stand_in_and_never_sets_both_flags(stora
     columns = (batch.action, batch.obs["desired_goal"], batch.terminated, batch.truncated)
     found = set(map(tuple, torch.stack(columns, 1).tolist()))
     assert found == {(0, 2, 0, 0), (1, 2, 1, 0), (2, -1, 1, 0), (3, 4, 1, 0)}
+
+
+@pytest.mark.parametrize("names", [["v", "x"], ["next_v", "next_x"]])
+def test_the_columns_of_frames_are_matched_by_name(names):
+    obs = pd.DataFrame({"x": [0, 1], "v": [10, 11]})
+    following = pd.DataFrame([[11, 1], [12, 2]], columns=names)
+    rows = [row for _, row in following.iterrows()]
+    for next_obs in (following, rows):
+        buffer = ReplayBuffer.from_transitions(obs, [0, 0], [0, 0], next_obs, 0, 0, device="cpu")
+        assert transitions(buffer).next_obs == [[1, 11], [2, 12]]
+
+
+def test_frames_that_cannot_be_matched_are_refused():
+    obs = pd.DataFrame({"x": [0, 1], "v": [10, 11]})
+    with pytest.raises(ValueError, match=r"next_obs has the columns \['v', 'y'\].*\['x', 'v'\]"):
+        ReplayBuffer.from_transitions(obs, [0, 0], [0, 0], obs.set_axis(["v", "y"], axis=1), 0, 0)
+    with pytest.raises(ValueError, match="reward has the rows of obs in another order"):
+        ReplayBuffer.from_transitions(obs, [0, 0], obs["x"][::-1], obs, 0, 0)

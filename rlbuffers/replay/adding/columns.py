@@ -11,6 +11,7 @@ from rlbuffers.memory.field import Field, kept_as
 from rlbuffers.memory.nest import Nest, filled, leaf_values, named_fields, require_keys
 from rlbuffers.memory.values import as_array, to_stored
 from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.replay.adding.labels import Labels
 from rlbuffers.replay.adding.step import FLAG, PRIORITY, no_discount_field
 from rlbuffers.replay.layout.schema import Schema
 
@@ -34,6 +35,7 @@ def as_columns(
     reward = data["reward"]
     zipped = isinstance(reward, tuple)  # rewards are never nested, so this is zip(*transitions)
     steps = len(reward) if isinstance(reward, Sized) and getattr(reward, "shape", None) != () else 0
+    labels = Labels()
 
     def convert(value: Any, nest: Any, name: str) -> Any:
         value = list(value) if isinstance(value, deque) else value
@@ -47,7 +49,7 @@ def as_columns(
             return tuple(convert(value[i], part, f"{name}.{i}") for i, part in enumerate(nest))
         if isinstance(value, tuple) and not isinstance(nest, Field):
             return tuple(convert(part, None, f"{name}.{i}") for i, part in enumerate(value))
-        return _column(value, nest, name)
+        return _column(labels.aligned(value, name), nest, name)
 
     nests = {"reward": Field((), "float32"), **known, **dict.fromkeys(_ENDS, FLAG)}
     columns = {k: convert(v, nests.get(k), k) for k, v in data.items() if k != "next_obs"}

@@ -1,82 +1,146 @@
 """`prefill=`: starts a run's buffer with a snapshot, a file of arrays, or a Minari dataset."""
 
 import contextlib
+import lzma
+import math
 import tempfile
+import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
+from rlbuffers.memory.nest import named_fields
 from rlbuffers.replay.adding.columns import by_name
 from rlbuffers.replay.buffer import ReplayBuffer, add_steps, beside
 from rlbuffers.replay.merging import Adaptation
+from rlbuffers.training.checkpoints.array_names import NAMES, read_steps
+from rlbuffers.training.checkpoints.limits import PIECE_BYTES, require_fit
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
 
-_D4RL_NAMES = {
-    "obs": "observations",
-    "action": "actions",
-    "reward": "rewards",
-    "next_obs": "next_observations",
-    "terminated": "terminals",
-    "truncated": "timeouts",
-}
+_MINARI_NAMES = {part: names[0] for part, names in NAMES.items()}
+# Beside OSError, what zipfile and h5py raise for damaged bytes.
+_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
+_HDF5_DAMAGE = (KeyError, RuntimeError)
 
 
-def prefill(buffer: ReplayBuffer, source: str, ranks: Ranks, clip_rewards: bool) -> None:
-    """Ranks take the episodes in turn. A recurrent state that the data lacks is zeros."""
+def prefill(
+    buffer: ReplayBuffer,
+    source: str,
+    ranks: Ranks,
+    clip_rewards: bool,
+    spaces: tuple[Space, Space],
+) -> None:
+    """Ranks take the episodes in turn. A recurrent state that the data lacks is zeros.
+
+    `spaces` are one environment's, of observations and of actions. Every rank holds all of the
+    data against them, so that all go on or none does.
+    """
     clipped = (lambda reward: np.clip(reward, -1, 1)) if clip_rewards else None
-    share = slice(ranks.rank, None, ranks.size)
     adaptation = Adaptation(priorities=False, rewards=clipped, any_extras=True, must_fit=True)
+    own_share = adaptation._replace(share=slice(ranks.rank, None, ranks.size))
+    path = Path(source).expanduser()
     try:
-        if (path := Path(source).expanduser()).is_file():
-            with _opened(path, buffer) as steps:
-                add_steps(buffer, steps, adaptation._replace(share=share))
-            return
-        from rlbuffers.adapters.minari import read_episodes
-
-        for number, (step, extras) in enumerate(read_episodes(source)):
-            if number % ranks.size == ranks.rank:
-                add_steps(buffer, by_name(*step, extras), adaptation)
+        if not path.is_file():
+            _add_minari(buffer, source, ranks, spaces, adaptation)
+        elif opened := _OPENERS.get(path.suffix.lower()):
+            with opened(path) as file:
+                dataset = read_steps(file)
+                require_fit(dataset.steps, spaces, dataset.names)
+                add_steps(buffer, dataset.steps, own_share)
+            if dataset.notes and ranks.rank == 0:
+                warnings.warn(f"prefill={source}: {' '.join(dataset.notes)}", stacklevel=2)
+        else:
+            _add_snapshot(buffer, path, spaces, own_share)
     except FileNotFoundError:
         raise UsageError(
             f"prefill={source} is neither a file nor a local Minari dataset."
         ) from None
-    except (ValueError, ImportError, OSError, zipfile.BadZipFile) as error:
+    except (ValueError, ImportError, OSError) as error:
         raise UsageError(f"prefill={source}: {error}") from None
 
 
-@contextlib.contextmanager
-def _opened(path: Path, buffer: ReplayBuffer) -> Iterator[Any]:
-    """Arrays stay on the disk, to be read a piece at a time."""
-    suffix = path.suffix.lower()
-    if suffix in (".h5", ".hdf5", ".hdf"):
+def _add_minari(
+    buffer: ReplayBuffer, name: str, ranks: Ranks, spaces: tuple[Space, Space], how: Adaptation
+) -> None:
+    from rlbuffers.adapters.minari import read_episodes
+
+    for number, (step, extras) in enumerate(read_episodes(name)):
+        steps = by_name(*step, extras)
         try:
-            import h5py
-        except ImportError:
-            raise ImportError("HDF5 needs h5py. Install it with: pip install h5py") from None
-        with h5py.File(path, "r") as file:
-            yield {ours: theirs and file[theirs] for ours, theirs in _names_in(file).items()}
-    elif suffix == ".npz":
-        with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as folder:
-            members = {member.removesuffix(".npy"): member for member in archive.namelist()}
-
-            def mapped(name: str) -> np.ndarray:
-                try:
-                    unpacked = archive.extract(members[name], folder)
-                    return np.load(unpacked, mmap_mode="r", allow_pickle=False)
-                except ValueError as error:
-                    raise ValueError(f"{name} must be a plain array of numbers: {error}") from None
-
-            yield {ours: theirs and mapped(theirs) for ours, theirs in _names_in(members).items()}
-    else:
-        yield ReplayBuffer.load(path, **beside(buffer), relabel=False, sampler=False)
+            require_fit(steps, spaces, _MINARI_NAMES)
+            if number % ranks.size == ranks.rank:
+                add_steps(buffer, steps, how)
+        except ValueError as error:
+            raise ValueError(f"episode {number}: {error}") from None
 
 
-def _names_in(file: Mapping[str, Any]) -> dict[str, str | None]:
-    names = {ours: theirs if theirs in file else None for ours, theirs in _D4RL_NAMES.items()}
-    if missing := [_D4RL_NAMES[name] for name in names if not names[name] and name != "next_obs"]:
-        raise ValueError(f"It lacks {', '.join(missing)}. It has {', '.join(list(file)[:12])}.")
-    return names
+def _add_snapshot(
+    buffer: ReplayBuffer, path: Path, spaces: tuple[Space, Space], how: Adaptation
+) -> None:
+    """Its rows count its transitions, in the order of `keys`."""
+    saved = ReplayBuffer.load(path, **beside(buffer), relabel=False, sampler=False)
+    with contextlib.closing(saved):
+        saved.n_step = 1
+        step_size = sum(math.prod(field.shape) for _, field in named_fields(saved.fields, ""))
+        keys, rows = saved.keys(), max(PIECE_BYTES // (4 * step_size), 1)
+        for start in range(0, len(keys), rows):
+            require_fit(saved.get(keys[start : start + rows]), spaces, {}, start)
+        add_steps(buffer, saved, how)
+
+
+@contextlib.contextmanager
+def _opened_hdf5(path: Path) -> Iterator[Mapping[str, Any]]:
+    try:
+        import h5py
+    except ImportError:
+        raise ImportError("HDF5 needs h5py. Install it with: pip install h5py") from None
+    with _as_damage(_HDF5_DAMAGE), h5py.File(path, "r") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def _opened_npz(path: Path) -> Iterator[Mapping[str, Any]]:
+    with (
+        _as_damage(_ZIP_DAMAGE),
+        zipfile.ZipFile(path) as archive,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        yield _Unpacked(archive, folder)
+
+
+_OPENERS = {".npz": _opened_npz, **dict.fromkeys((".h5", ".hdf5", ".hdf"), _opened_hdf5)}
+
+
+@contextlib.contextmanager
+def _as_damage(errors: tuple[type[Exception], ...]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise ValueError(f"It is damaged ({error}). Copy or write it again.") from None
+
+
+class _Unpacked(Mapping[str, np.ndarray]):
+    """The arrays of an `.npz`. Each stays on the disk, to be read a piece at a time."""
+
+    def __init__(self, archive: zipfile.ZipFile, folder: str) -> None:
+        self._archive, self._folder = archive, folder
+        self._members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        unpacked = self._archive.extract(self._members[name], self._folder)
+        try:
+            return np.load(unpacked, mmap_mode="r", allow_pickle=False)
+        except ValueError as error:
+            raise ValueError(f"{name} must be a plain array of numbers: {error}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
