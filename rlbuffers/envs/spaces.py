@@ -1,6 +1,7 @@
 """Reads a buffer's fields and autoreset mode from an environment."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -169,7 +170,18 @@ def guesses_autoreset(env: Any) -> bool:
 def _declared_mode(env: Any) -> Any:
     # `metadata` is the last resort: instances can share that dict, and overwrite each other's mode.
     mode = getattr(env, "autoreset_mode", None) or getattr(env.unwrapped, "autoreset_mode", None)
-    return mode or env.metadata.get("autoreset_mode")
+    # What ALE writes into its `metadata` lands in the base class's, which other classes inherit.
+    is_inherited = any(env.metadata is base.metadata for base in (gym.vector.VectorEnv, gym.Env))
+    if mode or (is_inherited and not _sets_its_mode(type(env.unwrapped))):
+        return mode
+    return env.metadata.get("autoreset_mode")
+
+
+def _sets_its_mode(kind: type) -> bool:
+    """Whether a method of the class has the key, as in `self.metadata["autoreset_mode"] = mode`."""
+    own = (base for base in kind.__mro__ if base not in (gym.vector.VectorEnv, gym.Env))
+    methods = (each for base in own for each in vars(base).values() if inspect.isfunction(each))
+    return any("autoreset_mode" in inspect.unwrap(each).__code__.co_consts for each in methods)
 
 
 def _stored_dtypes(store: Mapping[str, Any], leaves: Mapping[str, Field]) -> dict[str, Any]:

@@ -128,3 +128,42 @@ def test_what_cannot_be_stored_is_refused():
     env.action_spaces["b"] = spaces.MultiBinary(2)
     with pytest.raises(ValueError, match=r"equal spaces, but action is .* for 'b'"):
         ReplayBuffer.for_env(env, 10)
+
+
+def add_by_agent(buffer, obs, next_obs, terminated=(), truncated=()):
+    """The agents in both observations act. Each reward is 1."""
+    flags = ({agent: agent in ended for agent in next_obs} for ended in (terminated, truncated))
+    actions = dict.fromkeys(obs.keys() & next_obs.keys(), 0)
+    buffer.add(obs, actions, dict.fromkeys(next_obs, 1), next_obs, *flags)
+
+
+def test_an_agent_that_is_truncated_alone_bootstraps():
+    buffer = ReplayBuffer.for_env(Countdown(a=9, b=9), 20, n_step=3, gamma=0.5, device="cpu")
+    add_by_agent(buffer, {"a": [0], "b": [0]}, {"a": [1], "b": [1]})
+    add_by_agent(buffer, {"a": [1], "b": [1]}, {"a": [2], "b": [2]}, truncated="a")
+    add_by_agent(buffer, {"a": [2], "b": [2]}, {"b": [3]})
+    found = buffer.get(buffer.keys())
+    assert found.reward.tolist() == [[1.5, 1.5], [1, 1], [0, 1]]
+    assert found.discount.tolist() == [[0.25, 0.25], [0.5, 0.5], [0, 0.5]]
+    assert found.next_obs[0].tolist() == [[2], [2]]
+
+
+def test_an_agent_that_has_ended_may_be_left_out_of_obs():
+    buffer = ReplayBuffer.for_env(Countdown(a=9, b=9), 20, n_step=2, gamma=0.5, device="cpu")
+    add_by_agent(buffer, {"a": [0], "b": [0]}, {"a": [1], "b": [1]}, terminated="a")
+    add_by_agent(buffer, {"b": [1]}, {"b": [2]})
+    assert buffer.get(buffer.keys()).reward.tolist() == [[1, 1.5], [0, 1]]
+
+
+def test_agents_with_stacked_frames_may_leave_and_join():
+    env = Countdown(a=9, b=9)
+    env.observation_spaces = dict.fromkeys("ab", spaces.Box(0, 9, (2,)))
+    buffer = ReplayBuffer.for_env(env, 20, frame_stack=2, device="cpu")
+    add_by_agent(buffer, {"a": [1, 2], "b": [1, 2]}, {"a": [2, 3], "b": [2, 3]}, terminated="a")
+    add_by_agent(buffer, {"a": [2, 3], "b": [2, 3]}, {"b": [3, 4]})
+    add_by_agent(buffer, {"b": [3, 4]}, {"b": [4, 5]})
+    assert buffer.stats()["breaks"] == 0
+    add_by_agent(buffer, {"b": [4, 5]}, {"a": [7, 7], "b": [5, 6]})
+    next_obs = buffer.get(buffer.keys()).next_obs
+    assert next_obs[:, 0].tolist() == [[2, 3], [3, 0], [0, 0], [7, 7]]
+    assert next_obs[:, 1].tolist() == [[2, 3], [3, 4], [4, 5], [5, 6]]

@@ -138,3 +138,21 @@ def test_text_has_no_layout():
     env.observation_space = spaces.Dict(mission=spaces.Text(9))
     with pytest.raises(ValueError, match=r"obs\.mission is a Text space"):
         ReplayBuffer.for_env(env, 10)
+
+
+class Undeclared(gym.vector.VectorEnv):
+    single_observation_space = single_action_space = spaces.Discrete(2)
+    num_envs = 2
+
+
+class DeclaredInPlace(Undeclared):
+    def __init__(self):
+        self.metadata["autoreset_mode"] = AutoresetMode.DISABLED
+
+
+def test_the_mode_of_one_environment_does_not_pass_for_anothers(monkeypatch):
+    monkeypatch.setattr(gym.vector.VectorEnv, "metadata", {})
+    AtariVectorEnv("pong", 1, autoreset_mode=AutoresetMode.SAME_STEP)
+    for envs in (Undeclared(), gym.vector.VectorWrapper(Undeclared())):
+        assert ReplayBuffer.for_env(envs, 10, device="cpu").autoreset == "next_step"
+    assert ReplayBuffer.for_env(DeclaredInPlace(), 10, device="cpu").autoreset is None

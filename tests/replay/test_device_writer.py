@@ -183,7 +183,7 @@ def test_a_wrong_shape_or_type_raises_at_the_call(storage):
         ({"reward": [0.0] * 3}, r"reward has shape \(3,\), but \(2,\) was expected"),
         ({"reward": [1j, 0j]}, "reward must hold real numbers"),
         ({"final_obs": torch.zeros(2, 1)}, r"final_obs has shape \(2, 1\)"),
-        ({"mask": torch.ones(2)}, "mask must be bool"),
+        ({"mask": torch.ones(3)}, r"mask has shape \(3,\)"),
     ]:
         with pytest.raises(ValueError, match=message):
             add(buffer, [0.0, 0.0], **options)

@@ -8,10 +8,12 @@ import numpy as np
 
 from rlbuffers.ops import faults
 from rlbuffers.replay.adding.staging import Staging
-from rlbuffers.replay.adding.step import dropped, env_numbers, no_final
+from rlbuffers.replay.adding.step import dropped, env_numbers, has_finals, no_final
+from rlbuffers.replay.adding.steps_cpu import AUTORESETS, Written
 from rlbuffers.replay.settings import Settings
 
 _FEW_STEPS = 16  # too few to warn of
+_NEARLY_ALL = 0.9
 
 
 class Intake(ABC):
@@ -23,29 +25,30 @@ class Intake(ABC):
         self._rings, self._autoreset = rings, settings.autoreset
         self._staging = Staging(settings.schema, settings.envs, settings.num_envs is not None)
         self._all_envs = np.arange(settings.envs, dtype=np.int64)
-        self._warned = self._warned_of_drops = False
+        self._warned = self._warned_of_drops = self._warned_of_fillers = False
 
     @abstractmethod
-    def _write(
-        self, staging: Staging, envs: np.ndarray, next_step_reset: bool, drop_bad: bool
-    ) -> tuple[int, int, int, int]:
-        """Returns what `steps_cpu.check` found, and how many episodes the steps broke."""
+    def _write(self, staging: Staging, envs: np.ndarray, autoreset: int, drop_bad: bool) -> Written:
+        """Checks and writes the staged steps. `autoreset` is one of `AUTORESETS`."""
 
     def add(
         self, step: tuple[Any, ...], info: Any, env_ids: Any, final_obs: Any, mask: Any
     ) -> None:
         """`step` is as `flat_values` takes it."""
         envs, staging = self.checked_envs(env_ids), self._staging
-        next_step = self._autoreset == "next_step"
+        mode = self._autoreset
         staging.fill(envs, step)
         if mask is not None:
-            staging.take_mask(mask, len(envs))
-        if self._autoreset == "same_step" or final_obs is not None:
+            staging.take_mask(mask, envs)
+        if mode == "same_step" or final_obs is not None or (mode is None and has_finals(info)):
             missing = staging.take_final_observations(envs, final_obs, info)
             if missing and self._final_required:
                 self._refuse(no_final(envs[missing[0]]))
                 staging.leave_out(missing)
-        fault, at, part, breaks = self._write(staging, envs, next_step, self._drops or self._defers)
+        drop_bad = self._drops or self._defers
+        fault, at, part, breaks, filler_like = self._write(
+            staging, envs, AUTORESETS[mode], drop_bad
+        )
         error = staging.error(fault, at, part, envs, self._autoreset) if fault else None
         staging.release()
         if error and not self._drops:
@@ -54,6 +57,8 @@ class Intake(ABC):
             self.warn_of_drops(self._rings, f" The latest: {error}")
         if breaks and not self._warned:
             self.warn_of_breaks(*(self._rings[name].sum() for name in ("breaks", "added")))
+        if filler_like and not self._warned_of_fillers:
+            self.warn_of_fillers(self._rings)
 
     def _refuse(self, error: ValueError) -> None:
         if not self._defers:
@@ -75,6 +80,20 @@ class Intake(ABC):
             self._warned_of_drops = True
             message = f"{drops:,} steps were dropped for bad values, and {added:,} kept.{cause}"
             warnings.warn(message, RuntimeWarning, stacklevel=6)
+
+    def warn_of_fillers(self, rings: np.ndarray) -> None:
+        """Once, and only if nearly every episode begins with what looks like a filler."""
+        restarts, like = rings["restarts"].sum(), rings["filler_like"].sum()
+        if not self._warned_of_fillers and like >= max(_FEW_STEPS, _NEARLY_ALL * restarts):
+            self._warned_of_fillers = True
+            warnings.warn(
+                f"After {like:,} of {restarts:,} episodes, the next step started at the final "
+                f"observation and had no reward. If the environments reset in that step, as "
+                f"Gymnasium's vector environments do by default, false transitions are being "
+                f'stored. Make the buffer with autoreset="next_step", or with for_env.',
+                RuntimeWarning,
+                stacklevel=6,
+            )
 
     def warn_of_breaks(self, breaks: int, added: int) -> None:
         """Once, and only if most steps break their episode."""

@@ -136,10 +136,14 @@ class Staging:
             return arguments.bad_number("priority", at, self.steps.flags["priority"][step])
         return arguments.not_sliding(self._schema.leaves["obs"][part], at, autoreset)
 
-    def take_mask(self, mask: Any, count: int) -> None:
-        stepped, shape = as_array(mask, "mask"), (count,) if self._batched else ()
-        if stepped.dtype != bool or stepped.shape != shape:
-            raise arguments.bad_mask(stepped.shape, stepped.dtype, shape)
+    def take_mask(self, mask: Any, envs: np.ndarray) -> None:
+        """An entry that is neither 0 nor 1 makes its step a bad one."""
+        count = len(envs)
+        shape, named_envs = ((count,), envs) if self._batched else ((), None)
+        stepped = checked_array(mask, FLAG, "mask", shape, named_envs)
+        if stepped.dtype != bool:
+            self._narrowed(stepped, FLAG, "mask", named_envs)
+            stepped = np.asarray(stepped != 0, bool)
         self.steps.flags["is_masked"][:count] = ~stepped
         for flag in (self._terminated, self._truncated):
             flag[:count] &= stepped

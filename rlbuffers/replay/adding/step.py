@@ -14,7 +14,8 @@ from rlbuffers.replay.layout.schema import Leaf, Schema
 FLAG = Field((), "bool")
 PRIORITY = Field((), "float64")
 OPTIONAL = ("discount", "priority")  # they travel with a step's extras
-FINAL_NAMES = ("final_obs", "final_observation")  # Gymnasium's, since and before 1.0
+# Gymnasium's since and before 1.0, and Stable-Baselines3's.
+FINAL_NAMES = ("final_obs", "final_observation", "terminal_observation")
 
 
 class Finals(NamedTuple):
@@ -73,19 +74,28 @@ def finals_in(final_obs: Any, info: Any, nest: Nest, count: int | None) -> Final
 
 
 def final_name(info: Any) -> str | None:
-    if isinstance(info, Mapping):
+    if type(info) is dict or isinstance(info, Mapping):  # the first test is much the quicker
         for name in FINAL_NAMES:
-            if info.get(name) is not None:
+            if name in info and info[name] is not None:
                 return name
     return None
+
+
+def has_finals(info: Any) -> bool:
+    """Whether `info`, a dict or a list with one for each environment, has a final observation."""
+    if info is None:
+        return False
+    if type(info) is not dict and isinstance(info, list | tuple):
+        return any(map(final_name, info))
+    return final_name(info) is not None
 
 
 def refuse_finals(final_obs: Any, info: Any, is_a_guess: bool) -> None:
     """For a buffer under next-step autoreset. If that mode was not declared, `info` counts too."""
     if final_obs is not None:
         raise _resets_within_a_step("final_obs")
-    if is_a_guess and (name := final_name(info)):
-        raise _resets_within_a_step(f'info["{name}"]')
+    if is_a_guess and has_finals(info):
+        raise _resets_within_a_step(f'info["{final_name(info) or FINAL_NAMES[0]}"]')
 
 
 def optional(discount: Any, priority: Any) -> dict[str, Any]:
@@ -116,12 +126,6 @@ def env_numbers(env_ids: Any, count: int) -> np.ndarray:
     if len(set(numbers)) < len(numbers):
         raise ValueError(f"env_ids is {numbers}, but an environment can step only once a call.")
     return ids.astype(np.int64)
-
-
-def bad_mask(shape: Sequence[int], dtype: Any, expected: tuple[int, ...]) -> ValueError:
-    return ValueError(
-        f"mask must be bool, of shape {expected}, but is {dtype}, of shape {tuple(shape)}."
-    )
 
 
 def bad_number(name: str, at: str, value: float) -> ValueError:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers.replay.adding.episode_rule import FILLER_ANYWHERE, FILLER_AT_FINAL
 from rlbuffers.replay.jit import address, copy_bytes, inlined, same_bytes, zero_bytes
 from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout.tree import HIGHEST
@@ -40,6 +41,14 @@ STEP_FLAGS = np.dtype(
 # What `check` can find.
 FINE, BAD_VALUE, BAD_REWARD, BAD_DISCOUNT, BAD_PRIORITY, NOT_SLIDING = range(6)
 
+# The values of `autoreset`, as kernels take them. Whole episodes are written as SAME_STEP.
+NO_AUTORESET, NEXT_STEP, SAME_STEP = range(3)
+AUTORESETS = {None: NO_AUTORESET, "next_step": NEXT_STEP, "same_step": SAME_STEP}
+
+# What a write returns: the three results of `check`, how many episodes the steps broke, and how
+# many of them looked like fillers.
+Written = tuple[int, int, int, int, int]
+
 
 class Steps(NamedTuple):
     """The arguments of one `add`, as they are stored. Observations may be the caller's memory."""
@@ -69,12 +78,48 @@ def check(steps: Steps, count: int, rewards: int) -> tuple[int, int, int]:
 
 @inlined
 def check_call(
-    steps: Steps, rings: np.ndarray, envs: np.ndarray, next_step_reset: bool, rewards: int
+    steps: Steps,
+    rings: np.ndarray,
+    newest_rows: np.ndarray,
+    envs: np.ndarray,
+    autoreset: int,
+    rewards: int,
 ) -> tuple[int, int, int]:
     """`check` for the steps of one `add`, of which some may be fillers."""
+    stack, row_bytes = newest_rows.shape[1:]
     for i, env in enumerate(envs):
-        steps.flags[i].is_filler = next_step_reset and rings[env].filler != 0
+        filler = rings[env].filler if autoreset == NEXT_STEP else 0
+        is_filler = filler == FILLER_ANYWHERE
+        if filler == FILLER_AT_FINAL:
+            newest = address(newest_rows) + env * stack * row_bytes
+            is_filler = obs_is_newest(steps, i, newest, rings[env].head, stack)
+        steps.flags[i].is_filler = is_filler
     return check(steps, len(envs), rewards)
+
+
+@inlined
+def next_filler(flags: Any, is_dropped: bool, autoreset: int) -> int:
+    """The argument of that name for `episode_rule`."""
+    if autoreset != NEXT_STEP:
+        return 0
+    return FILLER_ANYWHERE if is_dropped or flags.stand_in else FILLER_AT_FINAL
+
+
+@inlined
+def count_restart(steps: Steps, i: int, ring: Any, newest: int, stack: int, rewards: int) -> bool:
+    """Counts a step that follows an episode's end. Returns whether it looks like a filler, which
+    leads from the final observation to another, with no reward and no end."""
+    flags = steps.flags[i]
+    is_like = not (flags.terminated or flags.truncated)
+    for j in range(rewards):
+        is_like &= steps.floats[i, j] == 0
+    if is_like:
+        is_like = obs_is_newest(steps, i, newest, ring.head, stack)
+    if is_like:
+        is_like = not _obs_is_next_obs(steps, i, i)
+    ring.restarts += 1
+    ring.filler_like += is_like
+    return is_like
 
 
 @inlined
@@ -133,9 +178,15 @@ def obs_is_newest(steps: Steps, i: int, newest_rows: int, head: int, stack: int)
 
 @inlined
 def obs_is_previous_next_obs(steps: Steps, i: int) -> bool:
+    return _obs_is_next_obs(steps, i, i - 1)
+
+
+@inlined
+def _obs_is_next_obs(steps: Steps, i: int, other: int) -> bool:
+    """Whether the obs of step i is the next_obs of step `other`."""
     for j in range(len(steps.leaves)):
         nbytes = steps.leaves[j].stack * steps.leaves[j].frame_bytes
-        if not same_bytes(_obs(steps, j, i, 0), _next_obs(steps, j, i - 1, 0), nbytes):
+        if not same_bytes(_obs(steps, j, i, 0), _next_obs(steps, j, other, 0), nbytes):
             return False
     return True
 

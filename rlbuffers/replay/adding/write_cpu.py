@@ -19,12 +19,16 @@ from rlbuffers.replay.adding.rings_cpu import (
 )
 from rlbuffers.replay.adding.steps_cpu import (
     FINE,
+    NO_AUTORESET,
     Steps,
+    Written,
     check,
     check_call,
+    count_restart,
     lacks_target,
     make_row,
     mark_flags,
+    next_filler,
     obs_is_newest,
     obs_is_previous_next_obs,
     priority_of,
@@ -44,19 +48,18 @@ def write_steps(
     in_place: bool,
     steps: Steps,
     envs: np.ndarray,
-    next_step_reset: bool,
+    autoreset: int,
     drop_bad: bool,
-) -> tuple[int, int, int, int]:
+) -> Written:
     """Checks all steps, and writes step i to the ring of `envs[i]`. Unless `drop_bad`, one bad
-    step keeps all from being written.
-
-    Returns what `check` found, and how many episodes were broken.
-    """
-    fault, step, part = check_call(steps, rings, envs, next_step_reset, header(index).rewards)
+    step keeps all from being written."""
+    rewards = header(index).rewards
+    fault, step, part = check_call(steps, rings, newest_rows, envs, autoreset, rewards)
     if (fault != FINE and not drop_bad) or len(envs) == 0:
-        return fault, step, part, 0
+        return fault, step, part, 0, 0
     stack, row_bytes = newest_rows.shape[1:]
-    first_env, last_env, all_breaks = len(rings), 0, 0
+    first_env, last_env = len(rings), 0
+    all_breaks = filler_like = 0
     for i, env in enumerate(envs):
         ring, flags = rings[env], steps.flags[i]
         if flags.is_masked:
@@ -66,8 +69,11 @@ def write_steps(
         continues = is_open and obs_is_newest(steps, i, newest, ring.head, stack)
         ends = flags.terminated or flags.truncated
         is_dropped = flags.is_bad or lacks_target(steps, i)
+        if autoreset == NO_AUTORESET and ring.open_steps == 0 and ring.head > 0 and not is_dropped:
+            filler_like += count_restart(steps, i, ring, newest, stack, rewards)
+        filler = next_filler(flags, is_dropped, autoreset)
         closes, breaks, age, new_rows, ring.open_steps, ring.filler = _episode_rule(
-            ring.open_steps, flags.is_filler, is_dropped, continues, ends, next_step_reset, stack
+            ring.open_steps, flags.is_filler, is_dropped, continues, ends, filler, stack
         )
         if closes:
             truncate_newest(index, journal, ring, env)
@@ -84,7 +90,7 @@ def write_steps(
                 enter_step(index, journal, ring, env, row, age, marks, floats, priority)
         first_env, last_env = min(first_env, env), max(last_env, env)
     finish(index, rings, journal, first_env, last_env)
-    return fault, step, part, all_breaks
+    return fault, step, part, all_breaks, filler_like
 
 
 @lean_kernel

@@ -7,10 +7,11 @@ import numpy as np
 from rlbuffers.checks import whole_number
 from rlbuffers.replay.adding import write_cpu
 from rlbuffers.replay.adding.bulk import Pieces, Trajectory
+from rlbuffers.replay.adding.episode_rule import FILLER_ANYWHERE
 from rlbuffers.replay.adding.intake import Intake
 from rlbuffers.replay.adding.journal import Destination
 from rlbuffers.replay.adding.staging import Staging
-from rlbuffers.replay.adding.steps_cpu import FINE
+from rlbuffers.replay.adding.steps_cpu import FINE, SAME_STEP, Written
 from rlbuffers.replay.layout.index import filled_rows
 from rlbuffers.replay.settings import Settings
 
@@ -46,7 +47,8 @@ class Writer(Intake):
         """
         rings, (starts, stops, envs) = self._index.rings, pieces
         used = np.unique(envs)
-        added_before, fillers = rings["added"].sum(), rings["filler"][used]
+        added_before = rings["added"].sum()
+        fillers = np.where(rings["filler"][used], FILLER_ANYWHERE, 0)  # new rows will be the newest
         totals = (stops - starts).cumsum()
         run_ends = np.append(np.flatnonzero(stops[:-1] != starts[1:]), len(starts) - 1)
         size, has_room = self._chunk_steps(trajectory), True
@@ -63,7 +65,7 @@ class Writer(Intake):
                     lasts = bounds[stops[first : end + 1] <= chunk.stop] - 1
                     staging.steps.flags["truncated"][lasts] = True
                     ring_of_step = envs[first : end + 1].repeat(np.diff(bounds, prepend=0))
-                    fault, step, part, _ = self._write(staging, ring_of_step, False, False)
+                    fault, step, part, *_ = self._write(staging, ring_of_step, SAME_STEP, False)
                     if fault != FINE:
                         raise staging.error(fault, step, part, ring_of_step, self._autoreset)
                 done = totals[last]
@@ -89,9 +91,7 @@ class Writer(Intake):
             return trajectory.chunk_steps
         return min(trajectory.chunk_steps, ring_rows // (stack + 1))
 
-    def _write(
-        self, staging: Staging, envs: np.ndarray, next_step_reset: bool, drop_bad: bool
-    ) -> tuple[int, int, int, int]:
+    def _write(self, staging: Staging, envs: np.ndarray, autoreset: int, drop_bad: bool) -> Written:
         storage, index = self._storage, self._index
         found = write_cpu.write_steps(
             index.words,
@@ -101,7 +101,7 @@ class Writer(Intake):
             storage.writes_in_place,
             staging.steps,
             envs,
-            next_step_reset,
+            autoreset,
             drop_bad,
         )
         storage.commit()

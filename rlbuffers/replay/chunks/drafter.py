@@ -7,6 +7,7 @@ import numpy as np
 
 from rlbuffers.replay.adding.intake import Intake
 from rlbuffers.replay.adding.staging import Staging
+from rlbuffers.replay.adding.steps_cpu import Written
 from rlbuffers.replay.chunks import format
 from rlbuffers.replay.chunks.record_cpu import FILLED, Draft, record_ends, record_steps
 from rlbuffers.replay.layout.index import RING
@@ -40,11 +41,9 @@ class Drafter(Intake):
         draft.filled[0] = (number + 1, 0, 0, 0)  # at once, so that no step is ever sent twice
         return chunk
 
-    def _write(
-        self, staging: Staging, envs: np.ndarray, next_step_reset: bool, drop_bad: bool
-    ) -> tuple[int, int, int, int]:
+    def _write(self, staging: Staging, envs: np.ndarray, autoreset: int, drop_bad: bool) -> Written:
         tables = (self._with_room(len(envs)), self._rings, self._newest_rows)
-        options = (self._schema.rewards, envs, next_step_reset, drop_bad)
+        options = (self._schema.rewards, envs, autoreset, drop_bad)
         return record_steps(*tables, staging.steps, *options)
 
     def _with_room(self, steps: int) -> Draft:

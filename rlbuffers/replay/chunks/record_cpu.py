@@ -7,11 +7,15 @@ import numpy as np
 from rlbuffers.replay.adding.episode_rule import episode_rule
 from rlbuffers.replay.adding.steps_cpu import (
     FINE,
+    NO_AUTORESET,
     Steps,
+    Written,
     check_call,
+    count_restart,
     lacks_target,
     make_row,
     mark_flags,
+    next_filler,
     obs_is_newest,
     priority_of,
 )
@@ -41,14 +45,16 @@ def record_steps(
     steps: Steps,
     rewards: int,
     envs: np.ndarray,
-    next_step_reset: bool,
+    autoreset: int,
     drop_bad: bool,
-) -> tuple[int, int, int, int]:
+) -> Written:
     """As `write_steps`. A ring's `link` is the number of the last chunk that has its stack."""
-    fault, step, part = check_call(steps, rings, envs, next_step_reset, rewards)
+    fault, step, part = check_call(steps, rings, newest_rows, envs, autoreset, rewards)
     if fault != FINE and not drop_bad:
-        return fault, step, part, 0
-    (stack, row_bytes), filled, all_breaks = newest_rows.shape[1:], draft.filled[0], 0
+        return fault, step, part, 0, 0
+    stack, row_bytes = newest_rows.shape[1:]
+    filled = draft.filled[0]
+    all_breaks = filler_like = 0
     for i, env in enumerate(envs):
         ring, flags = rings[env], steps.flags[i]
         if flags.is_masked:
@@ -57,8 +63,11 @@ def record_steps(
         continues = ring.open_steps > 0 and obs_is_newest(steps, i, newest, ring.head, stack)
         ends = flags.terminated or flags.truncated
         is_dropped = flags.is_bad or lacks_target(steps, i)
+        if autoreset == NO_AUTORESET and ring.open_steps == 0 and ring.head > 0 and not is_dropped:
+            filler_like += count_restart(steps, i, ring, newest, stack, rewards)
+        filler = next_filler(flags, is_dropped, autoreset)
         _, breaks, _, new_rows, ring.open_steps, ring.filler = _episode_rule(
-            ring.open_steps, flags.is_filler, is_dropped, continues, ends, next_step_reset, stack
+            ring.open_steps, flags.is_filler, is_dropped, continues, ends, filler, stack
         )
         ring.breaks += breaks
         ring.dropped += flags.is_bad
@@ -81,7 +90,7 @@ def record_steps(
             filled.rows += 1
         ring.added += 1
         filled.steps += 1
-    return fault, step, part, all_breaks
+    return fault, step, part, all_breaks, filler_like
 
 
 @lean_kernel

@@ -74,6 +74,7 @@ class Form(NamedTuple):
     has_final: bool
     same_step: bool
     next_step: bool
+    counts_restarts: bool
     final_required: bool
     reports_bad_steps: bool
 
@@ -91,7 +92,7 @@ class Present(NamedTuple):
 
 
 def named_arguments(settings: Settings) -> list[tuple[str, Field]]:
-    """Those of `flat_values`, the leaves of the final observation, the discount and priority."""
+    """Those of `flat_values`, the final observation's leaves, and then the optional ones."""
     schema = settings.schema
     obs = [(leaf.name.removeprefix("obs"), leaf.field) for leaf in schema.leaves["obs"]]
     return [
@@ -100,7 +101,7 @@ def named_arguments(settings: Settings) -> list[tuple[str, Field]]:
         *((leaf.name, leaf.field) for leaf in schema.all_leaves[len(obs) :]),
         *(("terminated", FLAG), ("truncated", FLAG), ("reward", schema.reward)),
         *((f"final_obs{part}", field) for part, field in obs),
-        *(("discount", schema.discount or FLAG), ("priority", PRIORITY)),
+        *(("discount", schema.discount or FLAG), ("priority", PRIORITY), ("mask", FLAG)),
     ]
 
 
@@ -110,16 +111,21 @@ def described(
     """`aligned` is whether all tensors begin at a multiple of four bytes."""
     schema, named = settings.schema, named_arguments(settings)
     obs_leaves = len(schema.leaves["obs"])
-    reward = len(named) - obs_leaves - 3
-    labels = list(range(reward + 1 + obs_leaves * present.final))
+    label_of = {name: label for label, (name, _) in enumerate(named)}
+    reward = label_of["reward"]
+    labels = {i: i for i in range(reward + 1 + obs_leaves * present.final)}
     optional = iter(range(len(labels), len(dtypes)))
     discount, priority, final_given, mask, positions = (
         next(optional) if is_there else ABSENT for is_there in present[1:6]
     )
-    labels += [len(named) - 2] * present.discount + [len(named) - 1] * present.priority
+    labels |= {
+        discount: label_of["discount"],
+        priority: label_of["priority"],
+        mask: label_of["mask"],
+    }
     arguments = [
         _argument(i, labels[i], dtype, named[labels[i]])
-        if i < len(labels)
+        if i in labels
         else Argument(i, ABSENT, type_name(dtype), type_name(dtype))
         for i, dtype in enumerate(dtypes)
     ]
@@ -160,6 +166,7 @@ def described(
         has_final=present.final,
         same_step=present.same_step,
         next_step=settings.autoreset == "next_step",
+        counts_restarts=settings.autoreset is None,
         final_required=settings.missing_final == "raise",
         reports_bad_steps=settings.on_bad_step == "raise",
     )

@@ -6,6 +6,8 @@ import triton.language as tl
 from rlbuffers.ops.launch import kernel
 from rlbuffers.replay.device_writer.rings_gpu import (
     BAD,
+    FILLER_LIKE,
+    RESTARTS,
     apply_rule,
     dependents,
     has,
@@ -93,6 +95,8 @@ def index_steps(
     _count(ring_word(rings_ptr, env, "episodes"), kept & (age == 0))
     _count(ring_word(rings_ptr, env, "breaks"), breaks)
     _count(ring_word(rings_ptr, env, "dropped"), has(outcome, BAD))
+    _count(ring_word(rings_ptr, env, "restarts"), has(outcome, RESTARTS))
+    _count(ring_word(rings_ptr, env, "filler_like"), has(outcome, FILLER_LIKE))
 
 
 @kernel()

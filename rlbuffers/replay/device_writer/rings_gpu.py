@@ -3,9 +3,17 @@
 import triton
 import triton.language as tl
 
-from rlbuffers.replay.adding.episode_rule import episode_rule
+from rlbuffers.replay.adding.episode_rule import FILLER_ANYWHERE, FILLER_AT_FINAL, episode_rule
 from rlbuffers.replay.layout import index as ix
-from rlbuffers.replay.layout.index_gpu import ENDED, LIVE, header_word, record, shared, words_of
+from rlbuffers.replay.layout.index_gpu import (
+    ENDED,
+    LIVE,
+    STAND_IN,
+    header_word,
+    record,
+    shared,
+    words_of,
+)
 from rlbuffers.replay.layout.tree_gpu import TOUCH_WORDS
 
 # A step's outcome has the flags of its mark, where LIVE says that the ring has a step. Then these:
@@ -14,6 +22,11 @@ DROPPED = tl.constexpr(2 << ix.FLAG_BITS)
 BAD = tl.constexpr(4 << ix.FLAG_BITS)  # dropped for a bad value
 CONTINUES = tl.constexpr(8 << ix.FLAG_BITS)
 NEXT_STEP_RESET = tl.constexpr(16 << ix.FLAG_BITS)
+RESTARTS = tl.constexpr(32 << ix.FLAG_BITS)  # these two are for the ring's counters
+FILLER_LIKE = tl.constexpr(64 << ix.FLAG_BITS)
+
+AT_FINAL = tl.constexpr(FILLER_AT_FINAL)
+ANYWHERE = tl.constexpr(FILLER_ANYWHERE)
 
 _RING = words_of(ix.RING)
 _RING_WORDS = tl.constexpr(ix.RING.itemsize // 8)
@@ -47,13 +60,14 @@ def apply_rule(
     outcome: tl.tensor, open_steps: tl.tensor, STACK: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The results of `episode_rule`. A ring without a step is not closed, and gets no rows."""
+    next_filler = tl.where(has(outcome, DROPPED) | has(outcome, STAND_IN), ANYWHERE, AT_FINAL)
     closes, breaks, age, new_rows, open_steps, filler = _episode_rule(
         open_steps,
         has(outcome, FILLER).to(tl.int32),
         has(outcome, DROPPED).to(tl.int32),
         has(outcome, CONTINUES).to(tl.int32),
         has(outcome, ENDED).to(tl.int32),
-        has(outcome, NEXT_STEP_RESET).to(tl.int32),
+        tl.where(has(outcome, NEXT_STEP_RESET), next_filler, 0),
         STACK,
     )
     stepped = has(outcome, LIVE)

@@ -90,6 +90,50 @@ def check_leaf(
 
 
 @triton.jit
+def is_newest(
+    addresses: tl.tuple,
+    at: tl.tensor,
+    wanted: tl.tensor,
+    newest: tl.tuple,
+    NEXT_OBS: tl.constexpr,
+    MOVES: tl.constexpr,
+    STACK: tl.constexpr,
+    ARGS: tl.constexpr,
+) -> tl.tensor:
+    """Which of the `wanted` rings have the step's obs, or its next_obs, as their newest frames."""
+    same = wanted
+    for j in tl.static_range(len(MOVES)):
+        if nth(MOVES, j).obs != ABSENT:
+            same &= ~_differs(addresses, at, wanted, newest, NEXT_OBS, nth(MOVES, j), STACK, ARGS)
+    return same
+
+
+@triton.jit
+def _differs(
+    addresses: tl.tuple,
+    at: tl.tensor,
+    wanted: tl.tensor,
+    newest: tl.tuple,
+    NEXT_OBS: tl.constexpr,
+    MOVE: tl.constexpr,
+    STACK: tl.constexpr,
+    ARGS: tl.constexpr,
+) -> tl.tensor:
+    newest_ptr, env, head = newest
+    NUMBER: tl.constexpr = MOVE.new if NEXT_OBS else MOVE.obs
+    differs = _zeros(env, MOVE, ARGS) != 0
+    for start in range(0, MOVE.frame_elements, MOVE.columns):
+        column = start + tl.arange(0, MOVE.columns)[None, :]
+        inside = wanted[:, None] & (column < MOVE.frame_elements)
+        for frame in range(MOVE.stack):
+            given = _frame(addresses, nth(ARGS, NUMBER), at, wanted, frame, column, MOVE)[0]
+            row = env * STACK + (head + STACK - MOVE.stack + frame) % STACK
+            held = tl.load(_in_rows(newest_ptr, row, column, given, MOVE), mask=inside, other=0)
+            differs |= given != held
+    return tl.max(differs.to(tl.int32), 1) > 0
+
+
+@triton.jit
 def _zeros(env: tl.tensor, MOVE: tl.constexpr, ARGS: tl.constexpr) -> tl.tensor:
     """A tile of a leaf."""
     COLUMNS: tl.constexpr = MOVE.columns

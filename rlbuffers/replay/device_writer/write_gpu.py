@@ -11,11 +11,15 @@ from rlbuffers.ops.fault_kernels import claim, report
 from rlbuffers.ops.launch import kernel, nth
 from rlbuffers.replay.device_writer import form
 from rlbuffers.replay.device_writer.rings_gpu import (
+    ANYWHERE,
+    AT_FINAL,
     BAD,
     CONTINUES,
     DROPPED,
     FILLER,
+    FILLER_LIKE,
     NEXT_STEP_RESET,
+    RESTARTS,
     apply_rule,
     dependents,
     has,
@@ -27,6 +31,7 @@ from rlbuffers.replay.device_writer.rings_gpu import (
 from rlbuffers.replay.device_writer.rows_gpu import (
     ABSENT,
     check_leaf,
+    is_newest,
     write_first_row,
     write_own_row,
 )
@@ -82,8 +87,15 @@ def write_steps(
     at, stepped = _positions(addresses, env, exists, FORM, ARGS)
     head = tl.load(ring_word(rings_ptr, env, "head"), mask=exists, other=0)
     open_steps = tl.load(ring_word(rings_ptr, env, "open_steps"), mask=exists, other=0)
-    is_filler = tl.load(ring_word(rings_ptr, env, "filler"), mask=exists, other=0) != 0
-    is_filler &= tl.full([], FORM.next_step, tl.int1)
+    newest = (newest_ptr, env, head)
+    is_filler = env < 0
+    if FORM.next_step:
+        filler = tl.load(ring_word(rings_ptr, env, "filler"), mask=stepped, other=0)
+        is_filler = filler == ANYWHERE
+        if tl.max((filler == AT_FINAL).to(tl.int32), 0) > 0:
+            is_filler |= is_newest(
+                addresses, at, filler == AT_FINAL, newest, False, MOVES, FORM.stack, ARGS
+            )
     read = stepped & ~is_filler
 
     terminated, fault = _flag(addresses, nth(ARGS, FORM.terminated), at, read)
@@ -108,14 +120,17 @@ def write_steps(
     if FORM.priority != ABSENT:
         priority, other_fault = _floats(addresses, nth(ARGS, FORM.priority), at, read, 1)
         fault = tl.maximum(fault, other_fault)
+    if FORM.mask != ABSENT:
+        fault = tl.maximum(fault, _flag(addresses, nth(ARGS, FORM.mask), at, read)[1])
     link = tl.load(ring_word(rings_ptr, env, "link"), mask=exists, other=0)
     continues, stand_in = (open_steps > 0) & (link == 0), no_final
+    starts_at_newest = read
     for j in tl.static_range(len(MOVES)):
-        newest = (newest_ptr, env, head)
         found, differs, jumps = check_leaf(step, read, newest, nth(MOVES, j), FORM.stack, ARGS)
         jumped = _NOT_SLIDING + nth(MOVES, j).number
         fault = tl.maximum(fault, found)
         fault = tl.where((fault < 0) & jumps & ~terminated, jumped, fault)
+        starts_at_newest &= ~differs
         continues &= ~differs
         stand_in |= jumps
     is_bad = read & (fault >= 0)
@@ -124,6 +139,12 @@ def write_steps(
     outcome |= tl.where(stand_in, STAND_IN, 0) | tl.where(continues, CONTINUES, 0)
     outcome |= tl.where(is_filler, FILLER, 0) | tl.where(is_bad, BAD, 0)
     outcome |= tl.where(is_bad | lacks_target, DROPPED, 0) | NEXT_STEP_RESET * int(FORM.next_step)
+    if FORM.counts_restarts:  # as `steps_cpu.count_restart`
+        restarts = read & ~is_bad & (open_steps == 0) & (head > 0)
+        is_like = restarts & starts_at_newest & ~ends & (tl.max(tl.abs(reward), 1) == 0)
+        if tl.max(is_like.to(tl.int32), 0) > 0:
+            is_like &= ~is_newest(addresses, at, is_like, newest, True, MOVES, FORM.stack, ARGS)
+        outcome |= tl.where(restarts, RESTARTS, 0) | tl.where(is_like, FILLER_LIKE, 0)
     outcome = tl.where(stepped, outcome | LIVE, 0)
     new_rows = apply_rule(outcome, open_steps, FORM.stack)[3]
     kept, ring = new_rows > 0, ring_at(env, head, ring_rows)
@@ -182,7 +203,7 @@ def _flag(
     addresses: tl.tuple, ARG: tl.constexpr, at: tl.tensor, read: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     bits, bad = load_stored(addresses, ARG, at, read)
-    return bits != 0, tl.where(bad, ARG.number, _NO_FAULT)
+    return bits != 0, tl.where(bad, ARG.label, _NO_FAULT)
 
 
 @triton.jit

@@ -62,7 +62,8 @@ class DeviceWriter:
         self._settings, self._storage = settings, storage
         self._device = device = storage.tables.mirror.device
         self._named = form.named_arguments(settings)
-        self._finals = self._named[-2 - len(settings.schema.leaves["obs"]) : -2]
+        self._finals = self._named[-3 - len(settings.schema.leaves["obs"]) : -3]
+        self._optional = self._named[-3:-1]  # the discount and the priority
         self._batch_shape = () if settings.num_envs is None else (settings.num_envs,)
         self._shapes = [self._batch_shape + field.shape for _, field in self._named]
         leaves = tuple(settings.schema.leaves["obs"])
@@ -80,6 +81,7 @@ class DeviceWriter:
         batch_shape = self._batch_shape if envs is None or not self._batch_shape else (len(envs),)
         values = arguments.flat_values(settings.schema, step)
         same_step = settings.autoreset == "same_step" or final_obs is not None
+        same_step |= settings.autoreset is None and arguments.has_finals(info)
         finals = None
         if same_step:
             count = batch_shape[0] if batch_shape else None
@@ -104,7 +106,7 @@ class DeviceWriter:
                 value = self._tensor(value, *self._named[number], batch_shape)
             tensors.append(value)
         has_discount, has_priority = "discount" in step[-1], "priority" in step[-1]
-        for name, field in self._named[-2:] if has_discount or has_priority else ():
+        for name, field in self._optional if has_discount or has_priority else ():
             if name in step[-1]:
                 has_foreign |= is_foreign(step[-1][name])
                 tensors.append(self._tensor(step[-1][name], name, field, batch_shape))
@@ -114,8 +116,6 @@ class DeviceWriter:
         if mask is not None:
             has_foreign |= is_foreign(mask)
             tensors.append(self._tensor(mask, "mask", FLAG, batch_shape))
-            if tensors[-1].dtype != torch.bool:
-                raise arguments.bad_mask(batch_shape, tensors[-1].dtype, batch_shape)
         if envs is not None:
             positions = np.full(settings.envs, -1)
             positions[envs] = np.arange(len(envs))

@@ -42,6 +42,7 @@ def exercise(storage):
         packed.state_dict()
     Simulator(storage, TYPED["robot"], 0, "device", "same_step", 300).run(6)
     Simulator(storage, TYPED["nested"], 1, "device", "next_step", sampler=Prioritized()).run(9)
+    Simulator(storage, TYPED["robot"], 2, "device", None).run(6)
     atari = build(
         storage, 6, {"obs": Field((4, 84, 84), "uint8", stack=4), "action": Field((), "int64")}
     )
