@@ -220,15 +220,15 @@ class ReplayBuffer(Attributes):
     def extend(self, chunk: Chunk | bytes, env_ids: Any = None) -> int:
         """Adds a `Recorder`'s chunk to the rings of `env_ids`. Returns how many steps that was.
 
-        One that is numbered no higher than the last from its recorder is ignored. After a gap,
-        another recorder or any other write, the rings' open episodes are closed as truncated.
+        One that the buffer has had is ignored. After a gap, a late chunk, another recorder or any
+        other write, the rings' open episodes are closed as truncated.
         """
         chunk = chunk if isinstance(chunk, Chunk) else Chunk(chunk)
         write = self._extender.writer(chunk, self._writer.checked_envs(env_ids))
         if write is None:
             return 0
-        self._guard.carry_out(Change(write, writes_steps=True))
-        return self._extender.added(chunk)
+        self._guard.carry_out(Change(write, writes_steps=True, outlasts_a_full_disk=True))
+        return self._extender.added()
 
     def add_from(self, source: "ReplayBuffer | PathLike") -> int:
         """Adds the episodes of another buffer, or of a snapshot. Returns how many steps are held.
@@ -501,7 +501,8 @@ class ReplayBuffer(Attributes):
     def restore(self, path: PathLike) -> None:
         """Takes the contents of a saved buffer that is built like this one, in place.
 
-        Captured graphs stay valid. The file is checked whole before anything is changed.
+        Captured graphs stay valid. The file is checked whole before anything is changed. The
+        snapshot's keys name its transitions again, and those given out after it name nothing.
         """
         self._restore(snapshot.Reader.open(path))
 
@@ -667,7 +668,7 @@ class ReplayBuffer(Attributes):
         cls, reader: snapshot.Reader, relabel: Any, sampler: Any, where: Mapping[str, Any]
     ) -> Self:
         buffer = cls(**snapshot.arguments_for(reader, relabel, sampler), **where, seed=0)
-        reader.read_into(buffer._storage)
+        reader.read_into(buffer._storage, np.zeros(buffer._spec.envs, np.int64))
         return buffer
 
     def _restore(self, reader: snapshot.Reader) -> None:
@@ -677,12 +678,13 @@ class ReplayBuffer(Attributes):
         if isinstance(saved.sampler, Prioritized):
             values["beta"] = saved.sampler.beta
         changes_on_host()
+        self._storage.wait()
+        earlier_heads = self._storage.rings()["head"].copy()
 
         def take_contents() -> None:
             for name, value in values.items():
                 self._assign(name, value)
-            reader.read_into(self._storage)
-            self._extender.forget()
+            reader.read_into(self._storage, earlier_heads)
             if "beta" in values:
                 set_beta(self.sampler, values["beta"], knows=self._set_beta)
 

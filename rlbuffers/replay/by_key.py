@@ -150,7 +150,8 @@ def rewrites(
         reward = _stored(given["reward"], field, "reward", (*keys.shape, *field.shape)).float()
         if count := keys.numel():
             finite_keys = _with_finite_rewards(keys.view(-1), reward.reshape(count, -1))
-            values.append((finite_keys, [(None, _as_bytes(reward, count))]))
+            # It goes first, since the write of the extras to a disk may fail, and be made later.
+            values.insert(0, (finite_keys, [(None, _as_bytes(reward, count))]))
     return values
 
 

@@ -46,6 +46,7 @@ class Change(NamedTuple):
     whole_meanwhile: bool = False  # between its steps, a reader sees the buffer before or after
     replaces_all: bool = False  # from a source of its own, so it can be finished at any time
     writes_steps: bool = False  # on the host, into the rings
+    outlasts_a_full_disk: bool = False  # it owns its data, so a later call can finish it
 
 
 class Guard:
@@ -83,7 +84,9 @@ class Guard:
             except Exception:
                 if change is not None and change.replaces_all:
                     self._release()  # half of two buffers must never be sampled
-                self.unfinished = None
+                awaits_room = self.storage is not None and self.storage.pending is not None
+                if not (awaits_room and change is not None and change.outlasts_a_full_disk):
+                    self.unfinished = None
                 raise
             except BaseException:
                 if change is None or change.replaces_all:

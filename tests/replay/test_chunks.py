@@ -76,9 +76,8 @@ def test_no_transition_is_false_when_chunks_are_lost_doubled_or_reordered(storag
         chunks, random = recorded(world, 5 if storage == "interpreted" else 12), world.random
         order = [n for n in range(len(chunks)) for _ in range(random.choice([0, 1, 1, 1, 2]))]
         order.sort(key=lambda n: n + random.normal() * 0.6)
-        fresh = [n for i, n in enumerate(order) if n > max(order[:i], default=-1)]
         assert sum(world.buffer.extend(chunks[n]) for n in order) == len(world.buffer)
-        assert len(world.buffer) == sum(len(chunks[n]) for n in fresh)
+        assert len(world.buffer) == sum(len(chunks[n]) for n in set(order))
         held, true = on_host(world.contents()), world.live_by_id()
         assert len(set(held["id"])) == len(world.buffer)
         for i, number in enumerate(held["id"]):
@@ -92,6 +91,30 @@ def test_no_transition_is_false_when_chunks_are_lost_doubled_or_reordered(storag
 def steps(recorder, start, count):
     play(recorder, [1] * count, start=start)
     return recorder.take()
+
+
+@pytest.mark.filterwarnings("ignore:.* chunks did not follow")
+def test_chunks_that_arrive_in_reverse_are_each_stored_once():
+    buffer, recorder = build("host", 1000), Recorder(SCALARS)
+    chunks = [steps(recorder, 10 * n, 10) for n in range(50)]
+    assert [buffer.extend(chunk) for chunk in chunks[::-1] + chunks] == [10] * 50 + [0] * 50
+    found = transitions(buffer)
+    assert sorted(found.obs) == list(range(500))
+    assert found.next_obs == [obs + 1 for obs in found.obs]
+
+
+def test_only_so_many_gaps_and_recorders_are_kept_in_mind(monkeypatch):
+    monkeypatch.setattr("rlbuffers.replay.layout.received._MOST_GAPS", 2)
+    monkeypatch.setattr("rlbuffers.replay.layout.received._MOST_RECORDERS", 2)
+    buffer, recorder = build("host"), Recorder(SCALARS)
+    chunks = [steps(recorder, n, 1) for n in range(8)]
+    assert [buffer.extend(chunk) for chunk in chunks[::2]] == [1] * 4
+    with pytest.raises(ValueError, match="Chunk 2 comes too late"):
+        buffer.extend(chunks[1])
+    assert [buffer.extend(chunk) for chunk in chunks[2:]] == [0, 1] * 3
+    for _ in range(5):
+        buffer.extend(Recorder(SCALARS).take())
+    assert len(buffer._storage.index.received.as_lists()) == 2
 
 
 @pytest.mark.parametrize("writer", ["host", "device"])

@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import itertools
 import os
 import pickle
 import shutil
@@ -10,10 +11,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
-from rlbuffers import Field, Hindsight, Prioritized, ReplayBuffer
+from rlbuffers import Field, Hindsight, Prioritized, Recorder, ReplayBuffer
 from rlbuffers.replay.storage import disk
-from tests.replay.support.helpers import assert_same_batch
+from tests.replay.conftest import SCALARS
+from tests.replay.support.helpers import assert_same_batch, transitions
 from tests.replay.support.world import COMPRESSED, GOALS, LAYOUTS, Screen
 from tests.replay.test_compression import held_frames, noise, show
 
@@ -37,8 +40,9 @@ def open_files(folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_batches_equal_those_of_the_host(kind, tmp_path):
-    for seed in range(6):
+def test_batches_equal_those_of_the_host(kind, tmp_path, monkeypatch):
+    for seed, file_system in enumerate([0xEF53, 0] * 3):  # ext4, and one that is not known
+        monkeypatch.setattr(disk, "_file_system", lambda _, found=file_system: found)
         host = Screen("host", seed=seed, **KINDS[kind]())
         ours = Screen("disk", seed=seed, directory=tmp_path, **KINDS[kind]())
         assert_same_batch(*(world.run(40).buffer.sample(50) for world in (ours, host)))
@@ -137,3 +141,83 @@ def test_a_write_that_fails_within_an_episode_is_not_lost(tmp_path, monkeypatch)
         buffer.add_episode(frames, *np.zeros((2, 199), int), None, True, False)
     assert 0 < len(buffer) < 199
     np.testing.assert_array_equal(held_frames(buffer), frames[1 : len(buffer) + 1])
+
+
+@pytest.fixture
+def copy_on_write(monkeypatch):
+    monkeypatch.setattr(disk, "_file_system", lambda directory: 0x9123683E)  # Btrfs
+
+
+@pytest.mark.usefixtures("copy_on_write")
+@pytest.mark.parametrize("compress", [False, True])
+def test_nothing_is_written_through_a_mapping_where_that_could_kill(
+    tmp_path, monkeypatch, compress
+):
+    fields = {**SCALARS, "obs": Field((7056,), "uint8", compress=compress)}
+    fields["note"] = Field((), "int32")
+    monkeypatch.setattr(os, "pwrite", lambda file, data, offset: len(data))  # all else would show
+    buffer = ReplayBuffer(9, fields, device="cpu", storage="disk", directory=tmp_path)
+    source, frames = ReplayBuffer(9, fields, device="cpu"), noise(2)
+    for each in (source, buffer):
+        each.add(frames[0], 1, 0, frames[1], False, False, note=1)
+    buffer.load_state_dict(source.state_dict())
+    buffer.add_from(source)
+    buffer.update(buffer.keys(), note=[2, 3])
+    assert not any(any(file.read_bytes()) for file in open_files(tmp_path))
+
+
+def fill_the_disk(patch, after=0):
+    """As a copy-on-write file system does it: blocks that were set aside cannot be written."""
+    calls, pwrite = itertools.count(), os.pwrite
+
+    def write(*arguments):
+        if next(calls) >= after:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return pwrite(*arguments)
+
+    patch.setattr(os, "pwrite", write)
+
+
+@pytest.mark.usefixtures("copy_on_write")
+@pytest.mark.parametrize("after", [0, 1])
+def test_compressed_frames_on_a_full_disk_raise_and_are_written_later(tmp_path, monkeypatch, after):
+    show(buffer := on_disk(tmp_path, compress=True), (frames := noise(4))[:3])
+    with monkeypatch.context() as full:
+        fill_the_disk(full, after)
+        with pytest.raises(OSError, match=f"No space.*Make room in {tmp_path}"):
+            show(buffer, frames[2:])
+    np.testing.assert_array_equal(held_frames(buffer), frames[1:])
+
+
+@pytest.mark.usefixtures("copy_on_write")
+@pytest.mark.parametrize("compress", [False, True])
+def test_an_update_on_a_full_disk_raises_and_is_made_whole_later(tmp_path, monkeypatch, compress):
+    fields = {**SCALARS, "obs": Field((), "float32", compress=compress), "note": Field((), "int32")}
+    buffer = ReplayBuffer(9, fields, device="cpu", storage="disk", directory=tmp_path)
+    for t in range(3):
+        buffer.add(t, t, 0, t + 1, False, False, note=0)
+    keys, notes = buffer.keys(), torch.tensor([5, 6, 7, 8], dtype=torch.int32)
+    with monkeypatch.context() as full:
+        fill_the_disk(full, after=1)
+        with pytest.raises(OSError, match="No space"):
+            buffer.update([*keys.tolist(), int(keys[0])], note=notes, reward=[1, 2, 3, 4])
+    notes.zero_()
+    found = transitions(buffer)
+    assert (found.note, found.reward, found.action) == ([8, 6, 7], [4, 2, 3], [0, 1, 2])
+
+
+@pytest.mark.usefixtures("copy_on_write")
+@pytest.mark.parametrize("cause", ["a write fails", "the files cannot grow"])
+def test_a_chunk_that_meets_a_full_disk_is_stored_once(tmp_path, monkeypatch, cause):
+    buffer = on_disk(tmp_path, compress=True)
+    show(recorder := Recorder(buffer.fields), frames := noise(200))
+    chunk, sizes = recorder.take(), iter([10**6])
+    with monkeypatch.context() as full:
+        if cause == "a write fails":
+            fill_the_disk(full, after=5)
+        else:
+            full.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=next(sizes, 0)))
+        with pytest.raises(OSError):
+            buffer.extend(chunk)
+    buffer.extend(chunk)
+    np.testing.assert_array_equal(held_frames(buffer), frames[1:])

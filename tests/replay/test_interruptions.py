@@ -138,7 +138,9 @@ def test_a_handler_finds_and_leaves_the_buffer_before_or_after(
     def fresh():
         if not held and storage != "interpreted":
             return filled(storage, 0)
-        warm.load_state_dict(state)
+        with monkeypatch.context() as same_keys:  # so that snapshots can be compared by their bytes
+            same_keys.setattr("rlbuffers.replay.layout.index.Index.skip_laps", lambda *_: None)
+            warm.load_state_dict(state)
         return warm
 
     visits = collections.Counter()

@@ -142,8 +142,8 @@ def test_a_full_disk_leaves_the_old_file(tmp_path):
         ("marks", 0, 1, "live rows"),  # the first row has a frame, and no transition
         ("marks", 1, 16, "counts of transitions"),  # no longer live, but still counted
         ("rewards", 2, np.inf, "rewards"),
-        ("rings", 0, (3, 4, 0, 2, 0, 1, *[0] * 6), "open episodes"),
-        ("rings", 0, (3, 2, 0, 1, 0, 1, *[0] * 6), "counts of transitions"),  # more than added
+        ("open_steps", 0, 4, "open episodes"),
+        ("added", 0, 1, "counts of transitions"),  # fewer than are held
     ],
 )
 def test_an_index_that_contradicts_itself_is_refused_despite_its_checksum(
@@ -151,7 +151,8 @@ def test_an_index_that_contradicts_itself_is_refused_despite_its_checksum(
 ):
     buffer = build("host")
     play(buffer, [1, 2])
-    getattr(buffer._storage.index, table)[place] = value
+    index = buffer._storage.index
+    (index.rings[table] if table in index.rings.dtype.names else vars(index)[table])[place] = value
     with pytest.raises(ValueError, match=f"its {what} are inconsistent"):
         copy.deepcopy(buffer)
 

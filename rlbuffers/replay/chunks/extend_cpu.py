@@ -19,8 +19,8 @@ from rlbuffers.replay.jit import address, copy_bytes, inlined, lean_kernel, poin
 from rlbuffers.replay.layout.index import ENDED, LIVE, STAND_IN
 from rlbuffers.replay.layout.index_cpu import header
 
-# For each recorder: its latest chunk, and how much of that has been written, and how many episodes
-# had to be closed first.
+# Of one chunk: its number once it has been checked, how much of it has been written, and how many
+# episodes had to be closed first.
 PROGRESS = np.dtype([(name, np.int64) for name in ("number", "entries", "rows", "added", "closed")])
 
 DONE, UNFINISHED, DAMAGED, HAS_PRIORITIES = range(4)

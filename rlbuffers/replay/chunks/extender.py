@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
@@ -13,23 +14,26 @@ from rlbuffers.replay.settings import Settings
 _FEW_CHUNKS = 16  # fewer are not warned of
 
 
+class Target(Destination, Protocol):
+    """What an `Extender` needs of a storage."""
+
+    def reserve(self, rings: int, rows: int) -> None: ...
+
+
 class Extender:
     """`most_steps` is what one of the storage's journals can take."""
 
-    def __init__(self, settings: Settings, storage: Destination, most_steps: int) -> None:
+    def __init__(self, settings: Settings, storage: Target, most_steps: int) -> None:
         self._storage, self._schema, self._most = storage, settings.schema, most_steps
         self._signature = format.signature(settings)
         self._entry_bytes = format.entry_bytes(settings.schema)
-        self._progress: dict[int, np.ndarray] = {}
+        self._progress = np.zeros(1, extend_cpu.PROGRESS)
+        self._checked_number = self._progress["number"]
         self._chunks, self._closing, self._warned = 0, 0, False
 
-    def forget(self) -> None:
-        """Which chunks it has had."""
-        self._progress.clear()
-
-    def added(self, chunk: Chunk) -> int:
-        """How many steps of the recorder's latest chunk were written."""
-        *_, added, closed = self._progress[chunk.recorder].item()
+    def added(self) -> int:
+        """How many steps of the latest chunk were written."""
+        *_, added, closed = self._progress.item()
         self._chunks += 1
         self._closing += closed > 0
         if self._closing >= _FEW_CHUNKS and 2 * self._closing > self._chunks and not self._warned:
@@ -56,13 +60,16 @@ class Extender:
             )
         if nbytes != entries * self._entry_bytes + rows * self._schema.row_bytes:
             raise ValueError("The chunk is damaged: its sizes do not add up.")
-        if (progress := self._progress.get(chunk.recorder)) is None:
-            progress = self._progress[chunk.recorder] = np.zeros(1, extend_cpu.PROGRESS)
-        if chunk.number <= progress.item()[0]:
-            return None
+        if chunk.number < 1:
+            raise ValueError("The chunk is damaged: its number is impossible.")
         storage, index, most = self._storage, self._storage.index, self._most
+        if index.received.has(chunk.recorder, chunk.number):
+            return None
         if not storage.writes_in_place and rows > index.ring_rows:  # no row may be in one twice
             most = min(most, index.ring_rows // (self._schema.stack + 1))
+        if entries > most:  # so that it cannot run out of memory half way
+            storage.reserve(len(envs), rows)
+        self._checked_number[0] = 0
 
         def write() -> None:
             described = (chunk.recorder, chunk.number, address, entries, self._entry_bytes, rows)
@@ -70,12 +77,13 @@ class Extender:
             while outcome == extend_cpu.UNFINISHED:
                 journal, in_place = storage.journal(min(most, entries)), storage.writes_in_place
                 outcome = extend_cpu.extend(
-                    *tables, journal, in_place, envs, progress, described, most
+                    *tables, journal, in_place, envs, self._progress, described, most
                 )
                 storage.commit()
             if outcome == extend_cpu.DAMAGED:
                 raise ValueError("The chunk is damaged: it has a step that no recorder writes.")
             if outcome == extend_cpu.HAS_PRIORITIES:
                 raise ValueError("The chunk has priorities. Give the buffer sampler=Prioritized().")
+            index.received.note(chunk.recorder, chunk.number)
 
         return write

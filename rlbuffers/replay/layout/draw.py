@@ -8,9 +8,14 @@ UNIFORM, PRIORITY, GIVEN, BY_EPISODE = range(4)
 # Which goal hindsight gives a transition.
 NO_RELABEL, FUTURE, FINAL, EPISODE = range(4)
 
-# A draw of full windows tries this many starts, and then weighs every live row. Either way each
-# full window is as likely as it should be.
+# A draw of full windows tries this many starts, and then finds all full windows. Either way each
+# is as likely as it should be.
 TRIES = 256
+
+# They are found by stretches of ranks, none longer than the steps in a full window, nor than this.
+# So a window that starts in a stretch has the stretch's last step, and lies in that step's episode
+# or, across episodes, in its ring. The starts that fit are the first ones of that part.
+LONGEST_STRETCH = 1024
 
 # What a draw on a GPU can report, as the detail of a fault.
 NOTHING_TO_DRAW, BAD_KEY = range(2)

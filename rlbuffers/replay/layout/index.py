@@ -25,6 +25,7 @@ import numpy as np
 from rlbuffers.memory.layout import round_up
 from rlbuffers.memory.pinning import host_bytes
 from rlbuffers.replay.layout import tree
+from rlbuffers.replay.layout.received import Received
 
 HEADER = np.dtype(
     [
@@ -50,7 +51,6 @@ HEADER = np.dtype(
         ("relabel_ratio", np.float64),
         ("fault_address", np.int64),  # where a draw on a GPU reports what it cannot find
         ("fault_site", np.int64),
-        ("requires_window", np.int64),  # 1 if that includes a full window
     ]
 )
 HEADER_WORDS = round_up(HEADER.itemsize, 16) // 8
@@ -58,7 +58,8 @@ HEADER_WORDS = round_up(HEADER.itemsize, 16) // 8
 # `age` counts the steps since the episode began. More rewards, and then the discounts, follow.
 RECORD = np.dtype([("mark", np.int64), ("age", np.int32), ("reward", np.float32)])
 
-# A mark is key << FLAG_BITS | flags. The key is lap * rows + row, where lap counts a ring's wraps.
+# A mark is key << FLAG_BITS | flags. The key is lap * rows + row, where lap counts a ring's wraps,
+# and any that `Index.skip_laps` has added.
 FLAG_BITS = 4
 LIVE = 1  # the row holds a transition whose frames are all there
 TERMINATED = 2
@@ -71,7 +72,7 @@ START = np.dtype([("rank", np.int32), ("oldest", np.int32)])
 
 RING = np.dtype(
     [
-        ("head", np.int64),  # rows written so far
+        ("head", np.int64),  # rows written so far, and those `skipped`
         ("open_steps", np.int64),  # of the open episode; 0 if there is none
         ("filler", np.int64),  # 1 if the next step is the filler of next-step autoreset
         ("added", np.int64),
@@ -80,9 +81,10 @@ RING = np.dtype(
         ("breaks", np.int64),
         ("dropped", np.int64),  # steps left out for a bad value
         ("link", np.int64),  # names the last chunk with its steps; 0 after any other write
-        ("origin", np.int64),  # the rows before this one were given up by `clear`
+        ("origin", np.int64),  # this many of the written rows were given up by `clear`
         ("episodes_added", np.int64),  # to their queue, if there is one
         ("episodes_evicted", np.int64),
+        ("skipped", np.int64),  # the rows of whole laps, whose keys are not to be given again
     ]
 )
 
@@ -116,9 +118,22 @@ def index_words(envs: int, ring_rows: int, floats: int, queues: int) -> int:
     return HEADER_WORDS + rows * record_words(floats) + queues * ((rows + 1) // 2 + envs + 1)
 
 
+def columns_of(records: np.ndarray, rewards: int, discounts: int) -> tuple[np.ndarray, ...]:
+    """Views of the marks, ages, rewards and discounts in [rows, record_words] int64."""
+    marks = records[:, word_of(RECORD, "mark")]
+    ages = records.view(np.int32)[:, word_of(RECORD, "age")]
+    floats = records.view(np.float32)[:, word_of(RECORD, "reward") :]
+    return marks, ages, floats[:, :rewards], floats[:, rewards : rewards + discounts]
+
+
+def written_rows(rings: np.ndarray) -> np.ndarray:
+    """How many rows each ring has had."""
+    return rings["head"] - rings["skipped"]
+
+
 def filled_rows(rings: np.ndarray) -> np.ndarray:
     """How many rows each ring has had since it was last empty."""
-    return rings["head"] - rings["origin"]
+    return written_rows(rings) - rings["origin"]
 
 
 def names_live(marks: Any, keys: Any) -> Any:
@@ -157,11 +172,11 @@ class Index:
 
         self.header = header = self.words[: HEADER.itemsize // 8].view(HEADER)[0]
         self.records = self.words[HEADER_WORDS:order_word].reshape(self.rows, -1)
-        self.marks = self.records[:, word_of(RECORD, "mark")]
-        self.ages = self.records.view(np.int32)[:, word_of(RECORD, "age")]
-        values = self.records.view(np.float32)[:, word_of(RECORD, "reward") :]
-        self.rewards, self.discounts = values[:, :rewards], values[:, rewards:floats]
+        self.marks, self.ages, self.rewards, self.discounts = columns_of(
+            self.records, rewards, discounts
+        )
         self.rings = np.zeros(envs, RING)
+        self.received = Received()
         self.queues = [
             Queue(
                 order=words.view(np.int32)[: self.rows].reshape(envs, ring_rows),
@@ -202,26 +217,41 @@ class Index:
         for rows in self.live_rows():
             self.marks[rows] &= ~LIVE
         rings = self.rings
-        rings["origin"] = rings["head"] - self.header["stack"] * (rings["open_steps"] > 0)
+        rings["origin"] = written_rows(rings) - self.header["stack"] * (rings["open_steps"] > 0)
         for queue in self.queues:
             queue.evicted[:] = queue.added
             queue.renew_starts()
         self.header["transitions"] = 0
 
+    def skip_laps(self, earlier_heads: np.ndarray) -> None:
+        """Moves each ring's head on by whole laps, so that the keys to come are new.
+
+        They will be above those in its rows, and above those given out up to `earlier_heads`.
+        """
+        rings, ring_rows = self.rings, self.ring_rows
+        place = (rings["head"] - 1) % ring_rows
+        newest_keys = self.marks[np.arange(self.envs) * ring_rows + place] >> FLAG_BITS
+        past_newest = (newest_keys // self.rows * ring_rows + place + 1) * (rings["head"] > 0)
+        missing = (np.maximum(past_newest, earlier_heads) - rings["head"]).clip(0)
+        stride = ring_rows * self.header["stack"]  # the head also points into `newest_rows`
+        skipped = -(-missing // stride) * stride
+        rings["skipped"] += skipped
+        rings["head"] += skipped
+
     def live_rows(self) -> Iterator[np.ndarray]:
         """The rows of all transitions, by rank, a chunk at a time."""
-        for env, offset in _walk(np.diff(self.starts["rank"]), _CHUNK):
+        for env, offset in walk(np.diff(self.starts["rank"]), _CHUNK):
             places = self.starts["oldest"][env] + offset
             places[places >= self.ring_rows] -= self.ring_rows
             yield self.order.take(env * self.ring_rows + places).astype(np.int64)
 
     def used_rows(self) -> int:
         """How many rows have been written at least once."""
-        return int(np.minimum(self.rings["head"], self.ring_rows).sum())
+        return int(np.minimum(written_rows(self.rings), self.ring_rows).sum())
 
     def used_places(self, chunk: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each of those rows: its ring, and its place in it. They come `chunk` at a time."""
-        return _walk(np.minimum(self.rings["head"], self.ring_rows), chunk)
+        return walk(np.minimum(written_rows(self.rings), self.ring_rows), chunk)
 
     def keys(self) -> np.ndarray:
         """The keys of all transitions, by rank."""
@@ -236,7 +266,7 @@ class Index:
         return np.split(keys, np.flatnonzero(is_last) + 1) if len(keys) else []
 
 
-def _walk(counts: np.ndarray, chunk: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def walk(counts: np.ndarray, chunk: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The pairs (e, i) with i < counts[e], in order, as two arrays of at most `chunk` entries."""
     ends = counts.cumsum(dtype=np.int64)
     firsts = ends - counts

@@ -42,6 +42,7 @@ class Packer:
         self, spec: Spec, journal_steps: int, arena: Tensor, pages: Memory, keys: Memory
     ) -> None:
         schema, self._envs, self._step_rows = spec.schema, spec.envs, spec.schema.stack + 1
+        self._journal_steps, self._ring_rows = journal_steps, spec.ring_rows
         self.sizes = sizes = PackedSizes(spec)
         self._pages = Pool(sizes.page, spec.rows // sizes.page_rows, pages)
         self._keys = Pool(sizes.key, spec.rows // LEAST_KEY_AGE, keys)
@@ -91,6 +92,13 @@ class Packer:
         self._pages.reserve(self._most_pages(steps, self.sizes.page_rows))
         self._keys.reserve(self._most_pages(steps, LEAST_KEY_AGE))
         self._work["rows_done"] = self._work["payload_used"] = self._work["copies"] = 0
+
+    def reserve(self, rings: int, rows: int) -> None:
+        """Makes room for `rows` of noise in that many rings, so that `begin` then takes none."""
+        rows = min(rows, rings * self._ring_rows)  # any more free as much as they take
+        for pool, least_rows in ((self._pages, self.sizes.page_rows), (self._keys, LEAST_KEY_AGE)):
+            last_journal = self._most_pages(self._journal_steps, least_rows)
+            pool.reserve(2 * rings + rows // least_rows + last_journal)
 
     def pack(self, targets: np.ndarray, count: int, out: Copies) -> int:
         """Packs the first `count` of `rows`, each only once. Returns how many copies they take."""

@@ -5,15 +5,27 @@ import numpy as np
 from rlbuffers.replay.jit import address, array_at, inlined, kernel, prefetch
 from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout.block import COLUMN, PLAN, FixedColumns
-from rlbuffers.replay.layout.draw import BY_EPISODE, EPISODE, FINAL, GIVEN, PRIORITY, TRIES, Draw
+from rlbuffers.replay.layout.draw import (
+    BY_EPISODE,
+    EPISODE,
+    FINAL,
+    GIVEN,
+    LONGEST_STRETCH,
+    PRIORITY,
+    TRIES,
+    Draw,
+)
 from rlbuffers.replay.layout.index_cpu import (
     header,
     next_row,
+    order,
+    place_of,
     record,
     record_word,
     rewards,
     ring_of,
     shifted,
+    start,
 )
 from rlbuffers.replay.sampling.pick_cpu import (
     candidates,
@@ -161,12 +173,12 @@ def find_full_window(index: np.ndarray, length: int, draw: Draw, known_row: int)
     if live and _is_full(index, known_row, length, draw):
         return known_row
     # From the newest on, since that window will be held for longest.
-    for end in range(header(index).transitions, 0, -TRIES):
-        rows = np.arange(end - 1, max(end - TRIES, 0) - 1, -1)
-        ranks_to_rows(index, rows)
-        for row in rows:
-            if _is_full(index, row, length, draw):
-                return int(row)
+    steps = _stretch_steps(length, draw)
+    for end in range(header(index).transitions, 0, -steps * TRIES):
+        envs, firsts, counts = _full_starts(index, max(end - steps * TRIES, 0), end, length, draw)
+        for i in range(len(envs) - 1, -1, -1):
+            if counts[i]:
+                return _row_at(index, envs[i], firsts[i] + counts[i] - 1)
     return -1
 
 
@@ -193,12 +205,65 @@ def _following(index: np.ndarray, row: int, final: bool, draw: Draw) -> tuple[in
 @inlined
 def _is_full(index: np.ndarray, row: int, length: int, draw: Draw) -> bool:
     """Whether the window that starts at `row` has no padding."""
-    final = False
-    for _ in range(length - 1):
+    final, left = False, length - 1
+    while left:
+        if left > 1 and not final:  # within an episode, steps lie in consecutive rows
+            run = left - 1
+            if not _has_step(index, row, run):
+                if not draw.across_episodes:
+                    return False
+                run = _reach(index, row, 1)
+            row, left = shifted(index, row, run), left - run
         row, final, _joined = _following(index, row, final, draw)
         if row < 0:
             return False
+        left -= 1
     return True
+
+
+@inlined
+def _has_step(index: np.ndarray, row: int, ahead: int) -> bool:
+    """Whether the row's episode has a step that far on, which is less than a lap."""
+    own, other = record(index, row), record(index, shifted(index, row, ahead))
+    is_later = other.mark & ix.LIVE != 0 and other.mark > own.mark
+    return is_later and np.int32(other.age - own.age) == ahead
+
+
+@inlined
+def _stretch_steps(length: int, draw: Draw) -> int:
+    """As `LONGEST_STRETCH` explains. Across episodes, every second slot may be a final one."""
+    final_slots = ((length + 1) // 2 if draw.across_episodes else 1) if draw.final_step else 0
+    return min(max(length - final_slots, 1), LONGEST_STRETCH)
+
+
+@inlined
+def _full_starts(
+    index: np.ndarray, first_rank: int, end_rank: int, length: int, draw: Draw
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each stretch of these ranks: the ring, first rank and count of its full windows."""
+    steps = _stretch_steps(length, draw)
+    firsts = np.arange(first_rank, end_rank, steps)
+    lasts = np.empty_like(firsts)
+    for i, first in enumerate(firsts):
+        lasts[i] = min(first + steps, end_rank) - 1
+    envs, counts = rings_of(index, ix.TRANSITIONS, lasts), np.empty_like(firsts)
+    for i, last in enumerate(lasts):
+        first = max(firsts[i], start(index, ix.TRANSITIONS, envs[i]).rank)
+        if not draw.across_episodes:
+            age = record(index, _row_at(index, envs[i], last)).age
+            first = max(first, last - np.int64(np.uint32(age)))
+        low, high, middle = first, last + 1, first  # mostly none fits, so the first is tried first
+        while low < high:
+            fits = _is_full(index, _row_at(index, envs[i], middle), length, draw)
+            low, high = (middle + 1, high) if fits else (low, middle)
+            middle = (low + high) // 2
+        firsts[i], counts[i] = first, low - first
+    return envs, firsts, counts
+
+
+@inlined
+def _row_at(index: np.ndarray, env: int, rank: int) -> int:
+    return np.int64(order(index, ix.TRANSITIONS)[place_of(index, ix.TRANSITIONS, env, rank)])
 
 
 @inlined
@@ -244,13 +309,21 @@ def _all_full_windows(
     index: np.ndarray, tree: np.ndarray, draw: Draw, length: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rank of every candidate that has a full window, and the running sum of their shares."""
-    ranks = np.arange(candidates(index, draw))
-    cumulative, count, running = np.empty(len(ranks)), 0, 0.0
-    for rank, row in enumerate(_rows_of(index, ranks, 0, draw, length)):
-        if _is_full(index, row, length, draw):
-            running += priority_of(index, tree, row) if draw.source == PRIORITY else 1.0
-            ranks[count], cumulative[count] = rank, running
-            count += 1
+    total, count, running = candidates(index, draw), 0, 0.0
+    ranks, cumulative = np.empty(total, np.int64), np.empty(total)
+    if draw.source == BY_EPISODE:
+        for rank, row in enumerate(_rows_of(index, np.arange(total), 0, draw, length)):
+            if _is_full(index, row, length, draw):
+                ranks[count], cumulative[count] = rank, count + 1
+                count += 1
+    else:
+        envs, firsts, counts = _full_starts(index, 0, total, length, draw)
+        for i, env in enumerate(envs):
+            for rank in range(firsts[i], firsts[i] + counts[i]):
+                row = _row_at(index, env, rank)
+                running += priority_of(index, tree, row) if draw.source == PRIORITY else 1.0
+                ranks[count], cumulative[count] = rank, running
+                count += 1
     return ranks[:count], cumulative[:count]
 
 

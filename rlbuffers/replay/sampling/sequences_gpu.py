@@ -17,10 +17,13 @@ from rlbuffers.replay.layout.index_gpu import (
     LIVE,
     STAND_IN,
     TERMINATED,
+    TRANSITIONS,
     TRUNCATED,
     age_of,
     discounts_of,
     header_word,
+    queue_of,
+    rank_of,
     record,
     rewards_of,
     setting,
@@ -48,6 +51,8 @@ from rlbuffers.replay.sampling.plan_gpu import (
 )
 
 _TRIES = tl.constexpr(draws.TRIES)
+_LONGEST_STRETCH = tl.constexpr(draws.LONGEST_STRETCH)
+_BY_EPISODE = tl.constexpr(draws.BY_EPISODE)
 
 
 @kernel(unaligned=("keys_ptr",))
@@ -77,7 +82,7 @@ def _plan_sequences(
         number = tl.program_id(0).to(tl.int64) * RANDOM_NUMBERS
         chosen = _pick_full_window(index_ptr, state_ptr, tree_ptr, DRAW, length, number)
         is_empty = tl.load(index_ptr + header_word("transitions")) == 0
-        if is_empty | ((chosen < 0) & (tl.load(index_ptr + header_word("requires_window")) != 0)):
+        if is_empty | (chosen < 0):
             report_draw(index_ptr, number, number, NOTHING_TO_DRAW)
         row = sample * 0 + tl.where(is_empty, -1, chosen)
     else:
@@ -219,27 +224,115 @@ def _pick_full_window(
     first = tl.min(tl.where(_is_full(index_ptr, tries, length, DRAW), lane, _TRIES), 0)
     chosen = tl.max(tl.where(lane == first, tries, -1), 0)
     if chosen < 0:
-        # The first pass adds up the shares of all full windows, and the second finds the drawn one.
-        count, bits = candidates(index_ptr, DRAW), random_bits(state_ptr, number + _TRIES)
-        target = tl.full([], float("inf"), tl.float64)
-        for _ in range(2):
-            running = tl.zeros([], tl.float64)
-            start = count * 0
-            while (start < count) & (running <= target):
-                rank = start + lane
-                row = row_of(index_ptr, tl.minimum(rank, count - 1), bits, DRAW, length)
-                row = tl.where(rank < count, row, -1)
-                is_full = _is_full(index_ptr, row, length, DRAW)
-                share = is_full.to(tl.float64)
-                if DRAW.source == PRIORITY:
-                    share *= priority_of(index_ptr, tree_ptr, tl.maximum(row, 0))
-                before = running + (tl.cumsum(share, 0) - share)
-                last = tl.max(tl.where(is_full & (before <= target), lane, -1), 0)
-                chosen = tl.where(last >= 0, tl.max(tl.where(lane == last, row, -1), 0), chosen)
-                running += tl.sum(share, 0)
-                start += _TRIES
-            target = random_fraction(state_ptr, number + _TRIES) * running
+        chosen = _search_full_window(index_ptr, state_ptr, tree_ptr, DRAW, length, number + _TRIES)
     return chosen
+
+
+@triton.jit
+def _search_full_window(
+    index_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    tree_ptr: tl.tensor,
+    DRAW: tl.constexpr,
+    length: tl.tensor,
+    number: tl.tensor,
+) -> tl.tensor:
+    """A draw from all full windows, or -1. Each lane takes a stretch of the candidates."""
+    lane, steps = tl.arange(0, _TRIES), _stretch_steps(length, DRAW)
+    count, bits = candidates(index_ptr, DRAW), random_bits(state_ptr, number)
+    # The drawn stretch: its first full window, how many it has, and the target's place in them.
+    drawn_first, drawn_count, left = count * 0, count * 0, tl.zeros([], tl.float64)
+    # The first pass adds up the shares of all stretches, and the second finds the drawn one.
+    target = tl.full([], float("inf"), tl.float64)
+    for _ in range(2):
+        running = tl.zeros([], tl.float64)
+        start = count * 0
+        while (start < count) & (running <= target):
+            first, fits = _full_starts(index_ptr, start + lane * steps, steps, bits, length, DRAW)
+            share = fits.to(tl.float64)
+            if DRAW.source == PRIORITY:
+                share = _add_priorities(index_ptr, tree_ptr, first, fits, float("inf"), DRAW)[0]
+            before = running + (tl.cumsum(share, 0) - share)
+            last = tl.max(tl.where((fits > 0) & (before <= target), lane, -1), 0)
+            if last >= 0:
+                drawn_first = tl.sum(tl.where(lane == last, first, 0), 0)
+                drawn_count = tl.sum(tl.where(lane == last, fits, 0), 0)
+                left = target - tl.sum(tl.where(lane == last, before, 0.0), 0)
+            running += tl.sum(share, 0)
+            start += _TRIES * steps
+        target = random_fraction(state_ptr, number) * running
+
+    firsts, counts = drawn_first + lane * 0, drawn_count + lane * 0
+    if DRAW.source == PRIORITY:
+        offset = _add_priorities(index_ptr, tree_ptr, firsts, counts, left, DRAW)[1]
+    else:
+        offset = tl.maximum(tl.minimum(left.to(tl.int64), counts - 1), 0)
+    row = row_of(index_ptr, firsts + offset, bits, DRAW, length)
+    return tl.max(tl.where(counts > 0, row, -1), 0)
+
+
+@triton.jit
+def _stretch_steps(length: tl.tensor, DRAW: tl.constexpr) -> tl.tensor:
+    """As `LONGEST_STRETCH` explains. Across episodes, every second slot may be a final one."""
+    steps = length
+    if DRAW.final_step:
+        steps = length // 2 if DRAW.across_episodes else length - 1
+    if DRAW.source == _BY_EPISODE:  # its candidates are episodes, each a stretch of its own
+        steps = length * 0
+    return tl.minimum(tl.maximum(steps, 1), _LONGEST_STRETCH)
+
+
+@triton.jit
+def _full_starts(
+    index_ptr: tl.tensor,
+    first: tl.tensor,
+    steps: tl.tensor,
+    bits: tl.tensor,
+    length: tl.tensor,
+    DRAW: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """For the stretches from `first`: the rank of each one's first full window, and their count."""
+    count = candidates(index_ptr, DRAW)
+    exists, last = first < count, tl.minimum(first + steps, count) - 1
+    first = tl.minimum(first, last)
+    if DRAW.source != _BY_EPISODE:
+        last_row = row_of(index_ptr, last, bits, DRAW, length)
+        env = last_row // tl.load(index_ptr + header_word("ring_rows"))
+        first = tl.maximum(first, rank_of(queue_of(index_ptr, TRANSITIONS), env))
+        if not DRAW.across_episodes:
+            age = age_of(index_ptr, last_row, exists).to(tl.int64)
+            first = tl.where(age < 0, first, tl.maximum(first, last - age))
+    # A binary search. Mostly none fits, so the first is tried first.
+    low, high, middle = first, tl.where(exists, last + 1, first), first
+    while tl.max(high - low, 0) > 0:
+        searches = low < high
+        row = row_of(index_ptr, tl.minimum(middle, last), bits, DRAW, length)
+        fits = _is_full(index_ptr, tl.where(searches, row, -1), length, DRAW)
+        low = tl.where(searches & fits, middle + 1, low)
+        high = tl.where(searches & ~fits, middle, high)
+        middle = (low + high) // 2
+    return first, low - first
+
+
+@triton.jit
+def _add_priorities(
+    index_ptr: tl.tensor,
+    tree_ptr: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
+    DRAW: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Over `count` ranks from `first`: their sum, and which of them has `limit` in its share."""
+    total, reached = (count * 0).to(tl.float64), count * 0
+    most = tl.max(count, 0)
+    k = most * 0
+    while k < most:
+        row = row_of(index_ptr, tl.where(k < count, first + k, 0), k, DRAW, k)
+        reached = tl.where((k < count) & (total <= limit), k, reached)
+        total += tl.where(k < count, priority_of(index_ptr, tree_ptr, row), 0.0)
+        k += 1
+    return total, reached
 
 
 def sequence_plan(schema: Schema, draw: draws.Draw, device: torch.device) -> Plan:

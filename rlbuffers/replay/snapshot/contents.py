@@ -3,6 +3,7 @@
 Everything goes a chunk at a time, and a chunk may span many rings.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout import tree
-from rlbuffers.replay.snapshot import packed_rows, rebuild
+from rlbuffers.replay.layout.received import Received
+from rlbuffers.replay.snapshot import packed_rows
 from rlbuffers.replay.snapshot.header import Header
 from rlbuffers.replay.snapshot.packed_rows import Fill
 from rlbuffers.replay.storage.base import Storage
@@ -23,14 +25,25 @@ _PER_RING = ("head", "open_steps", "filler")
 _TOTALS = ("added", "episodes", "breaks")
 
 
+def index_parts(header: Header) -> dict[str, range]:
+    """Which bytes of the index's section each of its parts takes."""
+    settings, schema = header.settings, header.settings.schema
+    sizes = {
+        "rings": 8 * len(_PER_RING) * settings.envs,
+        "totals": 8 * len(_TOTALS),
+        "state": ix.SAMPLER_STATE.itemsize,
+        "newest_rows": settings.envs * schema.stack * schema.row_bytes,
+        "list": 8 * header.transitions,
+        "records": 8 * header.used_rows * ix.record_words(schema.record_floats),
+        "priorities": 8 * header.used_rows * (settings.priorities is not None),
+    }
+    ends = itertools.accumulate(sizes.values())
+    return {name: range(end - sizes[name], end) for name, end in zip(sizes, ends, strict=True)}
+
+
 def section_bytes(header: Header) -> tuple[int, int]:
     """Of the index and of the rows. Packed rows take at least this much."""
-    settings, schema = header.settings, header.settings.schema
-    words = len(_PER_RING) * settings.envs + len(_TOTALS) + header.transitions
-    row_words = ix.record_words(schema.record_floats) + (settings.priorities is not None)
-    words += header.used_rows * row_words
-    newest_rows = settings.envs * schema.stack * schema.row_bytes
-    index = 8 * words + ix.SAMPLER_STATE.itemsize + newest_rows
+    schema, index = header.settings.schema, index_parts(header)["priorities"].stop
     if schema.packed:
         return index, packed_rows.least_bytes(schema, header.used_rows)
     return index, header.used_rows * schema.row_bytes
@@ -38,7 +51,9 @@ def section_bytes(header: Header) -> tuple[int, int]:
 
 def index_section(storage: Storage) -> Iterator[np.ndarray]:
     index = storage.index
-    yield np.stack([index.rings[name] for name in _PER_RING], axis=1)
+    rings = index.rings.copy()
+    rings["head"] = ix.written_rows(rings)  # the marks say how many laps were skipped
+    yield np.stack([rings[name] for name in _PER_RING], axis=1)
     yield np.array([index.rings[name].sum() for name in _TOTALS])
     yield storage.state.numpy(force=True)
     yield storage.newest_rows[_oldest_first(storage)]
@@ -66,7 +81,7 @@ def read_index_section(storage: Storage, header: Header, fill: Fill) -> None:
     for name, column in zip(_PER_RING, per_ring.T, strict=True):
         index.rings[name] = column
     index.rings["origin"] = header.origins
-    rebuild.check_rings(index, header)  # where everything else goes depends on them
+    index.received = Received.from_lists(header.chunks)
     # The format has only the sums of these counters, so the first ring takes them.
     fill(totals := np.empty(len(_TOTALS), np.int64))
     for name, total in zip(_TOTALS, totals, strict=True):

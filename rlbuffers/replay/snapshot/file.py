@@ -12,7 +12,7 @@ import xxhash
 
 from rlbuffers.files import MemoryFile
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.snapshot import contents, features, header, rebuild
+from rlbuffers.replay.snapshot import check, contents, features, header, rebuild
 from rlbuffers.replay.snapshot.header import Header
 from rlbuffers.replay.storage.base import Storage
 
@@ -71,6 +71,7 @@ class Reader:
         with self._blaming_the_source():
             self.header = self._read_header()
         self._after_header = file.seek(0, os.SEEK_CUR), self._digest.copy()
+        self._index_is_checked = False
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -84,26 +85,44 @@ class Reader:
         self.verify()
 
     def verify(self) -> None:
-        """Raises unless the file is whole."""
-        index_bytes, _ = contents.section_bytes(self.header)
+        """Raises unless the file is whole, and its index agrees with itself."""
         with self._reading_the_sections():
-            for start in range(0, index_bytes, contents.CHUNK_BYTES):
-                self._read(min(contents.CHUNK_BYTES, index_bytes - start))
-            self._verify("its index")
+            self._check_the_index()
             for _ in contents.saved_rows(self.header, self._fill):
                 pass
             self._verify_the_end()
 
-    def read_into(self, storage: Storage) -> None:
-        """If this raises, the storage is of no further use."""
+    def read_into(self, storage: Storage, earlier_heads: np.ndarray) -> None:
+        """If this raises, the storage is of no further use. `earlier_heads` is for `rebuild`."""
+        if not self._index_is_checked:
+            with self._reading_the_sections():
+                self._check_the_index()
         storage.wait()
         with self._reading_the_sections():
             contents.read_index_section(storage, self.header, self._fill)
             self._verify("its index")
             contents.read_rows_section(storage, self.header, self._fill)
             self._verify_the_end()
-            rebuild.rebuild(storage, self.header)
+            rebuild.rebuild(storage, self.header, earlier_heads)
         storage.wait()
+
+    def _check_the_index(self) -> None:
+        """Reads on to the end of its section."""
+        index_bytes, _ = contents.section_bytes(self.header)
+        for start in range(0, index_bytes, contents.CHUNK_BYTES):
+            self._fill(np.empty(min(contents.CHUNK_BYTES, index_bytes - start), np.uint8))
+        self._verify("its index")
+        end = self._file.seek(0, os.SEEK_CUR)
+        check.check_index(self.header, self._read_in_the_index)
+        self._file.seek(end)
+        self._index_is_checked = True
+
+    def _read_in_the_index(self, offset: int, nbytes: int) -> np.ndarray:
+        self._file.seek(self._after_header[0] + offset)
+        array = np.empty(nbytes, np.uint8)
+        if self._file.readinto(array.data) != nbytes:
+            raise ValueError("it is cut short")
+        return array
 
     @contextlib.contextmanager
     def _reading_the_sections(self) -> Iterator[None]:

@@ -177,6 +177,12 @@ class Storage(ABC):
         self.pending = journal
         return journal
 
+    def reserve(self, rings: int, rows: int) -> None:
+        """Makes room for `rows` more in that many rings, or raises and changes nothing."""
+        changes_on_host()
+        if self.packer:
+            self.packer.reserve(rings, rows)
+
     def commit(self) -> None:
         """If Ctrl-C comes between the writer and this call, the buffer's guard makes it."""
         if self.pending is not None:

@@ -1,11 +1,14 @@
 """Host storage whose rows lie in a scratch file. The index and the key frames stay in memory.
 
 The file has no name, so it goes with the buffer or the process. Its blocks are taken in advance,
-since a mapped file on a full disk would kill the process at a write.
+since a write to a mapped file on a full disk kills the process. But a copy-on-write file system
+needs new blocks for every write. So the mapping is written only where that is known to be safe.
 """
 
+import bisect
 import ctypes
 import errno
+import functools
 import io
 import itertools
 import mmap
@@ -23,6 +26,7 @@ from rlbuffers.memory.free import readable
 from rlbuffers.replay.adding.journal import Journal
 from rlbuffers.replay.layout.block import COLUMN, PLAN, BlockLayout
 from rlbuffers.replay.layout.draw import Draw
+from rlbuffers.replay.layout.schema import Leaf
 from rlbuffers.replay.layout.segments import LARGEST_RECORD
 from rlbuffers.replay.layout.spec import Spec
 from rlbuffers.replay.packing.pages import Memory
@@ -33,7 +37,10 @@ from rlbuffers.replay.storage.host import Fill, HostStorage
 _LARGEST_REQUEST = 128 << 10  # bytes; Linux may read no more than this for one call
 _GROWTH = 1 / 8  # each slab keeps a file open, so there must be few
 
-_madvise = ctypes.CDLL(None).madvise
+_OVERWRITE_IN_PLACE = (0xEF53, 0x58465342)  # ext4 and XFS, as `statfs` names them
+
+_libc = ctypes.CDLL(None)
+_madvise = _libc.madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
@@ -43,26 +50,59 @@ class DiskStorage(HostStorage):
 
     def __init__(self, spec: Spec, directory: str | os.PathLike[str]) -> None:
         self.directory = str(Path(directory).expanduser().absolute())
+        self._files = _ScratchFiles(self.directory)
+        self._rewrites: list[tuple[np.ndarray, np.ndarray]] = []  # addresses, and bytes for each
         super().__init__(spec)
+        self._writes_mappings = _file_system(self.directory) in _OVERWRITE_IN_PLACE
 
     def _arena_memory(self) -> Tensor:
-        self._file = _ScratchFile(self.directory, self.spec.arena_bytes)
-        return self._file.bytes
+        return self._files.allocate(self.spec.arena_bytes)
 
     def _page_memory(self) -> Memory:
-        directory = self.directory
-        return Memory(lambda nbytes: _ScratchFile(directory, nbytes).bytes, growth=_GROWTH)
+        return Memory(self._files.allocate, growth=_GROWTH)
 
     def _journal_rows(self, count: int) -> np.ndarray:
         return self.packer.rows if self.packer else np.zeros((count, self._rows.shape[1]), np.uint8)
 
     def _apply(self, journal: Journal) -> None:
-        # A write to the mapping would first read each old page from the disk.
         if not self.packer and (count := journal.used.item()[0]):
             targets, row_bytes = journal.targets[:count], self._rows.shape[1]
             for first, end in _runs(np.diff(targets) != 1):
-                self._file.write_at(journal.rows[first:end], int(targets[first]) * row_bytes)
+                address = self._address + int(targets[first]) * row_bytes
+                self._files.write(address, journal.rows[first:end].reshape(-1).data)
+        for addresses, values in self._rewrites:
+            for address, value in zip(addresses.tolist(), values, strict=True):
+                self._files.write(address, value.data)
+        self._rewrites = []
         super()._apply(journal)
+
+    def _make_copies(self, count: int) -> None:
+        if self._writes_mappings:
+            return super()._make_copies(count)
+        payload, write = self._copies.payload.data, self._files.write
+        for target, source, nbytes in self._copies.table[:count].tolist():
+            write(target, payload[source : source + nbytes])
+
+    def rewrite(self, keys: Tensor, values: list[tuple[Leaf | None, Tensor]]) -> None:
+        """What goes to the file is pending, like a step, until it has been written."""
+        if self._writes_mappings:
+            return super().rewrite(keys, values)
+        super().rewrite(keys, [(leaf, value) for leaf, value in values if leaf is None])
+        given = keys.numpy(force=True)
+        held = self.index.holds(given)
+        addresses = self._address + given[held] % self.spec.rows * self._rows.shape[1]
+        self.journal()
+        self._rewrites = [
+            (addresses + leaf.arena_offset, value.numpy(force=True)[held])
+            for leaf, value in values
+            if leaf is not None
+        ]
+        self.commit()
+
+    @functools.cached_property
+    def _address(self) -> int:
+        """Of the arena."""
+        return self.arena.data_ptr()
 
     def _filler(self, layout: BlockLayout, draw: Draw) -> Fill:
         """Plans first, so that the disk gets all requests before the gather waits for one."""
@@ -89,6 +129,39 @@ class DiskStorage(HostStorage):
         return super().find_rows(rows)
 
 
+class _ScratchFiles:
+    """Those of one storage, by the addresses of their mappings."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._starts: list[int] = []  # ascending
+        self._files: dict[int, _ScratchFile] = {}
+
+    def allocate(self, nbytes: int) -> Tensor:
+        file = _ScratchFile(self._directory, nbytes)
+        self._files[file.bytes.data_ptr()] = file
+        bisect.insort(self._starts, file.bytes.data_ptr())
+        return file.bytes
+
+    def write(self, address: int, data: memoryview) -> None:
+        """The address may also be in memory, as that of a key frame is."""
+        start = self._starts[bisect.bisect_right(self._starts, address) - 1]
+        file, offset = self._files[start], address - start
+        if not 0 <= offset < file.nbytes:
+            ctypes.memmove(address, data.tobytes(), len(data))
+            return
+        while data:
+            try:
+                written = os.pwrite(file.fileno(), data, offset)
+            except OSError as error:
+                raise OSError(
+                    error.errno,
+                    f"{error.strerror}. The buffer keeps what it was given, and its next call "
+                    f"writes it again. Make room in {self._directory}.",
+                ) from None
+            data, offset = data[written:], offset + written
+
+
 class _ScratchFile(io.FileIO):
     __del__ = io.FileIO.close
 
@@ -106,16 +179,13 @@ class _ScratchFile(io.FileIO):
         mapping = mmap.mmap(self.fileno(), nbytes)
         mapping.madvise(mmap.MADV_RANDOM)  # or each miss would read its neighbours too
         self.bytes = torch.from_numpy(np.frombuffer(mapping, np.uint8))
+        self.nbytes = nbytes
 
-    def write_at(self, array: np.ndarray, offset: int) -> None:
-        data = array.reshape(-1).data
-        while data:
-            try:
-                written = os.pwrite(self.fileno(), data, offset)
-            except OSError as error:
-                advice = "The buffer keeps the step, and its next call writes it again"
-                raise OSError(error.errno, f"{error.strerror}. {advice}.") from None
-            data, offset = data[written:], offset + written
+
+def _file_system(directory: str) -> int:
+    """Its type, which is the first member of a `struct statfs`; or 0."""
+    members = (ctypes.c_long * 32)()
+    return members[0] if _libc.statfs(os.fsencode(directory), members) == 0 else 0
 
 
 def _planned_rows(spec: Spec, plans: np.ndarray) -> np.ndarray:

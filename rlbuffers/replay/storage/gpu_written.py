@@ -46,7 +46,6 @@ class GpuWrittenStorage(GpuStorage):
             envs=envs,
             ring_rows=self.index.ring_rows,
         )
-        self.set("requires_window", 1)  # the host cannot know whether there is one
 
     def own_writer(self, settings: Settings) -> Callable[..., None]:
         return DeviceWriter(settings, self)

@@ -97,10 +97,13 @@ class HostStorage(Storage):
     def _apply(self, journal: Journal) -> None:
         if self.packer:
             rows, _, _ = journal.used.item()
-            make_copies(*self._copies, self.packer.pack(journal.targets, rows, self._copies))
+            self._make_copies(self.packer.pack(journal.targets, rows, self._copies))
         if self.spec.prioritized:
             _, _, touched = journal.used.item()
             priorities_cpu.reset_priorities(*self._tables, journal.touched[:touched])
+
+    def _make_copies(self, count: int) -> None:
+        make_copies(*self._copies, count)
 
     def tell_graphs(self) -> None:
         works_on_host(
