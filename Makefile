@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train quick test lint wheel-check
+.PHONY: train quick test lint wheel-check extras-check
 
 train: .venv/.train
 	$(BIN)/python train.py $(ARGS)
@@ -25,6 +25,10 @@ lint: .venv/.dev
 
 wheel-check: .venv/.dev
 	.ci/install-check $(BIN)/python
+
+# Not in CI, and without .venv. Example: make extras-check ARGS="brax playground"
+extras-check:
+	PYTHON=$(PYTHON) .ci/extras-check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
