@@ -10,4 +10,6 @@ buffer:
   capacity: 1_000_000
 eval:
   every: 500_000
-  max_episode_steps: 5_000 # a greedy policy may never serve the next ball
+  # A greedy policy may never serve the next ball. But a protocol's limit on frames ends its games:
+  # as a limit on steps, that number cuts none.
+  max_episode_steps: ${oc.select:env.kwargs.max_num_frames_per_episode,5_000}

@@ -44,23 +44,32 @@ def playground(name: str, num_envs: int, **options: Any) -> "JaxEnvs":
     except KeyError as error:
         raise ValueError(f"{name} has no such option: {error}") from None
     env = registry.load(name, config.unlock())
-    return JaxEnvs(env, num_envs, config.episode_length, config.action_repeat)
+    # On a GPU, JAX's default is TF32, which Playground's README says can make training unstable.
+    precision = jax.config.jax_default_matmul_precision or "highest"
+    return JaxEnvs(env, num_envs, config.episode_length, config.action_repeat, precision)
 
 
 class JaxEnvs(gym.vector.VectorEnv):
     """`env` has `reset(key)` and `step(state, action)` for one environment, and `action_size`.
 
     Tensors are on torch's current GPU if JAX has one, else on the CPU. Both functions are compiled
-    here. An episode whose observation is not finite is truncated.
+    here. An episode whose observation is not finite is truncated. `matmul_precision` is JAX's, and
+    applies to these two functions alone.
     """
 
     def __init__(
-        self, env: Any, num_envs: int, episode_length: int, action_repeat: int = 1
+        self,
+        env: Any,
+        num_envs: int,
+        episode_length: int,
+        action_repeat: int = 1,
+        matmul_precision: str | None = None,
     ) -> None:
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.num_envs, self._env = whole_number(num_envs, "num_envs", 1), env
         self._episode_length = whole_number(episode_length, "episode_length", 1)
         self._action_repeat = whole_number(action_repeat, "action_repeat", 1)
+        self._precision = matmul_precision or jax.config.jax_default_matmul_precision
         on_gpu = jax.default_backend() == "gpu" and torch.cuda.is_available()
         self._jax_device = jax.devices()[torch.cuda.current_device()] if on_gpu else _cpu()
         self._reset, self._step = jax.jit(self._reset_all), jax.jit(self._step_all)
@@ -78,7 +87,8 @@ class JaxEnvs(gym.vector.VectorEnv):
         key = jax.device_put(jax.random.PRNGKey(self.np_random.integers(2**31)), self._jax_device)
         self._first, self._steps = self._reset(key)
         self._state = self._first
-        return _as_tensors(self._state.obs), {}
+        # The tensors share JAX's memory, and later episodes start from it. The caller gets copies.
+        return jax.tree.map(torch.clone, _as_tensors(self._state.obs)), {}
 
     def step(self, actions: Any) -> Any:
         self.send(actions)
@@ -99,7 +109,8 @@ class JaxEnvs(gym.vector.VectorEnv):
         return obs, reward, terminated, truncated, {"final_obs": final_obs}
 
     def _reset_all(self, key: Any) -> tuple[Any, Any]:
-        state = jax.vmap(self._env.reset)(jax.random.split(key, self.num_envs))
+        with jax.default_matmul_precision(self._precision):
+            state = jax.vmap(self._env.reset)(jax.random.split(key, self.num_envs))
         # A step turns weak types into strong ones, and would then be compiled a second time.
         state = jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), state)
         return state, jnp.zeros(self.num_envs, jnp.int32)
@@ -107,7 +118,8 @@ class JaxEnvs(gym.vector.VectorEnv):
     def _step_all(self, first: Any, state: Any, steps: Any, actions: Any) -> tuple[Any, ...]:
         reward, terminated = jnp.zeros(self.num_envs), jnp.zeros(self.num_envs, bool)
         for _ in range(self._action_repeat):
-            state = jax.vmap(self._env.step)(state, actions)
+            with jax.default_matmul_precision(self._precision):
+                state = jax.vmap(self._env.step)(state, actions)
             reward += jnp.where(terminated, 0, state.reward)
             terminated |= state.done != 0
         steps += self._action_repeat

@@ -86,6 +86,9 @@ class Rollout:
     def add_to(self, buffer: ReplayBuffer | Recorder, **extras: Any) -> None:
         """Adds the latest step."""
         step = self._last_step
+        if np.ndim(step[2]) == 2:
+            obs, action, reward, *rest = step
+            step = (obs, action, as_stored(np.asarray(reward), buffer), *rest)
         if buffer.num_envs is None:
             step = pytree.tree_map(lambda part: part[0], step)
         buffer.add(*step, info=self._info, **extras)
@@ -125,6 +128,14 @@ class Rollout:
                     _entry(finals if end else self.obs, env) for env, end in enumerate(ended)
                 ]
             }
+
+
+def as_stored(reward: Any, buffer: ReplayBuffer | Recorder) -> Any:
+    """Rewards of shape [N, 1] become [N], if the buffer keeps one number for a step."""
+    if reward.shape[1:] != (1,):
+        return reward
+    field: Any = buffer.fields["reward"]
+    return reward if field.shape else reward[:, 0]
 
 
 def seed_for(*numbers: int) -> int:

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rlbuffers.envs.rollout import episode_means, step_in_halves
+from rlbuffers.envs.rollout import as_stored, episode_means, step_in_halves
 from rlbuffers.envs.spaces import autoreset_of, fields_of, leaves_of_space
 from rlbuffers.graphs.captured import Captured
 from rlbuffers.memory.field import kept_as
@@ -66,11 +66,12 @@ class TensorRollout:
     def store(self, result: tuple[Any, ...], **extras: Any) -> None:
         """Adds what `receive` gave to the buffer, and moves on to the next observation."""
         next_obs, *outcome, info = result
-        outcome = [torch.as_tensor(part, device=self.is_first.device) for part in outcome]
+        reward, *flags = (torch.as_tensor(part, device=self.is_first.device) for part in outcome)
+        reward = as_stored(reward, self._buffer)
         name = final_name(info)
         finals = {key: info[key] for key in (name, f"_{name}") if name and key in info}
         next_obs = filled(self._nest, iter(self._leaves(next_obs)))
-        self._store(self._action, next_obs, *outcome, finals, extras)
+        self._store(self._action, next_obs, reward, *flags, finals, extras)
 
     def take_charts(self) -> dict[str, float]:
         """The means of the episodes that have ended since the last call. It waits for the GPU."""

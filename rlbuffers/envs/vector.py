@@ -52,6 +52,9 @@ class AsNumpy(gym.vector.VectorWrapper):
 class ForScoring(AsNumpy):
     """A robot that explodes loses the rewards that are not finite, and gets no NaN action."""
 
+    # Simulators often restart an environment from the state that the last `reset` drew for it.
+    may_repeat_starts = True
+
     def step(self, actions: Any) -> Any:
         obs, reward, *rest = super().step(pytree.tree_map(np.nan_to_num, actions))
         return obs, np.where(np.isfinite(reward), reward, 0), *rest

@@ -1,11 +1,16 @@
 """What the trainer wraps each of its environments in."""
 
 import copy
+import random
+import signal
 import warnings
+from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 Step = tuple[Any, Any, bool, bool, dict[str, Any]]
 
@@ -25,6 +30,49 @@ class OwnObservations(gym.Wrapper):
     def step(self, action: Any) -> Step:
         obs, *rest = self.env.step(action)
         return _copied(obs), *rest  # type: ignore[return-value]
+
+
+class Batchable(gym.Wrapper):
+    """Gives what Gymnasium's vector environments can stack: a reward and flags that are scalars,
+    and of `info` only the numbers. Its other entries may differ in shape or in kind."""
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**options)
+        return obs, _numbers_in(info)
+
+    def step(self, action: Any) -> Step:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if not isinstance(reward, float):
+            if (rewards := np.asarray(reward)).size != 1:
+                raise ValueError(
+                    f"The reward has shape {rewards.shape}, but must be one number. Weigh its "
+                    f"parts with a wrapper in env.wrappers, and in eval.env.wrappers if that is set"
+                )
+            reward = float(rewards.item())
+        return obs, reward, bool(terminated), bool(truncated), _numbers_in(info)
+
+
+class InOwnProcess(gym.Wrapper):
+    """For an environment that is alone in a worker process."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        # A fork copies the global generators, so environments that use them would all play alike.
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+        return self.env.reset(seed=seed, options=options)
+
+    def outlast(self, signals: Iterable[int]) -> None:
+        outlast(signals)
+
+
+def outlast(signals: Iterable[int]) -> None:
+    """Lets this process go on after these signals. Unlike ignored or blocked ones, they still end
+    the programs that it starts, which an environment may rely on when it closes."""
+    for number in signals:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)  # a simulator's native code need not expect EINTR
 
 
 class RepeatAction(gym.Wrapper):
@@ -52,7 +100,7 @@ class KeepScore(gym.Wrapper):
 
     def step(self, action: Any) -> Step:
         step = self.env.step(action)
-        self.score, self.has_ended = self.score + step[1], step[2] or step[3]
+        self.score, self.has_ended = self.score + np.asarray(step[1]), step[2] or step[3]
         return step
 
 
@@ -60,6 +108,7 @@ class GiveScore(gym.Wrapper):
     """Undoes whatever the wrappers between `keeper` and itself do to rewards.
 
     It cannot undo an early end, after which a wrapper need not be able to go on. So it warns.
+    Where the task's own reward is a vector, the score is the number that the wrappers make of it.
     """
 
     def __init__(self, env: gym.Env, keeper: KeepScore) -> None:
@@ -68,7 +117,7 @@ class GiveScore(gym.Wrapper):
 
     def step(self, action: Any) -> Step:
         self._keeper.score = 0.0
-        obs, _, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
         if terminated and not self._keeper.has_ended:
             warnings.warn(
                 "One of env.wrappers ended an evaluation episode while the environment went on, so "
@@ -77,7 +126,8 @@ class GiveScore(gym.Wrapper):
                 RuntimeWarning,
                 stacklevel=1,
             )
-        return obs, self._keeper.score, terminated, truncated, info
+        score = self._keeper.score if np.size(self._keeper.score) == 1 else reward
+        return obs, score, terminated, truncated, info
 
 
 def chain_of(env: Any) -> list[Any]:
@@ -98,6 +148,17 @@ def without_shaping(env: Any) -> Any:
         env.terminal_on_life_loss = False
     env.env = inner
     return env
+
+
+def _numbers_in(info: dict[str, Any]) -> dict[str, float]:
+    """All as floats, since a vector environment takes an entry's type from the first it sees."""
+    numbers = {}
+    for key, value in info.items():
+        if isinstance(value, np.ndarray | np.bool_) and value.size == 1:
+            value = value.item()
+        if isinstance(value, float | int | Real):  # the first two are the quicker to test
+            numbers[key] = float(value)
+    return numbers
 
 
 def _copied(obs: Any) -> Any:

@@ -1,25 +1,34 @@
 """The callback that evaluates the agent during a run and at its end."""
 
 import contextlib
+import itertools
 import platform
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 from lightning.pytorch import Callback, Trainer
 
 from rlbuffers.envs.rollout import seed_for
-from rlbuffers.ops import BadIndexError
+from rlbuffers.envs.vector import ForScoring
+from rlbuffers.ops import BadIndexError, check
 from rlbuffers.training.checkpoints.saving import Saving
-from rlbuffers.training.errors import RunFailed
+from rlbuffers.training.config.envs import opened
+from rlbuffers.training.config.schema import RunConfig
+from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.loop.evaluator import Evaluator
 from rlbuffers.training.loop.module import OffPolicy
+from rlbuffers.training.parts import build_agent
 from rlbuffers.training.report import log_metrics
 
 # Keeps the seeds of the two kinds of evaluation apart.
 _PERIODIC, FINAL = 0, 1
+_REHEARSED_STEPS = 16
 _PACKAGES = (
     "rlbuffers",
     "torch",
@@ -29,6 +38,11 @@ _PACKAGES = (
     "ale-py",
     "mujoco",
     "minigrid",
+    "gymnasium-robotics",
+    "brax",
+    "jax",
+    "mujoco-mjx",
+    "playground",
 )
 
 
@@ -122,6 +136,53 @@ class Evaluations(Callback):
                 raise
             steps, name = run.progress.env_steps, run.config.env.id
             raise RunFailed(f"Evaluating on {name} crashed at step {steps:,}: {error!r}") from error
+
+
+class _Rehearsed(Exception):
+    """Ends a rehearsal in the middle of its episode."""
+
+
+def rehearse(config: RunConfig, eval_envs: VectorEnv, device: torch.device) -> None:
+    """Plays the first steps of an evaluation, so that one that cannot work fails before training.
+
+    It has an agent and an environment of its own, and restores the global generators, so the run
+    is as it would be without it. Only a simulator, which is slow to make, is the run's own: each
+    evaluation resets it with a seed.
+    """
+    steps = itertools.count()
+
+    def stop_in_time(_: Any) -> None:
+        if next(steps) == min(_REHEARSED_STEPS, config.eval.max_episode_steps - 1):
+            raise _Rehearsed
+
+    with _generators_restored(device), contextlib.ExitStack() as stack:
+        envs = eval_envs
+        if not isinstance(envs, ForScoring):
+            envs = stack.enter_context(opened(config.env, 1, config.eval.env))
+        agent, _ = build_agent(
+            config, envs.single_observation_space, envs.single_action_space, device
+        )
+        try:
+            with contextlib.suppress(_Rehearsed):
+                Evaluator(agent, envs, device, False, config.eval).returns(1, 0, stop_in_time)
+            check()
+        except Exception as error:
+            raise UsageError(
+                f"A trial evaluation on {config.env.id} failed, so nothing was trained: {error!r}. "
+                f"Evaluations use eval.env, and the agent's act with explore=False. "
+                f"HYDRA_FULL_ERROR=1 shows the traceback."
+            ) from error
+
+
+@contextlib.contextmanager
+def _generators_restored(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def device_name(device: torch.device) -> str:

@@ -3,6 +3,7 @@
 It loads no Lightning, so that an actor starts quickly.
 """
 
+import ctypes
 import math
 import os
 import signal
@@ -39,6 +40,8 @@ class Fragile(CartPoleEnv):
             os.kill(os.getpid(), signal.SIGKILL)
         if self.in_actor and self.harm == "kill" and (self.folder / "harmed").exists():
             self._wait_for("process-*", 3)  # or the run might end before the restart
+        if self.harm == "hang":
+            ctypes.PyDLL(None).sleep(1000)  # as a simulator's own code may, it keeps the GIL
         if self.count >= self.at and self.harm == "slow":
             time.sleep(2)
         if self.in_actor and self.harm == "raise" and (self.folder / "harmed").exists():

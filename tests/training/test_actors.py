@@ -5,6 +5,9 @@ On a busy machine an actor may pause for any time, so nothing here may depend on
 
 import ipaddress
 import itertools
+import multiprocessing
+import os
+import re
 import signal
 import socket
 import subprocess
@@ -123,18 +126,48 @@ def test_an_actor_that_cannot_go_on_ends_the_run_with_a_checkpoint(actors, tmp_p
     assert len(saved_buffer(tmp_path / "run")) == checkpoints(tmp_path / "run")[-1] >= 128
 
 
+def signal_children(process, number):
+    for each in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            each.send_signal(number)
+
+
+def slurm_recipe(folder):
+    """The manual's batch script under a stand-in for SLURM: the variables that its `python` gets,
+    and the signal that it asks for. SLURM signals only the steps that `srun` has started."""
+    (script,) = re.findall(r"```sh\n(#!.*?)```", (ROOT / "docs/many-machines.md").read_text(), re.S)
+    programs = {
+        "srun": 'SLURM_NTASKS=1 SLURM_JOB_ID=77 SLURM_JOB_NAME=mine exec "$@"',
+        "python": "env | grep ^SLURM_",
+        "scontrol": f'echo "$@" > {folder}/asked',
+    }
+    for name, text in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{text}")
+        (folder / name).chmod(0o755)
+    path = {"PATH": f"{folder}:{os.environ['PATH']}"}
+    lines = subprocess.check_output(["bash", "-c", script], env=path, text=True).split()
+    (folder / "python").unlink()
+    name = re.search(r"#SBATCH --signal=(\w+)@", script)[1]
+    return path | dict(line.split("=") for line in lines), signal.Signals[f"SIG{name}"]
+
+
 @pytest.mark.parametrize("whom", ["the learner", "all processes"])
-def test_sigterm_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, whom):
+def test_a_signal_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, whom):
     slow = ["total_steps=1e6", "replay_ratio=0.01", "network.normalize=true", "eval.every=null"]
-    run, process = tmp_path / "run", actors(*slow, "buffer.capacity=100_000", sleep=0.002)
+    job, number = slurm_recipe(tmp_path) if whom == "all processes" else ({}, signal.SIGTERM)
+    process = actors(*slow, "buffer.capacity=100_000", environment=job, sleep=0.002)
+    run = tmp_path / "run"
     wait_for(lambda: run.exists() and len(charts(run).get("actors/alive", ())) > 3, process)
     if whom == "all processes":  # as a scheduler does, and at worst the learner is the last
-        for each in psutil.Process(process.pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                each.terminate()
+        signal_children(process, number)
+        points = len(charts(run)["actors/alive"])
+        wait_for(lambda: len(charts(run)["actors/alive"]) > points + 8, process)
+        assert charts(run)["actors/failures"][-1][1] == 0
+        signal_children(process, signal.SIGTERM)
         wait_for(lambda: charts(run)["actors/failures"][-1][1] > 0, process)
-    process.terminate()
-    assert "SIGTERM at step" in finish(process, 128 + signal.SIGTERM)
+    process.send_signal(number)
+    assert f"{number.name} at step" in finish(process, 128 + number)
+    assert not job or (tmp_path / "asked").read_text() == "requeue 77\n"
     (steps,), found = checkpoints(run), charts(run)
     for tag in ("actors/learner_waiting", "actors/waiting"):
         assert all(0 <= share <= 1 for _, share in found[tag])
@@ -177,10 +210,31 @@ def test_an_actor_reports_how_long_it_worked_and_waited(monkeypatch):
     monkeypatch.setattr(worker, "perf_counter", lambda: next(clock))
     monkeypatch.setattr(worker.ray, "get", lambda state: state)
     monkeypatch.setattr(worker, "_is_cancelled", lambda: False)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # this process is no actor's
     actor = worker.Worker(config, 0, {"fields": ReplayBuffer.for_env(env, 100).fields})
     made = [actor.collect(worker.Weights(0, agent.state_dict()), 0) for _ in range(2)]
     actor.close()
     assert [(each.seconds, each.waited) for each in made] == [(3, 0), (2, 7)]
+
+
+def test_an_actor_whose_environment_hangs_ends_its_process(monkeypatch, tmp_path, capfd):
+    """Ray then restarts it, as it does the one that is killed above."""
+    hangs = ["env.id=tests.training.remote:Fragile-v0", f"+env.kwargs.folder={tmp_path}"]
+    hangs += ["+env.kwargs.harm=hang", "actors.count=1", "actors.timeout=1", "capture=false"]
+    config, env = checked_config(resolved(compose(*hangs))), CartPoleEnv()
+    agent, _ = build_agent(config, env.observation_space, env.action_space, torch.device("cpu"))
+    options = {"fields": ReplayBuffer.for_env(env, 100).fields}
+    monkeypatch.setattr(worker.ray, "get", lambda state: state)
+    monkeypatch.setattr(worker, "_is_cancelled", lambda: False)
+
+    def collect():
+        worker.Worker(config, 0, options).collect(worker.Weights(0, agent.state_dict()), 0)
+
+    process = multiprocessing.get_context("fork").Process(target=collect)
+    process.start()
+    process.join(20)
+    process.kill()
+    assert (process.exitcode, "Timeout (0:00:01" in capfd.readouterr().err) == (1, True)
 
 
 def test_the_charts_give_each_sides_share_of_waiting():

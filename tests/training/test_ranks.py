@@ -74,9 +74,13 @@ def test_other_ways_to_start_ranks(tmp_path, how):
     [("SIGTERM", (143, 143), [120]), ("SIGKILL", (1, -9), []), ("SIGSTOP", (1, None), [])],
 )
 def test_what_happens_to_one_rank_ends_both(tmp_path, name, codes, saved):
-    stop = callback("Signal", step=80, name=name, folder=tmp_path, rank=1)
-    patience = ["rank_timeout=8"] if name == "SIGSTOP" else []  # the others must not run out of it
-    nodes = start_nodes("trainer.num_nodes=2", *patience, stop, f"hydra.run.dir={tmp_path}")
+    options = [callback("Signal", step=80, name=name, folder=tmp_path, rank=1)]
+    if name == "SIGSTOP":
+        options += ["rank_timeout=8"]  # the others must not run out of it
+    if name == "SIGTERM":  # a scheduler signals the environments' processes too
+        workers = "{_target_:tests.training.habits.TerminateWorkers,step:80}"
+        options = [options[0].replace("[", f"[{workers},"), "env.vectorization=async"]
+    nodes = start_nodes("trainer.num_nodes=2", *options, f"hydra.run.dir={tmp_path}")
     try:
         for node, code in zip(nodes, codes, strict=True):
             if code is not None:

@@ -115,16 +115,17 @@ def test_the_host_neither_waits_nor_reads_within_a_stretch(run):
     assert not [name for name in profiled if "Synchronize" in name or "DtoH" in name]
 
 
-def test_brax_trains_with_true_final_observations(tmp_path):
+def test_brax_has_true_final_observations_and_evaluation_episodes_that_differ(tmp_path):
     """In a process of its own, since JAX's threads would make later forks unsafe."""
     pytest.importorskip("jaxlib")
     task = ["env=brax", "env.id=Brax/inverted_pendulum", "+env.kwargs.episode_length=18"]
-    task += ["random_steps=200"]
-    finish(
-        start(
-            *[each for each in SMALL if each != "env=tensors"], *task, f"hydra.run.dir={tmp_path}"
-        )
-    )
+    task += ["random_steps=200", f"hydra.run.dir={tmp_path}"]
+    # A pole's return is a whole number. So its episodes are told apart by where they start.
+    task += ["eval.every=null", "eval.num_envs=3", "eval.final_episodes=12"]
+    small = [each for each in SMALL if each != "env=tensors"]
+    output = finish(start(*small, *task, launcher=["-m", "tests.training.on_jax"]))
+    assert "The last evaluation had 12 different starts." in output
+    assert {"brax", "jax"} <= result_of(tmp_path)["versions"].keys()
     batch = held(tmp_path)
     assert batch.terminated.any() and batch.truncated.any()
     # An episode is terminated by a pole that leans more than 0.2, and starts within 0.01.

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 
+from rlbuffers.training.config.envs import WARNING_SIGNALS
 from rlbuffers.training.config.schema import ActorsConfig
 from rlbuffers.training.errors import UsageError
 
@@ -71,14 +72,15 @@ def connected(config: ActorsConfig) -> Iterator[None]:
 def _stop_signals_held(stack: contextlib.ExitStack) -> Iterator[None]:
     """A Ray that is half started cannot be shut down. Afterwards, either signal unwinds `stack`.
 
-    Processes that start meanwhile keep SIGTERM blocked. A scheduler signals all of a job's
-    processes, and a Ray that stopped then could take the learner with it before that has saved.
+    Processes that start meanwhile keep SIGTERM and the warning signals blocked. A scheduler signals
+    all of a job's processes, and a Ray that stopped then could take the learner with it before that
+    has saved.
     """
     is_main, held = threading.current_thread() is threading.main_thread(), list[int]()
     numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
     for number in numbers:
         stack.callback(signal.signal, number, signal.signal(number, lambda n, _: held.append(n)))
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, *WARNING_SIGNALS})
     try:
         with mock.patch("ray._private.utils.set_sigterm_handler"):
             yield

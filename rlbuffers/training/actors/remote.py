@@ -41,6 +41,7 @@ class _Slot:
     down: tuple[Any, float] | None = None  # while it starts: the answer to `begin`, and by when
     failures: int = 0  # since its last chunk
     cause: str = ""  # of the latest
+    heard_at: float = 0.0  # when the learner took its latest answer
 
 
 class _Request(NamedTuple):
@@ -103,6 +104,7 @@ class Remote(Paced):
             delivery = ray.get(ready[0])
         except RayError as error:
             return self._note_failure(slot, error, progress, stretch)
+        slot.heard_at = perf_counter()
         if updates is None:
             slot.down = None
             for _ in range(self._config.actors.chunks_ahead):
@@ -197,9 +199,7 @@ class Remote(Paced):
         self._buffer.end_episodes(slot.rings)
         slot.failures, self._failures = slot.failures + 1, self._failures + 1
         raised = error.cause if isinstance(error, RayTaskError) else None
-        slot.cause = (
-            "its process died" if isinstance(error, RayActorError) else str(raised or error)
-        )
+        slot.cause = self._death(slot) if isinstance(error, RayActorError) else str(raised or error)
         failed = f"Actor {slot.number} failed at step {progress.env_steps:,}"
         if raised is not None and not isinstance(raised, EnvironmentCrashed):
             stretch.dead_end = f"{failed}: {slot.cause.rstrip('.')}."
@@ -209,6 +209,13 @@ class Remote(Paced):
             print(f"{failed}, and starts afresh: {slot.cause}.", file=sys.stderr)
             return self._await(slot)
         print(error, file=sys.stderr)  # with the actor's traceback
+
+    def _death(self, slot: _Slot) -> str:
+        """Ray does not say whether it was the actor's `Watchdog` that ended its process."""
+        timeout = self._config.actors.timeout
+        if perf_counter() - slot.heard_at < timeout:
+            return "its process died"
+        return f"its process died, or hung for actors.timeout={timeout:g} seconds"
 
     def _check_patience(self, stretch: Stretch) -> None:
         """An answer may have come in time, and still be behind others in the queue."""

@@ -11,10 +11,12 @@ import ray
 import torch
 
 from rlbuffers.envs.rollout import Episode, Rollout, seed_for
+from rlbuffers.envs.wrappers import outlast
 from rlbuffers.ops import check
 from rlbuffers.replay.chunks.format import Chunk
 from rlbuffers.replay.recorder import Recorder
-from rlbuffers.training.config.envs import opened
+from rlbuffers.training.actors.watchdog import Watchdog
+from rlbuffers.training.config.envs import WARNING_SIGNALS, opened
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.loop.actor import Actor
 from rlbuffers.training.loop.finite import FiniteCheck
@@ -60,8 +62,10 @@ class Worker:
         self._parts: contextlib.ExitStack | None = None
         self._attempt, self._has_failed = 0, False
         torch.set_num_threads(1)
-        # Our own Ray has it blocked, which the processes that an environment starts would inherit.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+        self._watchdog = Watchdog(config.actors.timeout)
+        outlast(WARNING_SIGNALS)
+        # Our own Ray has these blocked, which the processes of an environment would inherit.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, *WARNING_SIGNALS})
 
     def begin(self, attempt: int, pause: float) -> None:
         """Returns once Ray has started or restarted this process, and the pause is over."""
@@ -76,15 +80,16 @@ class Worker:
         """
         if self._has_failed:
             return None
-        try:
-            if self._parts is None:
-                self._build(env_steps)
-            return self._collect(weights, env_steps)
-        except Exception:
-            self._has_failed = True
-            with contextlib.suppress(Exception):
-                self.close()
-            raise
+        with self._watchdog:
+            try:
+                if self._parts is None:
+                    self._build(env_steps)
+                return self._collect(weights, env_steps)
+            except Exception:
+                self._has_failed = True
+                with contextlib.suppress(Exception):
+                    self.close()
+                raise
 
     def close(self) -> None:
         parts, self._parts = self._parts, None
@@ -114,6 +119,7 @@ class Worker:
             self._agent.load_state_dict(ray.get(weights.state))
             self._updates = weights.updates
         for _ in range(config.actors.chunk_steps):
+            self._watchdog.feed()
             if _is_cancelled():
                 return None
             self._agent.on_step(env_steps)

@@ -17,7 +17,9 @@ from rlbuffers.envs.rollout import is_ale
 from rlbuffers.envs.tensor_rollout import device_of
 from rlbuffers.envs.vector import AsVectorEnv, ForScoring
 from rlbuffers.envs.wrappers import (
+    Batchable,
     GiveScore,
+    InOwnProcess,
     KeepScore,
     OwnObservations,
     RepeatAction,
@@ -28,16 +30,25 @@ from rlbuffers.training.config import typed
 from rlbuffers.training.config.schema import EnvConfig, EvalEnvConfig
 from rlbuffers.training.errors import UsageError
 
+_ROBOTICS = (
+    *("FetchReach", "FetchPush", "FetchSlide", "FetchPickAndPlace", "HandReach", "HandManipulate"),
+    *("AdroitHand", "PointMaze_", "AntMaze_", "FrankaKitchen-"),
+)
 # Packages that register environments when they are imported: how their ids look, and our extra.
 _PLUGINS = {
     "ale_py": (("ALE/", "NoFrameskip-"), "atari"),
     "minigrid": (("MiniGrid-", "BabyAI-"), "minigrid"),
+    "gymnasium_robotics": (_ROBOTICS, "robotics"),
 }
 # Namespaces of ids, such as Brax/ant: the name of their function in `jax_envs`, and of our extra.
 _SIMULATORS = {"Brax": "brax", "Playground": "playground"}
 # What ALE's vector environment does to episodes and rewards, the last of them by default.
 _ALE_UNSHAPED = {"episodic_life": False, "life_loss_info": False, "reward_clipping": False}
 _NORMALIZERS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
+# What a scheduler is asked to send all of a job's processes, shortly before its time is up.
+WARNING_SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2", "SIGHUP") if hasattr(signal, name)
+)
 
 
 @contextlib.contextmanager
@@ -45,11 +56,28 @@ def opened(
     config: EnvConfig, count: int, scoring: EvalEnvConfig | None = None
 ) -> Iterator[VectorEnv]:
     envs = make_envs(config, count, scoring)
-    try:
+    with contextlib.ExitStack() as stack:
+        if config.vectorization == "async":
+            stack.enter_context(_outlasting_signals(envs))
+        stack.callback(_close, envs)
         yield envs
+
+
+@contextlib.contextmanager
+def _outlasting_signals(envs: Any) -> Iterator[None]:
+    """A rank that is told to stop must step as far as the others before all save. So it needs its
+    workers, although a scheduler signals them too."""
+    try:
+        envs.call("outlast", (signal.SIGTERM, *WARNING_SIGNALS))
+        yield
     finally:
-        with contextlib.suppress(EOFError, OSError):  # a signal may have ended the workers
-            envs.close()
+        for worker in envs.processes:  # Gymnasium would send SIGTERM, and then wait for ever
+            worker.kill()
+
+
+def _close(envs: VectorEnv) -> None:
+    with contextlib.suppress(EOFError, OSError):  # a worker may have died
+        envs.close()
 
 
 def make_envs(
@@ -139,11 +167,12 @@ def _wrapped(
                 raise UsageError(f"{path} cannot wrap {config.id}: {cause}") from None
         env = OwnObservations(GiveScore(without_shaping(env), keeper) if keeper else env)
     _refuse_normalizers(env, config)
+    env = Batchable(env)
     if (config.action_repeat or 1) > 1:
         env = RepeatAction(env, config.action_repeat or 1)
     if config.frame_stack > 1:
         env = gym.wrappers.FrameStackObservation(env, config.frame_stack)
-    return env
+    return InOwnProcess(env) if config.vectorization == "async" else env
 
 
 def _refuse_normalizers(env: Any, config: EnvConfig) -> None:
@@ -161,7 +190,9 @@ def find_spec(name: str) -> registration.EnvSpec:
         return registration.EnvSpec(name, vector_entry_point=entry_point, kwargs={"name": task})
     module, _, own_name = name.rpartition(":")
     for package, (markers, extra) in _PLUGINS.items():
-        if module == package or any(marker in own_name for marker in markers):
+        # An id of the user's own may look like a package's, as in my_robots:FetchPushHard-v0.
+        is_theirs = not module and own_name not in gym.registry
+        if module == package or (is_theirs and any(marker in own_name for marker in markers)):
             try:
                 importlib.import_module(package)
             except ImportError as error:

@@ -51,21 +51,26 @@ class Evaluator:
         remaining = np.bincount(np.arange(episodes) % count, minlength=count)
         # Not every vector environment can reset one part. So an episode that was cut off runs on,
         # unscored, until it ends or no other is being scored.
-        is_cut = np.zeros(count, bool)
-        returns, steps = list[float](), 0
+        is_waiting = np.zeros(count, bool)
+        # Where only `reset` draws new starts, an environment waits for that after each episode.
+        in_rounds = getattr(rollout.envs, "may_repeat_starts", False)
+        returns, steps, offset = list[float](), 0, 0
         while remaining.any():
-            if is_cut[remaining > 0].all():
-                rollout.reset(seed + steps)
-                is_cut[:] = False
+            if is_waiting[remaining > 0].all():
+                offset = max(steps, offset + count)  # a reset uses `count` seeds in a row
+                rollout.reset(seed + offset)
+                is_waiting[:] = False
             if on_step:
                 on_step(rollout)
             actor.request(rollout.obs, rollout.is_first)
             ended = rollout.step(self._with_random_actions(actor.wait(), random))
             steps += 1
-            scored = [episode for episode in ended if not is_cut[episode.env]]
-            is_cut[[episode.env for episode in ended]] = False
+            scored = [episode for episode in ended if not is_waiting[episode.env]]
+            is_waiting[[episode.env for episode in ended]] = in_rounds
             for episode in rollout.reaching(self._config.max_episode_steps):
-                is_cut[episode.env] = True
+                if is_waiting[episode.env]:
+                    continue
+                is_waiting[episode.env] = True
                 scored.append(episode)
                 if remaining[episode.env]:
                     self._warn_of_cut()
