@@ -17,6 +17,7 @@ class Episode(NamedTuple):
     env: int
     total_reward: float
     length: int
+    success: bool | None = None  # the last step's info["is_success"]
 
 
 class Rollout:
@@ -75,7 +76,10 @@ class Rollout:
         if not ended.any():
             return []
         envs = ended.nonzero()[0].tolist()
-        episodes = [Episode(e, float(self._returns[e]), int(self._lengths[e])) for e in envs]
+        episodes = [
+            Episode(e, float(self._returns[e]), int(self._lengths[e]), self._success(e))
+            for e in envs
+        ]
         self._returns[ended] = self._lengths[ended] = 0
         if self._mode is None:
             final_obs = _copy_obs(self.obs)  # the reset may overwrite it
@@ -106,6 +110,11 @@ class Rollout:
         listed = getattr(finals, "dtype", None) == np.dtype(object)
         pairs = [(env, obs) for env, obs in enumerate(finals) if obs is not None] if listed else []
         return [(None, self._last_step[3]), *pairs]
+
+    def _success(self, env: int) -> bool | None:
+        info = self._info.get("final_info", self._info)
+        is_told = isinstance(info, dict) and "is_success" in info
+        return bool(np.all(info["is_success"][env])) if is_told else None
 
     def _end_lost_lives(self, ended: np.ndarray) -> None:
         lives = np.array(self._info["lives"]) if "lives" in self._info else self._lives * 0

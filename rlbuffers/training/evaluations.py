@@ -98,6 +98,7 @@ class Evaluations(Callback):
             "steps_per_second": progress.env_steps / seconds if seconds else 0.0,
             "eval_return": fmean(returns),
             "eval_returns": returns,
+            **self._success("eval_success"),
             "device": device_name(run.buffer.device),
             "versions": versions(),
         }
@@ -112,11 +113,15 @@ class Evaluations(Callback):
             return None
         mean = fmean(returns)
         if steps > self._charted_step:
-            log_metrics(trainer, {"eval/return": mean}, steps)
+            log_metrics(trainer, {"eval/return": mean, **self._success("eval/success")}, steps)
             self._charted_step = steps
         trainer.callback_metrics.setdefault("eval/return", torch.tensor(mean))
         self._saving.save_if_best(trainer, mean)
         return returns
+
+    def _success(self, name: str) -> dict[str, float]:
+        rate = self._evaluator.success_rate if self._evaluator else None
+        return {} if rate is None else {name: rate}
 
     def _play(self, episodes: int, seed: int) -> list[float] | None:
         run = self._run

@@ -33,20 +33,13 @@ def test_a_run_of_format_1_resumes(tmp_path):
     assert (result["updates"], len(buffer)) == (19, 120)
 
 
-@pytest.mark.parametrize("how", ["as it was", "with compress", "auto"])
+@pytest.mark.parametrize("how", ["as it was", "with compress"])
 def test_an_atari_run_with_raw_frames_resumes(tmp_path, how):
-    """With `auto`, the settings are today's `pong_dqn`, which compresses."""
     shutil.copytree(HERE / "format_1_atari", tmp_path, dirs_exist_ok=True)
     before = ReplayBuffer.load(tmp_path / "checkpoints/step_000000030/buffer_0.rlbuffer", "cpu")
-    first_command = (
-        "experiment=pong_dqn learning_starts=20 batch_size=4 env.num_envs=1 buffer.capacity=16 "
-        "network.hidden=[] network.convolutions=[[1,8,8]] eval.every=null eval.final_episodes=1 "
-        "eval.max_episode_steps=5 trainer.accelerator=cpu trainer.enable_progress_bar=false"
-    )
     arguments = {
         "as it was": [f"resume={tmp_path}"],
         "with compress": [f"resume={tmp_path}", "buffer.compress=true"],
-        "auto": [*first_command.split(), "resume=auto", f"hydra.run.dir={tmp_path}"],
     }
     train_py(*arguments[how], "total_steps=32")
     after = ReplayBuffer.load(tmp_path / "checkpoints/step_000000032/buffer_0.rlbuffer", "cpu")
@@ -54,6 +47,13 @@ def test_an_atari_run_with_raw_frames_resumes(tmp_path, how):
     kept = after.keys()[:-2]
     assert len(kept) == 6
     assert torch.equal(after.get(kept).obs, before.get(kept).obs)
+
+
+def test_auto_does_not_continue_an_old_run_with_todays_settings(tmp_path, capsys):
+    shutil.copytree(HERE / "format_1_atari", tmp_path, dirs_exist_ok=True)
+    with pytest.raises(SystemExit):
+        train_py("experiment=pong_dqn", "resume=auto", f"hydra.run.dir={tmp_path}")
+    assert f"resume={tmp_path}" in capsys.readouterr().err
 
 
 def test_hindsight_must_be_passed_again():

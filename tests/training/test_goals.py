@@ -32,7 +32,7 @@ class Line(gym.Env):
     def step(self, action):
         self.place = self.place + np.float32(2 * action - 1)
         reached = bool(self.place == self.goal)
-        return self.obs(), 0 if reached else -self.cost, reached, False, {}
+        return self.obs(), 0 if reached else -self.cost, reached, False, {"is_success": reached}
 
     def obs(self):
         return {"achieved_goal": self.place, "desired_goal": self.goal}
@@ -93,9 +93,17 @@ def test_a_reward_function_alone_ends_no_missed_goal(drawn):
     assert not batch.terminated[distance > 0].any()
 
 
+def test_the_result_has_the_rate_of_success(run):
+    result = run(
+        *HINDSIGHT, f"env.id={HERE}:GoalLine-v0", "eval.final_episodes=40", "eval.epsilon=1"
+    )
+    assert 0 < result["eval_success"] < 1
+    assert result["eval_success"] == np.mean(np.array(result["eval_returns"]) > -10)
+
+
 def test_fetch_gets_its_own_rewards(drawn):
     pytest.importorskip("gymnasium_robotics")
-    batch, distance = drawn("agent=sac", "env.id=gymnasium_robotics:FetchReach-v4")
+    batch, distance = drawn("agent=sac", "env.id=FetchReach-v4")
     assert torch.equal(batch.reward, -(distance > 0.05).float())
     assert not batch.terminated.any()
 

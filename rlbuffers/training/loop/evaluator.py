@@ -22,8 +22,15 @@ class Evaluator:
     ) -> None:
         self._agent, self._config = agent, config
         self._rollout = Rollout(envs)
+        self._successes: list[bool | None] = []
         spaces = (envs.single_observation_space, envs.single_action_space)
         self._actor = Actor(agent, spaces, envs.num_envs, device, explore=False, capture=capture)
+
+    @property
+    def success_rate(self) -> float | None:
+        """Of the latest evaluation, if the task tells of successes."""
+        is_told = any(each is not None for each in self._successes)
+        return self._successes.count(True) / len(self._successes) if is_told else None
 
     def returns(
         self, episodes: int, seed: int, on_step: Callable[[Rollout], None] | None = None
@@ -45,6 +52,7 @@ class Evaluator:
         rollout.reset(seed)
         rollout.envs.action_space.seed(seed)
         actor.reset()
+        self._successes = []
         random = np.random.default_rng([seed, 1])  # `seed` alone is the action space's
         # Each environment plays a fixed number of episodes. Taking the first episodes to end, from
         # whichever environment, would favour short ones.
@@ -78,6 +86,7 @@ class Evaluator:
                 if remaining[episode.env]:
                     remaining[episode.env] -= 1
                     returns.append(episode.total_reward)
+                    self._successes.append(episode.success)
         return returns
 
     def _with_random_actions(self, action: Any, random: np.random.Generator) -> Any:
