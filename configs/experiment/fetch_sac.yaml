@@ -7,11 +7,11 @@ defaults:
 total_steps: 600_000
 learning_starts: 8_000
 batch_size: 1024
-replay_ratio: 0.125
+replay_ratio: 0.125 # 2 updates for a vector step
 log_every: 10_000
 env:
   id: FetchPush-v4
-  num_envs: 8
+  num_envs: 16
   vectorization: async
 network:
   hidden: [256, 256, 256]

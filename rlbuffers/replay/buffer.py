@@ -160,9 +160,9 @@ class ReplayBuffer(Attributes):
     ) -> None:
         """Copies in one step of every environment, or of those in `env_ids`.
 
-        info: has the final observations, under same-step autoreset.
+        info: has the final observations, where the environments reset within a step.
         final_obs: the same as an argument, [N, ...]. It is read only where an episode ended.
-        mask: [N] bool, the environments that stepped. The others' entries are not looked at.
+        mask: [N] flags, the environments that stepped. The others' entries are not looked at.
         discount: the environment's own factor, from 0 to 1, if there is a field for it; else 1.
         priority: as `priorities` gives them; by default the highest so far.
 
@@ -385,6 +385,7 @@ class ReplayBuffer(Attributes):
             counts["dropped"] = int(rings["dropped"].sum())
         if self._storage.writes_on_gpu:  # `add` cannot know
             self._writer.warn_of_breaks(counts["breaks"], counts["added"])
+            self._writer.warn_of_fillers(rings)
             self._writer.warn_of_drops(rings, ' With on_bad_step="raise", the cause is named.')
         full = bool(filled_rows(rings).min() >= self._spec.ring_rows)
         return {"size": counts["added"] - counts["evicted"], **counts, "full": full}

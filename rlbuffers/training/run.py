@@ -32,7 +32,7 @@ from rlbuffers.training.config.loggers import log_config
 from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
 from rlbuffers.training.config.trainer_options import strategy_of, trainer_options
 from rlbuffers.training.errors import RunFailed, UsageError
-from rlbuffers.training.evaluations import Evaluations
+from rlbuffers.training.evaluations import Evaluations, rehearse
 from rlbuffers.training.loop.collector import Collector
 from rlbuffers.training.loop.evaluator import Evaluator
 from rlbuffers.training.loop.learner import Learner
@@ -203,6 +203,8 @@ def _assemble(
         eval_envs = stack.enter_context(opened(config.env, count, config.eval.env))
         evaluator = Evaluator(agent, eval_envs, device, capture, config.eval)
     check_environments(config, envs, eval_envs)
+    if eval_envs is not None:
+        rehearse(config, eval_envs, device)
     _check_monitors(config, options.get("callbacks", []))
 
     def report(values: dict[str, Any]) -> None:

@@ -99,6 +99,10 @@ def add_to_buffer(buffer, t):
     keys = obs if isinstance(obs, Mapping) else ()
     observation = next((by_obs[key] for key in by_obs if key in keys), user_code.vector)
     step = scripted_step(t, buffer.num_envs or 1, observation)
+    if buffer.autoreset == "next_step" and t:  # the step that resets starts at the final obs
+        last = scripted_step(t - 1, buffer.num_envs, observation)
+        ended = np.logical_or(last["terminated"], last["truncated"])
+        step["obs"][ended] = last["next_obs"][ended]
     if "log_prob" in buffer.fields:
         step["log_prob"] = -step["reward"]
     buffer.add(**(step if buffer.num_envs else pytree.tree_map(lambda leaf: leaf[0], step)))

@@ -74,7 +74,10 @@ def test_a_snapshot_of_many_rings_goes_on_like_the_original(
     ones = np.ones(len(fills))
     for _ in range(5):
         assert restored.stats() == original.stats()
-        assert_same_batch(restored.sample(200), original.sample(200))
+        batches = [buffer.sample(200) for buffer in (restored, original)]
+        for batch in batches:  # `restored` gives none of its earlier keys again
+            batch.key.remainder_(original.capacity)
+        assert_same_batch(*batches)
         for buffer in (original, restored):
             buffer.add(ones, ones, ones, ones, ones, ones)
 

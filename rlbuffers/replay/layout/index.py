@@ -74,7 +74,7 @@ RING = np.dtype(
     [
         ("head", np.int64),  # rows written so far, and those `skipped`
         ("open_steps", np.int64),  # of the open episode; 0 if there is none
-        ("filler", np.int64),  # 1 if the next step is the filler of next-step autoreset
+        ("filler", np.int64),  # whether the next step only resets; see `episode_rule`
         ("added", np.int64),
         ("evicted", np.int64),
         ("episodes", np.int64),
@@ -85,6 +85,8 @@ RING = np.dtype(
         ("episodes_added", np.int64),  # to their queue, if there is one
         ("episodes_evicted", np.int64),
         ("skipped", np.int64),  # the rows of whole laps, whose keys are not to be given again
+        ("restarts", np.int64),  # steps after an episode's end, counted under autoreset=None
+        ("filler_like", np.int64),  # those of them that look as if they only reset
     ]
 )
 

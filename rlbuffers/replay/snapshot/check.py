@@ -32,7 +32,9 @@ def check_index(header: Header, read_at: ReadAt) -> None:
 
     heads, open_steps, fillers = words("rings", 0, 3 * envs).reshape(envs, 3).T
     _require((heads >= 0) & (heads < _MOST // envs), "write positions")
-    _require((open_steps >= 0) & (open_steps <= heads) & (fillers >> 1 == 0), "open episodes")
+    _require(
+        (open_steps >= 0) & (open_steps <= heads) & (fillers >= 0) & (fillers <= 2), "open episodes"
+    )
     _require((open_steps == 0) | (heads > schema.stack), "open episodes")
     _require((header.origins >= 0) & (header.origins <= heads), "cleared rows")
     used = np.minimum(heads, min(ring_rows, _MOST))

@@ -12,6 +12,7 @@ from rlbuffers.checks import whole_number
 from rlbuffers.memory.field import Field, type_name
 from rlbuffers.memory.nest import Nest, named_fields
 from rlbuffers.replay.layout.index import Index
+from rlbuffers.replay.layout.received import Received
 from rlbuffers.replay.layout.schema import Schema, without
 from rlbuffers.replay.samplers import ByEpisode, LossAdjusted, Prioritized, arguments_of
 from rlbuffers.replay.settings import Settings
@@ -31,6 +32,7 @@ class Header(NamedTuple):
     transitions: int
     dropped: int
     origins: np.ndarray  # of each ring
+    chunks: list[list[int]]  # as `Received.as_lists` gives them
 
 
 def encode(settings: Settings, index: Index) -> bytes:
@@ -50,6 +52,8 @@ def encode(settings: Settings, index: Index) -> bytes:
     }
     if index.rings["origin"].any() and index.envs <= _MOST_ORIGINS:
         header["origins"] = index.rings["origin"].tolist()
+    if chunks := index.received.as_lists():
+        header["chunks"] = chunks
     if used := features.used_by(settings):
         header["features"] = used
     for name in ("missing_final", "agents", "own_sampler"):
@@ -99,7 +103,8 @@ def decode(data: bytes) -> Header:
         origins = np.array(header.get("origins", [0]), np.int64)
         if origins.shape not in ((1,), (settings.envs,)):
             raise ValueError("its origins do not match its rings")
-        return Header(settings, header["relabel"], used_rows, transitions, dropped, origins)
+        chunks = Received.from_lists(header.get("chunks", [])).as_lists()
+        return Header(settings, header["relabel"], used_rows, transitions, dropped, origins, chunks)
     except (KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"its header is malformed ({type(error).__name__}: {error})") from None
 
