@@ -90,7 +90,7 @@ def _add_snapshot(
         step_size = sum(math.prod(field.shape) for _, field in named_fields(saved.fields, ""))
         keys, rows = saved.keys(), max(PIECE_BYTES // (4 * step_size), 1)
         for start in range(0, len(keys), rows):
-            require_fit(saved.get(keys[start : start + rows]), spaces, {}, start)
+            require_fit(dict(saved.get(keys[start : start + rows])), spaces, {}, start)
         add_steps(buffer, saved, how)
 
 
