@@ -1,5 +1,7 @@
 """Plans a batch: picks transitions, says which rows to read, and fills the fixed columns."""
 
+from typing import Any
+
 import numpy as np
 
 from rlbuffers.replay.jit import address, array_at, inlined, kernel, prefetch
@@ -262,7 +264,7 @@ def _full_starts(
 
 
 @inlined
-def _row_at(index: np.ndarray, env: int, rank: int) -> int:
+def _row_at(index: np.ndarray, env: int, rank: int) -> Any:
     return np.int64(order(index, ix.TRANSITIONS)[place_of(index, ix.TRANSITIONS, env, rank)])
 
 
