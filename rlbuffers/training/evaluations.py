@@ -166,6 +166,8 @@ def rehearse(config: RunConfig, eval_envs: VectorEnv, device: torch.device) -> N
             with contextlib.suppress(_Rehearsed):
                 Evaluator(agent, envs, device, False, config.eval).returns(1, 0, stop_in_time)
             check()
+        except (RunFailed, BadIndexError):  # these name their cause already
+            raise
         except Exception as error:
             raise UsageError(
                 f"A trial evaluation on {config.env.id} failed, so nothing was trained: {error!r}. "
