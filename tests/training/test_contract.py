@@ -61,7 +61,7 @@ def test_states_are_paired_by_name(run, tmp_path, device):
 
 def test_a_state_of_another_structure_is_named(command):
     code, output = command(STEPS, *agent("Forgetful"))
-    assert (code, "act returned state as {'h': [4]}, but initial_state gave" in output) == (1, True)
+    assert (code, "act returned state as {'h': [1]}, but initial_state gave" in output) == (1, True)
 
 
 @pytest.mark.parametrize(
