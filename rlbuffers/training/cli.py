@@ -125,8 +125,8 @@ def _open_run(mode: str, path: str, overrides: list[str]) -> float:
             kept.append(f"eval.final_episodes={value}")
         elif key in choices and value != choices[key]:
             raise UsageError(
-                f"This run has {key}={choices[key]}, so it cannot take {line}. To start a new run "
-                f"from its weights, give init_from={folder}"
+                f"This run has {key}={choices[key]}, so it cannot take {line}. For a new run "
+                f"from its weights, give all its settings and init_from={folder}"
             )
         elif (
             key == "hydra.run.dir"

@@ -87,6 +87,7 @@ class Evaluations(Callback):
         has_trained = progress.env_steps > self._first_step
         seconds = run.update_seconds() if has_trained else progress.seconds
         self._saving.save(trainer)
+        self._saving.note_how_it_ended()
         returns = self._evaluate(trainer, self._final_episodes, FINAL)
         self._saving.restore_signal_handlers()
         if returns is None:

@@ -32,7 +32,8 @@ class _OwnFunction:
     takes_batches: bool
 
     def __call__(self, achieved: Tensor, desired: Tensor) -> Tensor:
-        goals, infos = (achieved.numpy(force=True), desired.numpy(force=True)), [{}] * len(achieved)
+        goals = achieved.numpy(force=True), desired.numpy(force=True)
+        infos: list[dict[str, Any]] = [{}] * len(achieved)
         if self.takes_batches:
             return torch.as_tensor(np.asarray(self.compute(*goals, infos)))
         return torch.from_numpy(np.fromiter(map(self.compute, *goals, infos), bool))
@@ -44,6 +45,17 @@ class _Clipped:
 
     def __call__(self, achieved: Tensor, desired: Tensor) -> Tensor:
         return self.reward_fn(achieved, desired).float().clamp(-1, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reached:
+    """Whether a goal pays as much as hitting it exactly would."""
+
+    reward_fn: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, achieved: Tensor, desired: Tensor) -> Tensor:
+        same = self.reward_fn(achieved, desired) == self.reward_fn(achieved, achieved)
+        return same.reshape(len(same), -1).all(1)
 
 
 def relabelling(
@@ -73,8 +85,7 @@ def relabelling(
     for _ in range(_REAL_STEPS):
         rollout.step(envs.action_space.sample())
         rollout.add_to(steps)
-    _hold_against(steps, hindsight, config, device)
-    return hindsight
+    return _borne_out(hindsight, steps, config, device)
 
 
 def on_host(hindsight: Hindsight | None) -> bool:
@@ -109,9 +120,9 @@ def _own_functions(node: dict[str, Any], envs: VectorEnv, name: str) -> Iterator
         yield "terminated_fn", compute and _OwnFunction(compute, takes_batches=False)
 
 
-def _hold_against(
-    steps: ReplayBuffer, hindsight: Hindsight, config: RunConfig, device: torch.device
-) -> None:
+def _borne_out(
+    hindsight: Hindsight, steps: ReplayBuffer, config: RunConfig, device: torch.device
+) -> Hindsight:
     real = steps.get(steps.keys())
     goals = [real.next_obs[key].to(device) for key in ("achieved_goal", "desired_goal")]
 
@@ -139,10 +150,16 @@ def _hold_against(
         "Name a function that gives the rewards as they are after env.wrappers and "
         "env.action_repeat; path=env takes the task's compute_reward.",
     )
+    reached = _Reached(hindsight.reward_fn)(*goals).cpu()
+    ends_at_goals = bool(reached.any() and real.terminated[reached].all())
+    is_left_to_task = config.buffer["relabel"].get("terminated_fn") == _OWN
+    if hindsight.terminated_fn is None and is_left_to_task and ends_at_goals:
+        return dataclasses.replace(hindsight, terminated_fn=_Reached(hindsight.reward_fn))
     if hindsight.terminated_fn is not None:
         refuse(
             "terminated_fn",
             real.terminated,
-            lambda given: given & ~real.terminated,
+            lambda given: (given & ~real.terminated) | (~given & reached & ends_at_goals),
             "Name one that says where the task ends; env takes the task's compute_terminated.",
         )
+    return hindsight

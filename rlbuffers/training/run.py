@@ -258,7 +258,8 @@ class _Start(Callback):
             for logger in trainer.loggers:
                 log_config(logger, resolved(run_folder.read_config(self._folder)))
             if not run.finished:
-                (self._folder / run_folder.RESULT).unlink(missing_ok=True)
+                for name in (run_folder.RESULT, run_folder.STOPPED):
+                    (self._folder / name).unlink(missing_ok=True)
             device = run.buffer.device
             graphs = device.type == "cuda" and will_capture(run.config, run.agent, device)
             how = f"{run.buffer.storage} storage" + (", CUDA graphs" if graphs else "")

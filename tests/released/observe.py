@@ -78,6 +78,10 @@ def draws(buffer):
     batch = buffer.sample(DRAWS)
     columns = {"reward": batch.reward, "terminated": batch.terminated, "weight": batch.weight}
     if buffer.relabel:
+        # What was recorded lacks the crashes of relabelled steps, which those releases dropped.
+        goal, own = batch.next_obs["desired_goal"], buffer.get(batch.key).next_obs["desired_goal"]
+        reached = user_code.goal_reached(batch.next_obs["achieved_goal"], goal)
+        columns["terminated"] = batch.terminated & (reached | (goal == own).all(1))
         columns = dict(batch.obs) | columns
     first, shares = distinct(as_rows(columns))
     return {name: column[first] for name, column in columns.items()} | {"share": shares}

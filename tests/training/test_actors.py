@@ -175,7 +175,7 @@ def test_a_signal_saves_and_the_run_resumes_with_other_actors(actors, tmp_path, 
     assert counts and all((count == steps).all() for count in counts)
     if whom == "the learner":
         (tmp_path / "steps").unlink()
-        more = ["actors.count=1", "replay_ratio=1", "env.kwargs.sleep=0"]
+        more = ["actors.count=1", "replay_ratio=1"]
         finish(actors(f"resume={run}", f"total_steps={steps + 600}", *more))
         assert result_of(run)["env_steps"] == steps + 640 == len(saved_buffer(run))
         assert_only_true_transitions(saved_buffer(run))

@@ -96,12 +96,35 @@ def test_a_change_whose_steps_were_lost_counts_from_where_the_run_goes_on(comman
     ]
 
 
+def test_a_change_that_failed_before_any_checkpoint_can_be_taken_back(command, tmp_path):
+    command()
+    before = saved(tmp_path)
+    assert command(f"resume={tmp_path}", "total_steps=400", "agent.learning_rate=1e30")[0] == 1
+    assert command(f"resume={tmp_path}", "total_steps=200")[0] == 2
+    assert command(f"resume={tmp_path}", "total_steps=200", "agent.learning_rate=0.001")[0] == 0
+    assert saved(tmp_path) == {**before, "changes": []}
+
+
+def test_what_acts_only_at_the_start_cannot_change_later(command, tmp_path):
+    command(*PENDULUM)
+    for override in ("prefill=demos.npz", "init_from=other", "agent.initial_temperature=0.1"):
+        code, output = command(f"resume={tmp_path}", "total_steps=80", override)
+        assert (code, "acts only at a run's start" in output) == (2, True), output
+
+
+def test_a_finished_run_keeps_a_config_that_opens(command, tmp_path):
+    command("stop_at_return=1000")
+    assert command(f"resume={tmp_path}", "stop_at_return=null", "eval.every=null")[0] == 0
+    assert command(f"evaluate={tmp_path}")[0] == 0
+
+
 def test_a_run_that_a_callback_ended_stays_ended(command, tmp_path):
     same = ["resume=auto", "total_steps=2000", EARLY, "checkpoint.every_steps=80"]
     command(*same)
     first = result_of(tmp_path)
     assert (first["env_steps"], first["stopped_by_callback"]) == (160, True)
     for _ in range(2):
+        (tmp_path / "result.json").unlink()  # as after a signal in the final evaluation
         assert command(*same)[0] == 0
         assert result_of(tmp_path)["eval_returns"] == first["eval_returns"]
         assert checkpoints(tmp_path) == [80, 160]

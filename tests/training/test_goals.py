@@ -86,11 +86,11 @@ def test_the_task_gives_rewards_and_ends(drawn, more):
     assert torch.equal(batch.terminated, distance == 0)
 
 
-def test_a_reward_function_alone_ends_no_missed_goal(drawn):
+def test_a_reward_function_alone_ends_reached_goals_and_no_missed_one(drawn):
     path = f"buffer.relabel.reward_fn.path={HERE}.minus_one_if_missed"
     batch, distance = drawn(f"env.id={HERE}:Line-v0", path)
     assert torch.equal(batch.reward, -(distance > 0).float())
-    assert not batch.terminated[distance > 0].any()
+    assert torch.equal(batch.terminated, distance == 0)  # as the real steps do
 
 
 def test_the_result_has_the_rate_of_success(run):

@@ -163,7 +163,7 @@ def test_a_resume_that_changes_shapes_says_which_and_loses_nothing(
 ):
     command()
     before = contents(tmp_path), (tmp_path / "config.yaml").read_text()
-    code, output = command(f"resume={tmp_path}", override)
+    code, output = command(f"resume={tmp_path}", override, "total_steps=240")
     assert (code, message in output) == (2, True), output
     assert (contents(tmp_path), (tmp_path / "config.yaml").read_text()) == before
 

@@ -56,7 +56,8 @@ def test_every_agent_sets_priorities(run, tmp_path, experiment, sampler):
     assert len(buffer._storage.tree[-1008:].unique()) > 3
     if sampler == "prioritized":
         assert [beta for _, beta in charts(tmp_path)["buffer/beta"]] == pytest.approx(
-            [0.4, 0.6, 0.8]
+            [0.6, 0.8, 1],
+            abs=0.03,  # as of a stretch's last step
         )
 
 

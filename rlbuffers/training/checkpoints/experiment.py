@@ -5,7 +5,7 @@ import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from rlbuffers.training.checkpoints import run_folder
 from rlbuffers.training.checkpoints.folder import CheckpointFolder, read_model
@@ -15,6 +15,7 @@ from rlbuffers.training.errors import UsageError
 from rlbuffers.training.loop.collector import Progress
 
 _MOST_LINES = 6
+_ABSENT = "absent"
 
 
 class Difference(NamedTuple):
@@ -41,12 +42,13 @@ class Experiment:
                 f"{folder} already holds a run. Continue it with resume=auto, or choose another "
                 f"hydra.run.dir."
             )
-        self._saved = run_folder.read_config(folder)
+        progress = _newest_progress(folder)
+        self._saved = _as_trained(run_folder.read_config(folder), progress.env_steps)
         self._differences = differences(self._saved, given)
-        self._refuse_what_is_another_experiment(config)
+        self._refuse_what_is_another_experiment(config, progress)
         self.stays_ended = (
             config.resume == "auto"
-            and run_folder.read_result(folder).get("stopped_by_callback", False)
+            and (folder / run_folder.STOPPED).exists()
             and all(each.key != "trainer.callbacks" for each in self._differences)
         )
 
@@ -60,7 +62,9 @@ class Experiment:
             if will_train:
                 config.changes = run_folder.escaped(self._changes(resolved(self._saved), step))
             else:  # nothing else has a part in the result
-                config.eval = self._given.eval
+                periodic = {key: config.eval[key] for key in ("every", "episodes")}
+                config.eval = resolved(self._given)["eval"] | periodic
+                config.total_steps = min(config.total_steps, max(self._given.total_steps, step))
         run_folder.write_config(self._folder, config)
 
     def _changes(self, saved: dict[str, Any], step: int) -> list[dict[str, Any]]:
@@ -76,13 +80,13 @@ class Experiment:
     def _of(self, role: Role) -> list[Difference]:
         return [each for each in self._differences if ROLES.of(each.key) is role]
 
-    def _refuse_what_is_another_experiment(self, config: RunConfig) -> None:
+    def _refuse_what_is_another_experiment(self, config: RunConfig, progress: Progress) -> None:
         folder, learning = self._folder, self._of(Role.LEARNING)
         if task := self._of(Role.TASK):
             raise UsageError(
                 f"A resume cannot change the task of {folder}:\n{_listed(task)}\n"
-                f"To start a new run from its weights, give init_from={folder} in place of resume. "
-                f"To continue it as it was, give only resume={folder}"
+                f"For a new run from its weights, give all its settings, another folder, and "
+                f"init_from={folder}\nTo continue it as it was, give only resume={folder}"
             )
         if learning and config.resume == "auto":
             raise UsageError(
@@ -90,7 +94,13 @@ class Experiment:
                 f"For a new run, choose another hydra.run.dir or hydra.sweep.dir. To continue this "
                 f"one, give resume={folder} and what is to change."
             )
-        if learning and (progress := _newest_progress(folder)).has_finished(config):
+        if (start := self._of(Role.START)) and progress.env_steps:
+            raise UsageError(
+                f"{folder} is at step {progress.env_steps:,}, and this acts only at a run's start:"
+                f"\n{_listed(start)}\nFor a new run, choose another folder. To continue this one, "
+                f"give only resume={folder}"
+            )
+        if learning and progress.has_finished(config):
             raise UsageError(
                 f"{folder} has ended at step {progress.env_steps:,}, so this change would never "
                 f"train:\n{_listed(learning)}\nRaise total_steps or stop_at_return too."
@@ -105,10 +115,25 @@ def differences(saved: DictConfig, given: DictConfig) -> list[Difference]:
     )
     written = [dict(flattened(run_folder.as_written(config))) for config in (saved, given)]
     return [
-        Difference(key, before.get(key, "absent"), after.get(key, "absent"))
+        Difference(key, before.get(key, _ABSENT), after.get(key, _ABSENT))
         for key in before | after
         if _differs(key, before, after) and _differs(key, *written)
     ]
+
+
+def _as_trained(config: DictConfig, step: int) -> DictConfig:
+    """Without the changes that no checkpoint has trained with, since their process ended first."""
+    changes = resolved(config).get("changes", [])
+    with open_dict(config):
+        for change in reversed([each for each in changes if each["step"] >= step]):
+            config.changes.pop()
+            if change["was"] == _ABSENT:
+                group, _, name = change["key"].rpartition(".")
+                OmegaConf.select(config, group).pop(name, None)
+            else:
+                was = run_folder.escaped(change["was"])
+                OmegaConf.update(config, change["key"], was, merge=False, force_add=True)
+    return config
 
 
 def _differs(key: str, first: dict[str, Any], second: dict[str, Any]) -> bool:

@@ -18,6 +18,7 @@ from rlbuffers.training.config.schema import checked_config, resolved
 from rlbuffers.training.errors import UsageError
 
 CONFIG, RESULT = "config.yaml", "result.json"
+STOPPED = "stopped_by_callback"  # an empty file, from before the final evaluation
 _REFERENCE = re.compile(r"\$\{(oc\.select:)?(?!hydra)[\w.,]+\}")
 _DEFAULT = re.compile(r"\$\{oc\.select:(agent_defaults|env\.total_steps|env\.compressible)")
 
@@ -76,14 +77,6 @@ def read_config(folder: Path) -> DictConfig:
 
 def write_result(folder: Path, result: dict[str, Any]) -> None:
     replace(folder / RESULT, lambda file: file.write(json.dumps(result, indent=2).encode() + b"\n"))
-
-
-def read_result(folder: Path) -> dict[str, Any]:
-    """Empty if the run has none, or a damaged one."""
-    try:
-        return dict(json.loads((folder / RESULT).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
 
 
 def run_of(path: str | Path) -> Path:

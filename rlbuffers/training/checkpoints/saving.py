@@ -26,7 +26,7 @@ from rlbuffers.training.checkpoints.folder import (
     load_agent,
     read_model,
 )
-from rlbuffers.training.checkpoints.run_folder import RESULT
+from rlbuffers.training.checkpoints.run_folder import RESULT, STOPPED
 from rlbuffers.training.config.loggers import flush
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.loop.collector import Progress
@@ -107,6 +107,10 @@ class Saving(Checkpoint):
             self._write(trainer, "step", {})
             self._saved_step = self._run.progress.env_steps
             self._saved_seconds = self._run.update_seconds()
+
+    def note_how_it_ended(self) -> None:
+        if self._run.ranks.rank == 0 and self._run.was_stopped_by_callback():
+            (self._folder.path.parent / STOPPED).touch()
 
     def save_if_best(self, trainer: Trainer, eval_return: float) -> None:
         if eval_return > self._best:

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 class Role(enum.Enum):
     TASK = enum.auto()  # no resume may change it
+    START = enum.auto()  # of the learning, but it acts only at step 0, so no resume may change it
     LEARNING = enum.auto()  # only resume=RUN may change it, and the change is kept with its step
     # Any resume may change the others.
     RUNNING = enum.auto()  # how long, where and how fast it runs; the report tells such runs apart
@@ -19,6 +20,7 @@ class Role(enum.Enum):
 
 
 Task = Annotated[T, Role.TASK]
+Start = Annotated[T, Role.START]
 Learning = Annotated[T, Role.LEARNING]
 Running = Annotated[T, Role.RUNNING]
 Scoring = Annotated[T, Role.SCORING]
@@ -66,7 +68,7 @@ class Roles:
             if key not in self._roles:
                 raise TypeError(f"The setting {key} has no role. Annotate it, as in Learning[int].")
             if field.default is not dataclasses.MISSING:
-                self.absent[key] = field.default
+                self.absent[key] = _canonical(field.default)
 
     def of(self, key: str) -> Role:
         """A key that the schema lacks, as one of a later release may, counts as learning."""

@@ -19,6 +19,7 @@ from rlbuffers.training.config.roles import (
     Roles,
     Running,
     Scoring,
+    Start,
     Task,
     Watching,
 )
@@ -104,6 +105,7 @@ class DebugConfig:
     sync: Running[bool] = False
 
 
+_AGENT = Keys(roles={"initial_temperature": Role.START})
 _NETWORK = Keys(roles={"conv": Role.RUNNING}, absent={"contrast_init": False, "normalize": False})
 _BUFFER = Keys(
     roles={
@@ -136,7 +138,7 @@ class RunConfig:
     batch_size: Learning[int]
     replay_ratio: Learning[float]
     final_beta: Learning[float | None]
-    prefill: Learning[str | None]
+    prefill: Start[str | None]
     capture: Running[bool]
     overlap: Running[bool]
     threads: Running[int | None]
@@ -147,11 +149,11 @@ class RunConfig:
     eval: EvalConfig
     checkpoint: CheckpointConfig
     env: EnvConfig
-    agent: Learning[Node]
+    agent: Annotated[Node, Role.LEARNING, _AGENT]
     network: Annotated[Node, Role.LEARNING, _NETWORK]
     buffer: Annotated[Node, Role.LEARNING, _BUFFER]
     trainer: Annotated[Node, Role.RUNNING, _TRAINER]
-    init_from: Learning[str | None] = None
+    init_from: Start[str | None] = None
     overlap_add: Running[bool] = False
     matmul_precision: Learning[Literal["highest", "high", "medium"] | None] = None
     logger: Watching[list[LoggerName] | LoggerName | None] = "tensorboard"
