@@ -20,7 +20,7 @@ from rlbuffers.training.config.envs import opened, tensor_device
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
 
-_OWN = "env"  # in the config, in place of a function's name
+_OWN, _REACHED = "env", "reached"  # in the config, in place of a function's name
 _REAL_STEPS = 500
 
 
@@ -114,7 +114,9 @@ def _own_functions(node: dict[str, Any], envs: VectorEnv, name: str) -> Iterator
                 f"a function of your own in buffer.relabel.reward_fn.path."
             )
         yield "reward_fn", _OwnFunction(compute, takes_batches=True)
-    if is_asked_for("terminated_fn"):
+    if node.get("terminated_fn") == _REACHED:
+        yield "terminated_fn", None  # `_borne_out` makes it from the reward function
+    elif is_asked_for("terminated_fn"):
         # Gymnasium-Robotics' mazes give one answer for a whole batch.
         compute = method("compute_terminated")
         yield "terminated_fn", compute and _OwnFunction(compute, takes_batches=False)
@@ -152,9 +154,16 @@ def _borne_out(
     )
     reached = _Reached(hindsight.reward_fn)(*goals).cpu()
     ends_at_goals = bool(reached.any() and real.terminated[reached].all())
-    is_left_to_task = config.buffer["relabel"].get("terminated_fn") == _OWN
-    if hindsight.terminated_fn is None and is_left_to_task and ends_at_goals:
-        return dataclasses.replace(hindsight, terminated_fn=_Reached(hindsight.reward_fn))
+    asked = config.buffer["relabel"].get("terminated_fn")
+    must_infer = asked == _OWN and hindsight.terminated_fn is None
+    if must_infer and not reached.any():
+        raise UsageError(
+            f"Hindsight must know whether reaching a goal ends an episode of {config.env.id}. It "
+            f"has no compute_terminated, and {_REAL_STEPS} random steps reached no goal. Set "
+            f"buffer.relabel.terminated_fn to reached if it does, or to null if not."
+        )
+    if asked == _REACHED or (must_infer and ends_at_goals):
+        hindsight = dataclasses.replace(hindsight, terminated_fn=_Reached(hindsight.reward_fn))
     if hindsight.terminated_fn is not None:
         refuse(
             "terminated_fn",

@@ -93,6 +93,16 @@ def test_a_reward_function_alone_ends_reached_goals_and_no_missed_one(drawn):
     assert torch.equal(batch.terminated, distance == 0)  # as the real steps do
 
 
+def test_a_task_that_does_not_show_whether_goals_end_it_must_be_told_of(run, drawn):
+    far = [f"env.id={HERE}:Line-v0", "+env.kwargs.max_episode_steps=2"]
+    far += [f"buffer.relabel.reward_fn.path={HERE}.minus_one_if_missed"]
+    with pytest.raises(UsageError, match="random steps reached no goal"):
+        run(*HINDSIGHT, *far)
+    batch, distance = drawn(*far, "buffer.relabel.terminated_fn=reached")
+    assert batch.terminated.any()
+    assert torch.equal(batch.terminated, distance == 0)
+
+
 def test_the_result_has_the_rate_of_success(run):
     result = run(
         *HINDSIGHT, f"env.id={HERE}:GoalLine-v0", "eval.final_episodes=40", "eval.epsilon=1"
