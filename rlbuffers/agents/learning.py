@@ -32,6 +32,9 @@ def gradient_step(optimizer: Optimizer, loss: Tensor, max_grad_norm: float | Non
         parameter.grad = None
     loss.backward(inputs=parameters)
     if max_grad_norm is not None:
+        # With several ranks, it is their mean gradient that is clipped.
+        if average := getattr(optimizer, "average_gradients", None):
+            average(optimizer)
         nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
     optimizer.step()
 

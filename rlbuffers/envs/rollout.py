@@ -21,7 +21,7 @@ class Episode(NamedTuple):
 
 
 class Rollout:
-    """`obs` and `is_first` are what to act on next. Returns are of unclipped rewards.
+    """`obs` and `is_first` are what to act on next. `returns` are the open episodes', unclipped.
 
     With `life_loss`, a step that lowers `info["lives"]` is stored as terminated, while the episode
     and its return go on.
@@ -44,7 +44,7 @@ class Rollout:
         count = self.envs.num_envs
         self._lives: Any = np.array(info.get("lives", np.zeros(count))) if self._life_loss else None
         self.is_first, self._ended = np.ones(count, bool), np.zeros(count, bool)
-        self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
+        self.returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
 
     def step(self, action: Any) -> list[Episode]:
         """Steps every environment, and returns the episodes that ended."""
@@ -63,7 +63,7 @@ class Rollout:
         self.obs, reward, terminated, truncated, self._info = self._receive()
         stored_reward = np.clip(reward, -1, 1) if self._clip_rewards else reward
         self._last_step = (obs, action, stored_reward, self.obs, terminated, truncated)
-        self._returns += reward if np.ndim(reward) == 1 else np.sum(reward, axis=1)
+        self.returns += reward if np.ndim(reward) == 1 else np.sum(reward, axis=1)
         self._lengths += 1
         ended = np.logical_or(terminated, truncated)
         if self._mode == "next_step":  # after an end comes a step that only resets
@@ -77,10 +77,10 @@ class Rollout:
             return []
         envs = ended.nonzero()[0].tolist()
         episodes = [
-            Episode(e, float(self._returns[e]), int(self._lengths[e]), self._success(e))
+            Episode(e, float(self.returns[e]), int(self._lengths[e]), self._success(e))
             for e in envs
         ]
-        self._returns[ended] = self._lengths[ended] = 0
+        self.returns[ended] = self._lengths[ended] = 0
         if self._mode is None:
             final_obs = _copy_obs(self.obs)  # the reset may overwrite it
             self._last_step = (*self._last_step[:3], final_obs, *self._last_step[4:])
@@ -102,7 +102,7 @@ class Rollout:
     def reaching(self, length: int) -> list[Episode]:
         """The open episodes that the latest step has made this long."""
         envs = (self._lengths == length).nonzero()[0].tolist()
-        return [Episode(env, float(self._returns[env]), length) for env in envs]
+        return [Episode(e, float(self.returns[e]), length, self._success(e)) for e in envs]
 
     def last_observations(self) -> list[tuple[Any, Any]]:
         """What the latest step led to: a batch with None, and each final one with its number."""
@@ -112,7 +112,8 @@ class Rollout:
         return [(None, self._last_step[3]), *pairs]
 
     def _success(self, env: int) -> bool | None:
-        info = self._info.get("final_info", self._info)
+        has_ended = self._last_step[4][env] or self._last_step[5][env]
+        info = self._info.get("final_info", self._info) if has_ended else self._info
         is_told = isinstance(info, dict) and "is_success" in info
         return bool(np.all(info["is_success"][env])) if is_told else None
 

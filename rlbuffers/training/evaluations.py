@@ -14,7 +14,7 @@ import torch
 from gymnasium.vector import VectorEnv
 from lightning.pytorch import Callback, Trainer
 
-from rlbuffers.envs.rollout import seed_for
+from rlbuffers.envs.rollout import Rollout, seed_for
 from rlbuffers.envs.vector import ForScoring
 from rlbuffers.ops import BadIndexError, check
 from rlbuffers.training.checkpoints.saving import Saving
@@ -157,7 +157,9 @@ def rehearse(config: RunConfig, eval_envs: VectorEnv, device: torch.device) -> N
     """
     steps = itertools.count()
 
-    def stop_in_time(_: Any) -> None:
+    def stop_in_time(rollout: Rollout) -> None:
+        if not np.isfinite(rollout.returns).all():
+            raise ValueError("a reward is not finite")
         if next(steps) == min(_REHEARSED_STEPS, config.eval.max_episode_steps - 1):
             raise _Rehearsed
 

@@ -125,6 +125,11 @@ def check_environments(config: RunConfig, envs: VectorEnv, eval_envs: VectorEnv 
         trained, scored = (fields_of(getattr(each, name), name) for each in (envs, eval_envs))
         if trained != scored:
             raise UsageError(f"eval.env gives the {name[7:]} {scored}, but training has {trained}.")
+    if eval_envs and envs.single_action_space != eval_envs.single_action_space:
+        raise UsageError(
+            f"eval.env takes the actions {eval_envs.single_action_space}, but training has "
+            f"{envs.single_action_space}. Give both the same wrappers of actions."
+        )
     if config.env.life_loss:
         told = (
             "lives" in envs.reset(seed=0)[1] or "lives" in envs.step(envs.action_space.sample())[4]

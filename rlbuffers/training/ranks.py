@@ -36,7 +36,8 @@ def broadcast_weights(agent: nn.Module) -> None:
 def average_gradients(optimizers: Iterable[Optimizer]) -> None:
     """Hooks each optimiser, so that it averages its gradients over the ranks before each step.
 
-    That is one all-reduce for each step, which a CUDA graph can record.
+    That is one all-reduce for each step, which a CUDA graph can record. `gradient_step` makes
+    another before it clips.
     """
 
     def average(optimizer: Optimizer, *_: Any) -> None:
@@ -50,6 +51,7 @@ def average_gradients(optimizers: Iterable[Optimizer]) -> None:
 
     for optimizer in optimizers:
         optimizer.register_step_pre_hook(average)
+        optimizer.average_gradients = average  # type: ignore[attr-defined]
 
 
 class Ranks:

@@ -111,6 +111,12 @@ def test_the_result_has_the_rate_of_success(run):
     assert result["eval_success"] == np.mean(np.array(result["eval_returns"]) > -10)
 
 
+@pytest.mark.filterwarnings("ignore:An evaluation episode was cut off")
+def test_an_episode_that_is_cut_off_tells_its_success(run):
+    result = run(*HINDSIGHT, f"env.id={HERE}:GoalLine-v0", "eval.max_episode_steps=1")
+    assert result["eval_success"] == np.mean(np.array(result["eval_returns"]) == 0)
+
+
 def test_fetch_gets_its_own_rewards(drawn):
     pytest.importorskip("gymnasium_robotics")
     batch, distance = drawn("agent=sac", "env.id=FetchReach-v4")

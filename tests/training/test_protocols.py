@@ -182,6 +182,12 @@ def test_ranks_share_their_statistics_and_a_critics_action_has_none(tmp_path):
         ("eval.epsilon=2", "eval.epsilon must be a number from 0 to 1"),
         (f"{STEPS} +eval.env.kwargs.discrete=true", "eval.env gives the observation_space"),
         (
+            "experiment=pendulum_sac eval.env.wrappers=[] env.wrappers="
+            "[{_target_:gymnasium.wrappers.RescaleAction,min_action:-1,max_action:1}]",
+            "eval.env takes the actions Box(-2.0, 2.0",
+        ),
+        ("experiment=pendulum_sac +eval.env.kwargs.g=nan", "a reward is not finite"),
+        (
             "env.wrappers=[{_target_:tests.training.outside.Padded,shape:[0]}]",
             "env.wrappers[0] cannot",
         ),

@@ -3,6 +3,8 @@ import socket
 import pytest
 import torch
 
+from rlbuffers.agents.learning import gradient_step
+from rlbuffers.training.ranks import average_gradients
 from tests.training.conftest import charts, checkpoints, finish, result_of, start, steps_of
 from tests.training.outside import callback
 
@@ -96,6 +98,22 @@ def test_all_ranks_save_when_one_has_no_room(tmp_path):
     for node in start_nodes(*arguments):
         assert "no room for step 80: Nothing is free. Continue with resume=" in finish(node, 1)
     assert checkpoints(tmp_path) == [120]
+
+
+def test_it_is_the_mean_gradient_that_is_clipped(monkeypatch):
+    other_rank, exchanged = torch.tensor([-30.0, 8.0]), []
+
+    def all_reduce(flat):
+        flat += flat.clone() if exchanged else other_rank
+        exchanged.append(True)
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    weight = torch.zeros(2, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    average_gradients([optimizer])
+    gradient_step(optimizer, weight @ torch.tensor([36.0, 0.0]), max_grad_norm=1)  # mean: (3, 4)
+    torch.testing.assert_close(weight.detach(), torch.tensor([-0.6, -0.8]))
 
 
 @pytest.mark.gpu
