@@ -266,7 +266,9 @@ def test_hindsight_takes_no_goal_from_a_stand_in_and_never_sets_both_flags(stora
     assert found == {(0, 2, 0, 0), (1, 2, 1, 0), (2, -1, 1, 0), (3, 4, 1, 0)}
 
 
-@pytest.mark.parametrize("names", [["v", "x"], ["next_v", "next_x"]])
+@pytest.mark.parametrize(
+    "names", [["v", "x"], ["next_v", "next_x"], ["V", "X"], ["Next_V", "next_X"]]
+)
 def test_the_columns_of_frames_are_matched_by_name(names):
     obs = pd.DataFrame({"x": [0, 1], "v": [10, 11]})
     following = pd.DataFrame([[11, 1], [12, 2]], columns=names)

@@ -2,6 +2,7 @@
 
 import warnings
 
+import gymnasium as gym
 import h5py
 import minari
 import numpy as np
@@ -9,11 +10,15 @@ import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
-from rlbuffers import Field, ReplayBuffer
+from rlbuffers import ReplayBuffer
+from rlbuffers.envs.spaces import fields_of
 from rlbuffers.training.checkpoints.prefill import prefill
+from rlbuffers.training.checkpoints.run_folder import write_config
+from rlbuffers.training.config.schema import EnvConfig, checked_config, resolved
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
 from tests.replay.support.helpers import transitions
+from tests.training.conftest import compose
 
 OBS = spaces.Box(-np.inf, np.inf, (1,))
 TORQUE = spaces.Box(-2, 2, (1,))
@@ -30,11 +35,15 @@ D4RL = {
 DONES = np.array([0, 0, 1, 0, 1, 1])
 
 
-def filled(source, action=TORQUE, obs=OBS, ranks=(0, 1)):
-    fields = {"obs": Field(obs.shape, obs.dtype), "action": Field(action.shape, action.dtype)}
+def prefilled(source, action=TORQUE, obs=OBS, ranks=(0, 1), **task):
+    fields = {"obs": fields_of(obs, "obs"), "action": fields_of(action, "action")}
     buffer = ReplayBuffer(4000, fields, device="cpu")
-    prefill(buffer, str(source), Ranks(*ranks), False, (obs, action))
-    return transitions(buffer)
+    prefill(buffer, str(source), Ranks(*ranks), False, (obs, action), **task)
+    return buffer
+
+
+def filled(*arguments, **options):
+    return transitions(prefilled(*arguments, **options))
 
 
 def written(path, arrays=D4RL, **changes):
@@ -88,7 +97,7 @@ def test_dones_alone_are_terminations_unless_they_show_a_time_limit(tmp_path):
         )
     assert held.terminated == [0, 0, 1, 0, 0, 0]
     with pytest.raises(UsageError, match=r"dones .* 3 episodes end after 2 steps.*timeouts"):
-        filled(written(tmp_path / "d.npz", arrays, dones=np.arange(6) % 2))
+        filled(written(tmp_path / "d.npz", walk([2, 2, 2], dones=[0, 1, 2])))
 
 
 def test_arrays_that_are_not_used_are_named(tmp_path):
@@ -172,3 +181,182 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, file, stride):
             assert file in str(error)
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize("first", [{}, {"is_first": np.roll(DONES, 1)}])
+def test_rlds_and_dreamer_files_are_refused(tmp_path, first):
+    arrays = renamed(terminals="is_terminal") | {"timeouts": None, "next_observations": None}
+    with pytest.raises(UsageError, match=r"is_last, is_terminal, as RLDS and Dreamer.*\[1:\]"):
+        filled(written(tmp_path / "d.npz", arrays, is_last=DONES, **first))
+    with pytest.warns(UserWarning, match="not used"):
+        assert len(filled(written(tmp_path / "d.npz", is_last=DONES, **first)).obs) == 6
+
+
+def collected(name, mode, envs=1, steps=1000):
+    """What a loop over a vector environment saves if it does not heed the resets."""
+    vector = gym.make_vec(name, envs, "sync", {"autoreset_mode": mode}, max_episode_steps=200)
+    vector.action_space.seed(0)
+    obs, rows = vector.reset(seed=0)[0], []
+    for _ in range(steps):
+        next_obs, reward, *ends, _ = vector.step(action := vector.action_space.sample())
+        rows.append((obs, action, reward, next_obs, *ends))
+        obs = next_obs
+    arrays = dict(zip(D4RL, map(np.concatenate, zip(*rows, strict=True)), strict=True))
+    return arrays, (vector.single_action_space, vector.single_observation_space)
+
+
+@pytest.mark.parametrize("envs", [1, 3])
+@pytest.mark.parametrize(
+    ("name", "mode", "scale", "message"),
+    [
+        ("CartPole-v1", "NextStep", 1, "only resets"),
+        ("Pendulum-v1", "NextStep", 1, "only resets"),
+        ("Pendulum-v1", "NextStep", 0, "only resets"),
+        ("Pendulum-v1", "SameStep", 1, "first observation of the next episode"),
+        ("Acrobot-v1", "SameStep", 1, "first observation of the next episode"),
+    ],
+)
+def test_resets_are_not_stored_as_steps(tmp_path, name, mode, scale, message, envs):
+    arrays, env_spaces = collected(name, mode, envs)
+    arrays["rewards"] *= scale
+    with pytest.raises(UsageError, match=message):
+        filled(written(tmp_path / "d.npz", arrays), *env_spaces)
+    with pytest.raises(ValueError, match=message):
+        ReplayBuffer.from_transitions(*arrays.values(), device="cpu")
+
+
+@pytest.mark.parametrize("scale", [0, 1])
+def test_pieces_and_terminations_are_not_taken_for_resets(tmp_path, scale):
+    pieces = collected("Pendulum-v1", "SameStep", steps=199)
+    pieces[0]["timeouts"] = np.arange(199) % 20 == 19
+    for arrays, env_spaces in (pieces, collected("CartPole-v1", "SameStep", steps=199)):
+        arrays["rewards"] *= scale
+        assert len(filled(written(tmp_path / "d.npz", arrays), *env_spaces).obs) == 199
+        assert len(ReplayBuffer.from_transitions(*arrays.values(), device="cpu")) == 199
+
+
+def walk(lengths, order=slice(None), **flags):
+    """Episodes that count up, with each flag of `flags` at the ends of the episodes it lists."""
+    obs = np.concatenate([1000.0 * n + np.arange(1, steps + 1) for n, steps in enumerate(lengths)])
+    arrays = {"observations": obs[:, None], "next_observations": obs[:, None] + 1}
+    arrays |= {"actions": np.ones((len(obs), 1)), "rewards": np.ones(len(obs))}
+    for name, episodes in flags.items():
+        arrays[name] = np.isin(np.arange(len(obs)), np.cumsum(lengths)[episodes] - 1)
+    return {name: array[order] for name, array in arrays.items()}
+
+
+SHUFFLED = np.random.default_rng(0).permutation(30)
+
+
+@pytest.mark.parametrize("order", [slice(None), SHUFFLED], ids=["in order", "shuffled"])
+@pytest.mark.parametrize("name", ["obs_tp1", "obs_", "s2", "after/x"])
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_next_observations_under_any_name_are_not_ignored(tmp_path, order, name, shape):
+    arrays = walk([10, 20], order, terminals=[0], timeouts=[1])
+    for part in ("observations", "next_observations"):
+        arrays[part] = arrays[part].repeat(2, 1) if shape else arrays[part][:, 0]
+    arrays[name] = arrays.pop("next_observations")
+    with pytest.raises(UsageError, match=f"{name} may be the next observations"):
+        filled(written(tmp_path / "d.npz", arrays), obs=spaces.Box(0, 1, shape))
+
+
+@pytest.mark.parametrize("file", ["d.npz", "d.h5"])
+def test_other_arrays_of_the_observations_shape_do_no_harm(tmp_path, file):
+    arrays = walk([10, 20], terminals=[0], timeouts=[1])
+    arrays["infos/qpos"], arrays["goals"] = arrays.pop("next_observations"), -arrays["observations"]
+    with pytest.warns(UserWarning, match="not used: goals, infos"):
+        assert len(filled(written(tmp_path / file, arrays)).obs) == 29
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        (walk([10, 4, 10], terminals=[0, 1, 2]), "terminals .* 2 episodes end after 10 steps"),
+        (walk([200, 4], dones=[0, 1]), "dones .* 200 steps, and the time limit is 200"),
+        (walk([10, 20], SHUFFLED, dones=[0, 1]), "dones .* not in time order"),
+    ],
+)
+def test_ends_that_may_be_time_limits_need_timeouts(tmp_path, arrays, message):
+    env = EnvConfig("Pendulum-v1")
+    with pytest.raises(UsageError, match=f"{message}.*timeouts"):
+        filled(written(tmp_path / "d.npz", arrays), env=env)
+    stated = written(tmp_path / "d.npz", arrays, timeouts=0 * arrays["rewards"])
+    assert sum(filled(stated, env=env).terminated) >= 2
+
+
+@pytest.mark.parametrize("order", [slice(None), SHUFFLED], ids=["in order", "shuffled"])
+def test_terminals_that_spare_a_time_limit_are_terminations(tmp_path, order):
+    path = written(tmp_path / "d.npz", walk([10, 10, 10], order, terminals=[1, 2]))
+    assert sum(filled(path).terminated) == 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_minari_dataset_must_be_of_the_task(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    env = gym.make("MountainCarContinuous-v0")
+    steps = {"rewards": np.zeros(1), "terminations": [True], "truncations": [False]}
+    episode = EpisodeBuffer(observations=np.zeros((2, 2)), actions=np.zeros((1, 1)), **steps)
+    minari.create_dataset_from_buffers("test/car-v0", [episode], env=env)
+    source = ("test/car-v0", env.action_space, env.observation_space)
+    assert len(prefilled(*source, env=EnvConfig("module:MountainCarContinuous-v7"))) == 1
+    with pytest.raises(UsageError, match=r"env.id is MountainCarContinuous-v0 there, and Boat-v0"):
+        prefilled(*source, env=EnvConfig("Boat-v0"))
+
+
+@pytest.mark.parametrize(
+    ("there", "here", "message"),
+    [
+        ("env.id=Boat-v1", "env.id=Car-v1", "env.id is Boat-v1 there, and Car-v1 here"),
+        ("env.action_repeat=2", "env.action_repeat=4", "env.action_repeat is 2 there, and 4 here"),
+        ("+env.kwargs.g=2", "seed=1", "env.kwargs.g is 2 there, and absent here"),
+        ("env.clip_rewards=true", "seed=1", "env.clip_rewards is true there, and false here"),
+        ("seed=1", "env.clip_rewards=true", None),
+        ("env.id=Boat-v4", "env.id=Boat-v5", None),
+        ("env=atari", "env=atari env.num_envs=2", None),
+    ],
+)
+def test_another_runs_buffer_must_be_of_the_task(tmp_path, there, here, message):
+    write_config(tmp_path, compose(there))
+    (path := tmp_path / "checkpoints/step_1/buffer_0.rlbuffer").parent.mkdir(parents=True)
+    ReplayBuffer.from_transitions(*D4RL.values(), device="cpu").save(path)
+    env = checked_config(resolved(compose(*here.split()))).env
+    if message:
+        with pytest.raises(UsageError, match=message):
+            filled(path, env=env)
+    else:
+        assert len(filled(path, env=env).obs) == 6
+
+
+def test_rows_that_were_never_filled_are_refused(tmp_path):
+    arrays = {name: np.concatenate([array, 0 * array]) for name, array in D4RL.items()}
+    with pytest.raises(UsageError, match=r"last 6 rows .* \[:6\]"):
+        filled(written(tmp_path / "d.npz", arrays))
+    for name in ("observations", "next_observations"):  # an agent may well stay in state 0
+        arrays[name] = arrays[name][:, 0].astype(int)
+    assert len(filled(written(tmp_path / "d.npz", arrays), obs=spaces.Discrete(22)).obs) == 12
+
+
+@pytest.mark.parametrize("file", ["d.npz", "d.h5"])
+def test_axes_of_length_one_and_keys_are_read(tmp_path, file):
+    path, plain = tmp_path / file, filled(written(tmp_path / "plain.npz"))
+    assert filled(written(path, {name: array[:, None] for name, array in D4RL.items()})) == plain
+    assert filled(written(path, actions=D4RL["actions"][:, 0])) == plain
+    with pytest.raises(UsageError, match=r"actions holds 9.0 in row 0"):
+        filled(written(path, actions=np.full(6, 9.0)))
+    keyed = renamed(observations="observations/x", next_observations="next_observations/x")
+    buffer = prefilled(written(path, keyed), obs=spaces.Dict(x=OBS))
+    assert buffer.get(buffer.keys()).next_obs["x"].tolist() == plain.next_obs
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        (D4RL | {"observations": np.ones((7, 1))}, r"observations has shape \(7, 1\).*\[:-1\]"),
+        ({k: v.reshape(2, 3, -1) for k, v in D4RL.items()}, "rewards has shape.*episode after"),
+        ({f"data/demo_0/{k}": v for k, v in D4RL.items()}, "data/demo_0/actions.*episode after"),
+        (renamed(observations="observations/x"), "observations has the parts x, but .* one array"),
+    ],
+)
+def test_another_layout_is_refused_with_the_way_on(tmp_path, arrays, message):
+    with pytest.raises(UsageError, match=message):
+        filled(written(tmp_path / "d.h5", arrays))

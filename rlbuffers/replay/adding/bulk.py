@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rlbuffers.ops.torch_internals import pytree
-from rlbuffers.replay.adding.columns import ARGUMENTS, NO_FINAL
+from rlbuffers.replay.adding.columns import ARGUMENTS, NO_FINAL, Columns
 from rlbuffers.replay.adding.journal import bulk_steps
+from rlbuffers.replay.adding.resets import refuse_resets
 from rlbuffers.replay.adding.staging import Staging
 from rlbuffers.replay.adding.steps_cpu import FINE
 from rlbuffers.replay.adding.write_cpu import check_and_find_episodes
@@ -53,6 +54,7 @@ class Trajectory:
         schema, steps = self._schema, len(self._source)
         newest_rows = np.zeros((schema.stack, schema.row_bytes), np.uint8)
         opens, open_steps = np.ones(steps + 1, bool), 0
+        ends = {name: np.zeros(steps, bool) for name in ("terminated", "truncated", "no_final")}
         for staging, positions in self.chunks(0, steps, self.chunk_steps):
             chunk_opens = opens[positions.start : positions.stop]
             fault, step, part, breaks, open_steps = check_and_find_episodes(
@@ -61,6 +63,13 @@ class Trajectory:
             if fault != FINE:
                 raise staging.error(fault, step, part, positions, None)
             self.breaks += breaks
+            for name, flags in ends.items():
+                flags[positions.start : positions.stop] = staging.steps.flags[name][
+                    : len(positions)
+                ]
+        if isinstance(self._source, Columns):  # a buffer's steps were told from resets when added
+            next_obs = None if ends["no_final"].any() else "next_obs"
+            refuse_resets(self._source.read, ends["terminated"], ends["truncated"], next_obs)
         return np.flatnonzero(opens[1:]) + 1
 
     def chunks(self, start: int, stop: int, size: int) -> Iterator[tuple[Staging, range]]:

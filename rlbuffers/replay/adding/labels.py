@@ -35,11 +35,13 @@ class Labels:
         wanted = self._columns.setdefault(field, given)
         if given == wanted or len(given) != len(wanted):  # the check of shapes refuses the second
             return None
-        for ours, theirs in ((wanted, given), (_stems(wanted), _stems(given))):
+        for spelling in (list, _stems, _lowered, lambda labels: _stems(_lowered(labels))):
+            ours, theirs = spelling(wanted), spelling(given)
             if set(ours) == set(theirs) and len(set(ours)) == len(ours):
                 return [theirs.index(label) for label in ours]
-        pairs = zip(given, wanted, strict=True)
-        if any(isinstance(label, str) and label != own and label in wanted for label, own in pairs):
+        ours = _lowered(wanted)
+        pairs = zip(_lowered(given), ours, strict=True)
+        if any(isinstance(label, str) and label != own and label in ours for label, own in pairs):
             raise ValueError(
                 f"{name} has the columns {given}, but {field} has {wanted}. Give them the same "
                 f"names, or pass .to_numpy() to match them by position."
@@ -56,6 +58,10 @@ class Labels:
                 f"{name} has the rows of {first} in another order. Sort them alike, or pass "
                 f".to_numpy() to match them by position."
             )
+
+
+def _lowered(labels: list[Any]) -> list[Any]:
+    return [label.lower() if isinstance(label, str) else label for label in labels]
 
 
 def _stems(labels: list[Any]) -> list[str]:

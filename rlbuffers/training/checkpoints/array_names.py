@@ -1,11 +1,16 @@
 """Which arrays of a file are which part of a step, under the names that people give them."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers.memory.field import Field
+from rlbuffers.memory.nest import Nest
+from rlbuffers.training.checkpoints import misreadings
+from rlbuffers.training.checkpoints.layout import LAYOUT, Rows, arrays_in, fitted
 from rlbuffers.training.checkpoints.limits import FLAGS, require_within
 
 # Each part's names, of which D4RL's comes first. If a file has several, the earliest is used.
@@ -17,11 +22,13 @@ NAMES = {
         *("next_observations", "next_observation", "next_obs", "obs_next", "new_obs", "obs2"),
         *("next_states", "next_state"),
     ),
-    "terminated": ("terminals", "terminal", "terminations", "terminated", "is_terminal"),
+    "terminated": ("terminals", "terminal", "terminations", "terminated"),
     "truncated": ("timeouts", "timeout", "truncations", "truncated"),
-    "ended": ("episode_terminals", "dones", "done", "is_last"),  # for either reason
+    "ended": ("episode_terminals", "dones", "done"),  # for either reason
 }
 _FLAGS = ("terminated", "truncated", "ended")
+_KNOWN = {name.replace("_", "") for names in NAMES.values() for name in names}
+_SCALAR = Field((), "float32")
 
 
 class Dataset(NamedTuple):
@@ -30,30 +37,53 @@ class Dataset(NamedTuple):
     notes: list[str]  # what its user should know about how it was read
 
 
-def read_steps(file: Mapping[str, Any]) -> Dataset:
-    """Only the arrays that are used are taken from `file`, and only the flags are read."""
+def read_steps(
+    file: Mapping[str, Any], fields: Mapping[str, Nest], time_limit: int | None
+) -> Dataset:
+    """The steps of `file` in the shapes of `fields`. All but the flags stay in the file."""
+    _refuse_rows_of_observations(file)
     names = _names_in(file)
-    steps = {part: file[name] for part, name in names.items() if part not in _FLAGS}
-    if not (shape := getattr(steps["reward"], "shape", ())):
+    arrays = {part: file[name] for part, name in names.items()}
+    if not (shape := getattr(arrays["reward"], "shape", ())) or not shape[0]:
         raise ValueError(f"{names['reward']} must be an array with an entry for each step.")
-    flags = {part: _flags(file, names[part], shape[0]) for part in _FLAGS if part in names}
-    notes = []
-    if unused := sorted(set(file) - set(names.values())):
-        notes.append(f"These arrays are not used: {', '.join(unused)}.")
-    if "next_obs" not in names:
-        _refuse_unread_next_obs(unused)
-    if list(flags) == ["ended"] and flags["ended"].any():
-        _refuse_time_limits(flags["ended"], names["ended"])
-        notes.append(
-            f"{names['ended']} does not say why an episode ended, so all are taken as "
-            f"terminations. If some were time limits, save those as timeouts beside it."
-        )
+    nests = {"reward": _SCALAR, **fields, "next_obs": fields["obs"]}
+    steps = {
+        part: fitted(arrays[part], nests.get(part, _SCALAR), names[part], shape[0])
+        for part in dict.fromkeys(["reward", *names])
+    }
+    flags = {part: _flags(steps.pop(part), names[part]) for part in _FLAGS if part in names}
     never = np.zeros(shape[0], bool)
     ended = flags.get("ended", never)
     terminated = flags.get("terminated", ended & ~flags.get("truncated", never))
     truncated = flags.get("truncated", ended & ~terminated)
-    ends = {"terminated": terminated, "truncated": truncated}
-    return Dataset({"next_obs": None} | steps | ends, names, notes)
+    steps = {"next_obs": None, **steps, "terminated": terminated, "truncated": truncated}
+
+    notes = []
+    if unused := sorted(set(file) - set(names.values())):
+        notes.append(f"These arrays are not used: {', '.join(unused)}.")
+    if "next_obs" not in names:
+        unknown = [name for name in unused if _plain(name) not in _KNOWN]
+        misreadings.refuse_unread_next_obs(file, unknown, steps["obs"], terminated | truncated)
+    misreadings.refuse_unfilled_rows(steps)
+    misreadings.refuse_stored_resets(steps, names.get("next_obs"))
+    if len(flags) == 1 and terminated.any():
+        (part,) = flags
+        misreadings.refuse_time_limits(steps, names[part], part == "terminated", time_limit)
+        if part == "ended":
+            notes.append(f"{names[part]} shows no time limit, so all are taken as terminations.")
+    return Dataset(steps, names, notes)
+
+
+def _refuse_rows_of_observations(file: Mapping[str, Any]) -> None:
+    """RLDS and Dreamer have the same names, but put a step's action and reward in other rows."""
+    marks = sorted(name for name in file if _plain(name) in ("isfirst", "islast", "isterminal"))
+    if marks and not ("terminals" in file and "timeouts" in file):
+        raise ValueError(
+            f"It has {', '.join(marks)}, as RLDS and Dreamer do, whose rows are not steps. Of "
+            f"each episode, save observation[:-1] as observations, observation[1:] as "
+            f"next_observations, is_terminal[1:] as terminals, and (is_last & ~is_terminal)[1:] as "
+            f"timeouts. Of actions and rewards, save [:-1] from RLDS, and [1:] from Dreamer."
+        )
 
 
 def _names_in(file: Mapping[str, Any]) -> dict[str, str]:
@@ -68,7 +98,8 @@ def _names_in(file: Mapping[str, Any]) -> dict[str, str]:
     if "ended" not in names:  # with next observations, a time limit shows as a break
         needed += ["terminated"] if "next_obs" in names else ["terminated", "truncated"]
     if missing := [part for part in needed if part not in names]:
-        remedy = "Save them under these names."
+        paths = (path for path, _ in itertools.islice(arrays_in(file, list(file)), 12))
+        remedy = f"{LAYOUT} Give them these names, outside any group."
         if missing == ["truncated"]:
             remedy = (
                 "Without timeouts or next_observations, a time limit would join two episodes. "
@@ -76,41 +107,16 @@ def _names_in(file: Mapping[str, Any]) -> dict[str, str]:
             )
         raise ValueError(
             f"It lacks {', '.join(NAMES[part][0] for part in missing)}. It has "
-            f"{', '.join(list(file)[:12])}. {remedy}"
+            f"{', '.join(paths) or 'no arrays of numbers'}. {remedy}"
         )
     return names
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[-_ ]", "", name.lower())
+    """A last underscore stays, since `obs_` is a name for the next `obs`."""
+    return re.sub(r"[-_ ](?=.)", "", name.lower())
 
 
-def _flags(file: Mapping[str, Any], name: str, steps: int) -> np.ndarray:
-    array = file[name]
-    if (shape := getattr(array, "shape", None)) not in ((steps,), (steps, 1)):
-        raise ValueError(f"{name} has shape {shape}, but needs a flag for each of {steps} steps.")
+def _flags(array: Rows, name: str) -> np.ndarray:
     require_within(array, FLAGS, name)
-    return np.asarray(array[:]).reshape(steps) != 0
-
-
-def _refuse_unread_next_obs(unused: list[str]) -> None:
-    """The following rows must not stand in for next observations that the file has."""
-    for name in unused:
-        rest, marks = re.subn("next|prime|new", "", _plain(name))
-        if marks and (rest in ("", "s", "o") or rest.startswith(("ob", "state"))):
-            raise ValueError(
-                f"{name} may be the next observations, but is no name that is known for them. "
-                f"Save it as next_observations, or leave it out."
-            )
-
-
-def _refuse_time_limits(ended: np.ndarray, name: str) -> None:
-    """A time limit shows as several episodes that share the greatest length."""
-    lengths = np.diff(np.flatnonzero(ended), prepend=-1)
-    longest = lengths.max()
-    if longest > 1 and (count := np.count_nonzero(lengths == longest)) > 1:
-        raise ValueError(
-            f"{name} does not say why an episode ended, and {count:,} episodes end after "
-            f"{longest:,} steps, as under a time limit. Save the time limits as timeouts beside "
-            f"it, or rename it to terminals if there are none."
-        )
+    return array[:] != 0

@@ -18,8 +18,10 @@ from rlbuffers.memory.nest import named_fields
 from rlbuffers.replay.adding.columns import by_name
 from rlbuffers.replay.buffer import ReplayBuffer, add_steps, beside
 from rlbuffers.replay.merging import Adaptation
+from rlbuffers.training.checkpoints import origin
 from rlbuffers.training.checkpoints.array_names import NAMES, read_steps
 from rlbuffers.training.checkpoints.limits import PIECE_BYTES, require_fit
+from rlbuffers.training.config.schema import EnvConfig
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
 
@@ -35,11 +37,13 @@ def prefill(
     ranks: Ranks,
     clip_rewards: bool,
     spaces: tuple[Space, Space],
+    env: EnvConfig | None = None,
 ) -> None:
     """Ranks take the episodes in turn. A recurrent state that the data lacks is zeros.
 
     `spaces` are one environment's, of observations and of actions. Every rank holds all of the
-    data against them, so that all go on or none does.
+    data against them, so that all go on or none does. With `env`, data that names another task is
+    refused.
     """
     clipped = (lambda reward: np.clip(reward, -1, 1)) if clip_rewards else None
     adaptation = Adaptation(priorities=False, rewards=clipped, any_extras=True, must_fit=True)
@@ -47,15 +51,17 @@ def prefill(
     path = Path(source).expanduser()
     try:
         if not path.is_file():
-            _add_minari(buffer, source, ranks, spaces, adaptation)
+            _add_minari(buffer, source, ranks, spaces, env, adaptation)
         elif opened := _OPENERS.get(path.suffix.lower()):
             with opened(path) as file:
-                dataset = read_steps(file)
+                dataset = read_steps(file, buffer.fields, origin.time_limit(env) if env else None)
                 require_fit(dataset.steps, spaces, dataset.names)
                 add_steps(buffer, dataset.steps, own_share)
             if dataset.notes and ranks.rank == 0:
                 warnings.warn(f"prefill={source}: {' '.join(dataset.notes)}", stacklevel=2)
         else:
+            if env:
+                origin.require_same_task(path, env)
             _add_snapshot(buffer, path, spaces, own_share)
     except FileNotFoundError:
         raise UsageError(
@@ -66,11 +72,19 @@ def prefill(
 
 
 def _add_minari(
-    buffer: ReplayBuffer, name: str, ranks: Ranks, spaces: tuple[Space, Space], how: Adaptation
+    buffer: ReplayBuffer,
+    name: str,
+    ranks: Ranks,
+    spaces: tuple[Space, Space],
+    env: EnvConfig | None,
+    how: Adaptation,
 ) -> None:
-    from rlbuffers.adapters.minari import read_episodes
+    from rlbuffers.adapters.minari import _episodes, _opened
 
-    for number, (step, extras) in enumerate(read_episodes(name)):
+    dataset = _opened(name)
+    if env and dataset.env_spec:
+        origin.require_same_id(dataset.env_spec.id, env)
+    for number, (step, extras) in enumerate(_episodes(dataset)):
         steps = by_name(*step, extras)
         try:
             require_fit(steps, spaces, _MINARI_NAMES)
@@ -125,22 +139,36 @@ def _as_damage(errors: tuple[type[Exception], ...]) -> Iterator[None]:
         raise ValueError(f"It is damaged ({error}). Copy or write it again.") from None
 
 
-class _Unpacked(Mapping[str, np.ndarray]):
-    """The arrays of an `.npz`. Each stays on the disk, to be read a piece at a time."""
+class _Unpacked(Mapping[str, Any]):
+    """The arrays of an `.npz`. Each stays on the disk, to be read a piece at a time.
 
-    def __init__(self, archive: zipfile.ZipFile, folder: str) -> None:
-        self._archive, self._folder = archive, folder
-        self._members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+    As in HDF5, `observations/key` is the array `key` of the group `observations`.
+    """
 
-    def __getitem__(self, name: str) -> np.ndarray:
+    def __init__(self, archive: zipfile.ZipFile, folder: str, group: str = "") -> None:
+        self._archive, self._folder, self._group = archive, folder, group
+        self._members = {
+            member.removeprefix(group).removesuffix(".npy"): member
+            for member in archive.namelist()
+            if member.startswith(group) and not member.endswith("/")
+        }
+        self._names = dict.fromkeys(path.partition("/")[0] for path in self._members)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._names and name not in self._members:
+            return _Unpacked(self._archive, self._folder, f"{self._group}{name}/")
         unpacked = self._archive.extract(self._members[name], self._folder)
         try:
             return np.load(unpacked, mmap_mode="r", allow_pickle=False)
         except ValueError as error:
-            raise ValueError(f"{name} must be a plain array of numbers: {error}") from None
+            path = self._group + name
+            raise ValueError(f"{path} must be a plain array of numbers: {error}") from None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._members)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self._names)
