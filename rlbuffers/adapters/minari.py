@@ -43,7 +43,7 @@ def from_minari(
     as float64. Without, float64 becomes float32. Infos and text are not kept. The capacity is by
     default just enough, and other options are those of `ReplayBuffer.for_env`.
     """
-    dataset = _opened(dataset)
+    dataset = open_dataset(dataset)
     spaces = {"obs": _without_text(dataset.observation_space)[0], "action": dataset.action_space}
     fields = {name: fields_of(space, name, keep_float64=exact) for name, space in spaces.items()}
     fields = with_options(fields, store, frame_stack, stack_axis, compress=compress)
@@ -56,7 +56,7 @@ def from_minari(
                 f"The dataset takes {needed:,} rows, but the capacity is {capacity:,}."
             )
         buffer, rows = ReplayBuffer(capacity or needed, fields | extras, **options), 0
-        for step, _ in _episodes(dataset):
+        for step, _ in read_episodes(dataset):
             reward, *_, terminated, truncated = step[2:]
             inner_ends = np.count_nonzero(np.logical_or(terminated, truncated)[:-1])
             if (rows := rows + len(reward) + stack * (1 + int(inner_ends))) <= needed:
@@ -86,10 +86,6 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, **options: Any) -> Any:
 
 
 def read_episodes(dataset: Any) -> Iterator[EpisodeData]:
-    return _episodes(_opened(dataset))
-
-
-def _episodes(dataset: Any) -> Iterator[EpisodeData]:
     space, _ = _without_text(dataset.observation_space)
     for episode in dataset.iterate_episodes():
         observations = _parts_in(space, episode.observations)
@@ -99,7 +95,7 @@ def _episodes(dataset: Any) -> Iterator[EpisodeData]:
         yield (obs, episode.actions, episode.rewards, next_obs, *flags), {}
 
 
-def _opened(dataset: Any) -> Any:
+def open_dataset(dataset: Any) -> Any:
     if isinstance(dataset, str | os.PathLike):
         folder = Path(dataset).expanduser()
         data = [part for part in (folder / "data", folder) if (part / "metadata.json").is_file()]

@@ -35,10 +35,10 @@ D4RL = {
 DONES = np.array([0, 0, 1, 0, 1, 1])
 
 
-def prefilled(source, action=TORQUE, obs=OBS, ranks=(0, 1), **task):
+def prefilled(source, action=TORQUE, obs=OBS, ranks=(0, 1), env=None):
     fields = {"obs": fields_of(obs, "obs"), "action": fields_of(action, "action")}
     buffer = ReplayBuffer(4000, fields, device="cpu")
-    prefill(buffer, str(source), Ranks(*ranks), False, (obs, action), **task)
+    prefill(buffer, str(source), Ranks(*ranks), (obs, action), env or EnvConfig("Unknown-v0"))
     return buffer
 
 

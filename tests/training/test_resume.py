@@ -315,8 +315,11 @@ def test_a_file_with_d4rls_names_prefills_a_run(command, tmp_path, name, has_nex
     ("changes", "message"),
     [
         ({"timeouts": None}, "It lacks timeouts"),
-        ({"actions": np.ones(5)}, "action has shape (5,), and reward has shape (6,)"),
-        ({"observations": np.ones((6, 2))}, "obs has shape (6, 2), but (6, 1) was expected"),
+        ({"actions": np.ones(5)}, "actions has shape (5,), but (6,) was expected"),
+        (
+            {"observations": np.ones((6, 2))},
+            "observations has shape (6, 2), but (6, 1) was expected",
+        ),
         ({"rewards": np.array([print] * 6)}, "rewards must be a plain array of numbers"),
     ],
 )

@@ -32,20 +32,14 @@ _HDF5_DAMAGE = (KeyError, RuntimeError)
 
 
 def prefill(
-    buffer: ReplayBuffer,
-    source: str,
-    ranks: Ranks,
-    clip_rewards: bool,
-    spaces: tuple[Space, Space],
-    env: EnvConfig | None = None,
+    buffer: ReplayBuffer, source: str, ranks: Ranks, spaces: tuple[Space, Space], env: EnvConfig
 ) -> None:
     """Ranks take the episodes in turn. A recurrent state that the data lacks is zeros.
 
     `spaces` are one environment's, of observations and of actions. Every rank holds all of the
-    data against them, so that all go on or none does. With `env`, data that names another task is
-    refused.
+    data against them, so that all go on or none does. Data that names another task is refused.
     """
-    clipped = (lambda reward: np.clip(reward, -1, 1)) if clip_rewards else None
+    clipped = (lambda reward: np.clip(reward, -1, 1)) if env.clip_rewards else None
     adaptation = Adaptation(priorities=False, rewards=clipped, any_extras=True, must_fit=True)
     own_share = adaptation._replace(share=slice(ranks.rank, None, ranks.size))
     path = Path(source).expanduser()
@@ -54,14 +48,13 @@ def prefill(
             _add_minari(buffer, source, ranks, spaces, env, adaptation)
         elif opened := _OPENERS.get(path.suffix.lower()):
             with opened(path) as file:
-                dataset = read_steps(file, buffer.fields, origin.time_limit(env) if env else None)
+                dataset = read_steps(file, buffer.fields, origin.time_limit(env))
                 require_fit(dataset.steps, spaces, dataset.names)
                 add_steps(buffer, dataset.steps, own_share)
             if dataset.notes and ranks.rank == 0:
                 warnings.warn(f"prefill={source}: {' '.join(dataset.notes)}", stacklevel=2)
         else:
-            if env:
-                origin.require_same_task(path, env)
+            origin.require_same_task(path, env)
             _add_snapshot(buffer, path, spaces, own_share)
     except FileNotFoundError:
         raise UsageError(
@@ -76,15 +69,15 @@ def _add_minari(
     name: str,
     ranks: Ranks,
     spaces: tuple[Space, Space],
-    env: EnvConfig | None,
+    env: EnvConfig,
     how: Adaptation,
 ) -> None:
-    from rlbuffers.adapters.minari import _episodes, _opened
+    from rlbuffers.adapters.minari import open_dataset, read_episodes
 
-    dataset = _opened(name)
-    if env and dataset.env_spec:
+    dataset = open_dataset(name)
+    if dataset.env_spec:
         origin.require_same_id(dataset.env_spec.id, env)
-    for number, (step, extras) in enumerate(_episodes(dataset)):
+    for number, (step, extras) in enumerate(read_episodes(dataset)):
         steps = by_name(*step, extras)
         try:
             require_fit(steps, spaces, _MINARI_NAMES)

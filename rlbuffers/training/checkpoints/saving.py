@@ -56,7 +56,7 @@ class Saving(Checkpoint):
         if not (resuming and self._restore()) and run.config.prefill:
             from rlbuffers.training.checkpoints.prefill import prefill  # loads Numba
 
-            prefill(run.buffer, run.config.prefill, ranks, run.config.env.clip_rewards, run.spaces)
+            prefill(run.buffer, run.config.prefill, ranks, run.spaces, run.config.env)
         self._saved_step, self._saved_seconds = run.progress.env_steps, run.progress.seconds
         best = folder.best() if ranks.rank == 0 else None
         self._best = ranks.all_gather(best[0] if best else -math.inf)[0]
