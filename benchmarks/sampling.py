@@ -101,7 +101,7 @@ def _filled(makers: dict[Any, Any], *arguments: Any) -> dict[Any, dict[str, Any]
 def _floors(load: Workload, buffer: ReplayBuffer, size: int) -> dict[str, Callable[[], Any]]:
     from benchmarks.harness.floors import bare_gather, plain_copy  # loads Triton
 
-    arena = buffer._storage.arena  # noqa: SLF001 - the floor must read the very same memory
+    arena = buffer._storage.engine.arena  # noqa: SLF001 - the floor must read the very same memory
     gather = bare_gather(arena, size, load.bus_bytes(1), GPU)
     calls = {"bare gather": gather, "bare gather, captured": captured(gather)}
     if buffer.storage == "pinned":

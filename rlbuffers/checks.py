@@ -1,7 +1,9 @@
 """Checks the numbers that users pass as settings."""
 
+import inspect
 import math
 import operator
+from types import FrameType
 from typing import Any
 
 
@@ -28,3 +30,23 @@ def real_number(value: Any, name: str, least: float, most: float = math.inf) -> 
         span = f"from {least} to {most}" if math.isfinite(most) else f"of {least} or more"
         raise ValueError(f"{name} must be a number {span}, but is {value!r}.")
     return number
+
+
+def stacklevel_of_user() -> int:
+    """The `stacklevel` at which the caller's warning names the first line outside this package."""
+    return _user_frame()[0] - 1
+
+
+def line_of_user() -> str:
+    """The file and line outside this package that has led to this call."""
+    _, frame = _user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _user_frame() -> tuple[int, FrameType]:
+    """The first frame outside this package, and how many calls lie between it and this one."""
+    depth, frame = 0, inspect.currentframe()
+    assert frame is not None
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        depth, frame = depth + 1, frame.f_back
+    return depth, frame

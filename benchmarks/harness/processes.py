@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from rlbuffers.replay.sampling.team import Team
+from rlbuffers.replay.draw.cpu.batch import Team
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -178,6 +178,10 @@ def _run(
 ) -> Tensor:
     safe = torch.empty_like(index, dtype=torch.int64)
     # Without a site the record is never touched, and any int64 address will do.
-    record, number = (safe, 0) if site is None else (faults.record(site, index.device), site.number)
+    record, number = (
+        (safe, 0)
+        if site is None
+        else (faults.of_layers.report_for(site, index.device), site.number)
+    )
     launch.launcher(launch.programs, index, safe, record, source, out, number, *launch.scalars)
     return safe

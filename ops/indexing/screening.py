@@ -25,7 +25,7 @@ def check_index(caller: Caller, source: Tensor, index: Tensor) -> None:
             "Move them to the same device."
         )
     if not torch.compiler.is_compiling():
-        faults.poll(device)
+        faults.of_layers.poll(device)
 
 
 def uses_kernel(index: Tensor) -> bool:
@@ -87,10 +87,11 @@ def _divert(caller: Caller, index: Tensor, size: int, *, defer: bool) -> Tensor:
         found, position = bad.view(-1).max(0, keepdim=True)  # the first of equal values
         value = index.view(-1).gather(0, position)
         if is_capturing(index.device):
-            faults.note_if(found, site, position, value, size)
+            faults.of_layers.note_if(found, site, position, value, size)
+        elif found and defer:
+            faults.of_layers.note(site, int(position), int(value), size)
         elif found:
-            report = faults.note if defer else faults.deliver
-            report(site, int(position), int(value), size)
+            faults.deliver(site, site.describe(int(position), int(value), size))
     return index.masked_fill(bad, size)
 
 

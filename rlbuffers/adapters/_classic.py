@@ -20,7 +20,7 @@ from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.samplers import picks
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.storage import check_storage
+from rlbuffers.replay.store import check_storage
 
 
 class Classic:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlbuffers.adapters._extras import needs_extra
 from rlbuffers.envs.spaces import fields_of, with_options
@@ -14,7 +15,7 @@ from rlbuffers.memory.field import Field
 from rlbuffers.memory.nest import named_fields
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.buffer import ReplayBuffer
-from rlbuffers.replay.episodes import EpisodeData, episodes_of
+from rlbuffers.replay.write.step import TRANSITION, Step, step_of
 
 with needs_extra("minari"):
     import minari
@@ -56,11 +57,11 @@ def from_minari(
                 f"The dataset takes {needed:,} rows, but the capacity is {capacity:,}."
             )
         buffer, rows = ReplayBuffer(capacity or needed, fields | extras, **options), 0
-        for step, _ in read_episodes(dataset):
-            reward, *_, terminated, truncated = step[2:]
-            inner_ends = np.count_nonzero(np.logical_or(terminated, truncated)[:-1])
-            if (rows := rows + len(reward) + stack * (1 + int(inner_ends))) <= needed:
-                buffer.add_episode(*step, **dict.fromkeys(extras, reward))
+        for step in read_episodes(dataset):
+            inner_ends = np.count_nonzero(np.logical_or(step.terminated, step.truncated)[:-1])
+            if (rows := rows + len(step.reward) + stack * (1 + int(inner_ends))) <= needed:
+                arrays = {name: getattr(step, name) for name in TRANSITION}
+                buffer.add_episode(**arrays, **dict.fromkeys(extras, step.reward))
         if rows > needed:  # the dataset's totals do not count an end inside an episode
             buffer.close()
             return filled(rows)
@@ -80,19 +81,31 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, **options: Any) -> Any:
     """
     if "discount" in buffer.fields:
         raise ValueError("This buffer has the environment's discounts, which Minari cannot hold.")
-    episodes = [_episode(*data) for data in episodes_of(buffer)]
+    episodes = [_episode(step) for step in _episodes_of(buffer)]
     options = {"jpeg_encoding": False, **options}  # Minari's default for images is lossy
     return minari.create_dataset_from_buffers(dataset_id, episodes, **options)
 
 
-def read_episodes(dataset: Any) -> Iterator[EpisodeData]:
+def read_episodes(dataset: Any) -> Iterator[Step]:
     space, _ = _without_text(dataset.observation_space)
     for episode in dataset.iterate_episodes():
         observations = _parts_in(space, episode.observations)
         obs = pytree.tree_map(lambda leaf: leaf[:-1], observations)
         next_obs = pytree.tree_map(lambda leaf: leaf[1:], observations)
         flags = (episode.terminations, episode.truncations)
-        yield (obs, episode.actions, episode.rewards, next_obs, *flags), {}
+        yield Step(obs, episode.actions, episode.rewards, next_obs, *flags)
+
+
+def _episodes_of(buffer: ReplayBuffer) -> Iterator[Step]:
+    """Each episode as arrays on the host: ring after ring, oldest first."""
+    names = {*TRANSITION, *buffer.fields}
+    for batch in buffer.episodes():
+        data = pytree.tree_map(_as_numpy, dict(batch.to("cpu")))
+        yield step_of({name: data[name] for name in names})
+
+
+def _as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def open_dataset(dataset: Any) -> Any:
@@ -126,14 +139,16 @@ def _parts_in(space: Any, value: Any) -> Any:
     return {key: _parts_in(part, value[key]) for key, part in space.items()}
 
 
-def _episode(step: tuple[Any, ...], extras: dict[str, Any]) -> Any:
-    obs, action, reward, next_obs, terminated, truncated = step
-    truncated[-1] |= not terminated[-1]
+def _episode(steps: Step) -> Any:
+    steps.truncated[-1] |= not steps.terminated[-1]
+    infos = dict(steps.extras)
     return EpisodeBuffer(
-        observations=pytree.tree_map(lambda a, b: np.concatenate([a, b[-1:]]), obs, next_obs),
-        actions=action,
-        rewards=extras.pop(_EXACT_REWARD, reward),
-        terminations=terminated,
-        truncations=truncated,
-        infos=extras,
+        observations=pytree.tree_map(
+            lambda obs, next_obs: np.concatenate([obs, next_obs[-1:]]), steps.obs, steps.next_obs
+        ),
+        actions=steps.action,
+        rewards=infos.pop(_EXACT_REWARD, steps.reward),
+        terminations=steps.terminated,
+        truncations=steps.truncated,
+        infos=infos,
     )

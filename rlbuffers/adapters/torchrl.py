@@ -12,8 +12,9 @@ from rlbuffers.checks import whole_number
 from rlbuffers.envs.spaces import with_options
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.values import as_array
-from rlbuffers.replay.buffer import ReplayBuffer, saved_settings
+from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.replay.samplers import keeps_priorities
+from rlbuffers.replay.snapshot import Reader
 
 with needs_extra("torchrl"):
     from tensordict import TensorDict, TensorDictBase
@@ -154,7 +155,7 @@ class ArenaReplayBuffer:
             self.arena, self._keys = None, {}
             return
         if (arena := self.arena) is None:
-            saved = saved_settings(state)
+            saved = Reader.of_state_dict(state).header.settings
             arena = self._new_arena(keys, saved.schema.fields, saved.envs)
         n_step, gamma = arena.n_step, arena.gamma
         arena.load_state_dict(state)

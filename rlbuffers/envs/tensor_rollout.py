@@ -15,8 +15,8 @@ from rlbuffers.graphs.captured import Captured
 from rlbuffers.memory.field import kept_as
 from rlbuffers.memory.nest import filled, leaf_values
 from rlbuffers.ops.torch_internals import pytree
-from rlbuffers.replay.adding.step import final_name
 from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.write.step import final_name
 
 
 class TensorRollout:

@@ -1,56 +1,49 @@
 """`ReplayBuffer`: the public calls. Each checks its arguments, and hands the work on."""
 
 import copy
-import functools
 import multiprocessing.context
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlbuffers.checks import whole_number
+from rlbuffers.checks import line_of_user, whole_number
 from rlbuffers.files import MemoryFile, replace
-from rlbuffers.memory.graph_safety import reads_count_of
+from rlbuffers.memory.graph_safety import held_for_graphs, reads_count_of
 from rlbuffers.memory.nest import Nest
 from rlbuffers.memory.pinning import resolve_device
-from rlbuffers.ops import faults
-from rlbuffers.replay import by_key, drawing, hindsight, snapshot, walks
-from rlbuffers.replay.adding.by_agent import ByAgent
-from rlbuffers.replay.adding.journal import journal_steps
-from rlbuffers.replay.adding.step import optional, refuse_finals
-from rlbuffers.replay.attributes import Attributes
+from rlbuffers.ops.faults import Faults
+from rlbuffers.replay import drawer, hindsight, snapshot
+from rlbuffers.replay import keys as by_key
 from rlbuffers.replay.batch import Batch
-from rlbuffers.replay.chunks.format import Chunk
-from rlbuffers.replay.guard import CHANGES, DRAWS, LOOKS, SAVES, Change, Guard, guarded
+from rlbuffers.replay.codecs import codec_for
+from rlbuffers.replay.guard import CHANGES, DRAWS, LOOKS, SAVES, Guard, guarded
 from rlbuffers.replay.hindsight import Hindsight
-from rlbuffers.replay.layout.draw import GIVEN, Draw
+from rlbuffers.replay.layout.chunk import Chunk
 from rlbuffers.replay.layout.index import filled_rows
 from rlbuffers.replay.layout.schema import Schema
-from rlbuffers.replay.samplers import (
-    AnySampler,
-    Prioritized,
-    formula_of,
-    note_beta,
-    set_beta,
-    watch_beta,
-)
+from rlbuffers.replay.layout.spec import GIVEN, Draw
+from rlbuffers.replay.samplers import AnySampler, Prioritized, formula_of, watch_beta
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.storage import open_storage
-from rlbuffers.replay.storage.base import changes_on_host
-
-if TYPE_CHECKING:
-    from rlbuffers.replay.adding.bulk import Trajectory
-    from rlbuffers.replay.merging import Adaptation
+from rlbuffers.replay.signals import deferred_signals
+from rlbuffers.replay.store import open_storage
+from rlbuffers.replay.write.datasets.columns import Columns, as_columns, by_name, fields_of
+from rlbuffers.replay.write.datasets.merge import Adaptation, merge
+from rlbuffers.replay.write.datasets.trajectory import Trajectory
+from rlbuffers.replay.write.host import HostWriter
+from rlbuffers.replay.write.opening import open_writer, storage_for
+from rlbuffers.replay.write.step import Step
 
 PathLike = str | os.PathLike[str]
 
 _COUNTERS = ("added", "evicted", "episodes", "breaks")
 
 
-class ReplayBuffer(Attributes):
+class ReplayBuffer:
     """Transitions in one byte arena, each frame stored once, drawn as views of one block.
 
     capacity: rows, over all environments. An episode of T steps takes T + stack rows.
@@ -72,8 +65,6 @@ class ReplayBuffer(Attributes):
     seed: by default drawn from torch's generator.
     """
 
-    _autoreset_is_a_guess = False  # `for_env` met a vector environment that declares no mode
-
     def __init__(
         self,
         capacity: int,
@@ -94,9 +85,6 @@ class ReplayBuffer(Attributes):
         directory: PathLike | None = None,
         seed: int | None = None,
     ) -> None:
-        from rlbuffers.replay.adding.writer import Writer  # loads Numba
-        from rlbuffers.replay.chunks.extender import Extender
-
         self._settings = settings = Settings(
             Schema(fields),
             capacity,
@@ -113,19 +101,23 @@ class ReplayBuffer(Attributes):
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         seed = whole_number(seed, "seed")
-        self._spec = settings.spec(resolve_device(device), writer)
+        self._spec = settings.spec(resolve_device(device))
+        codec = codec_for(settings.schema)(self._spec)
+        faults = Faults(f"The buffer was made at {line_of_user()}.")
         with torch.inference_mode(False):
-            self._storage = open_storage(storage, self._spec, directory)
-        self._writer = Writer(settings, self._storage, defers=writer == "device")
-        self._add = self._storage.own_writer(settings) or self._writer.add
-        if settings.agents:
-            self._add = ByAgent(settings.agents, settings.schema, self._add)
-        self._extender = Extender(settings, self._storage, journal_steps(self._spec))
-        self._drawer = drawing.Drawer(self._storage)
-        # Where the errors of earlier calls arrive; None if each call raises its own.
-        self._faults_on = self._storage.state.device if writer == "device" else None
-        self._storage_name, self._directory = self._storage.name, self._storage.directory
-        self._guard = Guard(self._storage)
+            name = storage_for(writer, storage, codec)
+            self._storage = open_storage(name, codec, directory, faults)
+            self._writer: HostWriter = open_writer(writer, settings, self._storage)
+        engine = self._storage.engine
+        weakref.finalize(engine, faults.retire)
+        self._drawer = drawer.Drawer(self._writer)
+        self._guard = Guard(engine)
+        # These can be read even once the buffer is closed.
+        self._writer_name = writer
+        self._storage_name = self._storage.rows.name
+        self._directory = self._storage.rows.directory
+        self._capturable = engine.capturable
+        self._fixed_bytes = self._storage.fixed_bytes
 
         self._storage.seed(seed)
         self.n_step, self.gamma = settings.n_step, settings.gamma
@@ -135,7 +127,7 @@ class ReplayBuffer(Attributes):
             watch_beta(settings.priorities, self._set_beta)
         if relabel:
             self._set("relabel_ratio", relabel.ratio)
-        self._storage.wait()
+        engine.wait()
         settings.warn_of_short_rings()
 
     # Adding
@@ -168,24 +160,30 @@ class ReplayBuffer(Attributes):
 
         A call that raises for its own arguments changes nothing.
         """
-        if discount is not None or priority is not None:
-            extras |= self._optional(discount, priority)
-        step = (obs, action, reward, next_obs, terminated, truncated, extras)
-        if (final_obs is not None or self._autoreset_is_a_guess) and self.autoreset == "next_step":
-            refuse_finals(final_obs, info, self._autoreset_is_a_guess)
-        if self._faults_on is None:
-            return self._add(step, info, env_ids, final_obs, mask)
-        try:
-            faults.poll(self._faults_on)
-        finally:  # an earlier call's error costs this one nothing
-            self._add(step, info, env_ids, final_obs, mask)
+        if priority is not None:
+            self._require_priorities()
+        self._writer.add(
+            Step(
+                obs,
+                action,
+                reward,
+                next_obs,
+                terminated,
+                truncated,
+                extras,
+                discount,
+                priority,
+                info,
+                env_ids,
+                final_obs,
+                mask,
+            )
+        )
 
     @guarded(CHANGES)
     def end_episodes(self, env_ids: Any = None) -> None:
         """For a caller that has reset its environments: closes their open episodes as truncated."""
-        end = functools.partial(self._writer.end_episodes, self._writer.checked_envs(env_ids))
-        is_one_kernel = not self._storage.writes_on_gpu
-        self._guard.carry_out(Change(end, whole_meanwhile=is_one_kernel, writes_steps=True))
+        self._writer.end_episodes(self._writer.checked_envs(env_ids))
 
     def add_episode(
         self,
@@ -208,13 +206,14 @@ class ReplayBuffer(Attributes):
         `env`, by default the one with the most room. A refused call changes nothing.
         If `next_obs` is None, `obs` has T + 1 entries.
         """
-        from rlbuffers.replay.adding import bulk, columns  # loads Numba
-
-        schema, extras = self._settings.schema, extras | self._optional(discount, priority)
-        data = columns.by_name(obs, action, reward, next_obs, terminated, truncated, extras)
-        arrays = columns.as_columns(data, self.fields, final_obs_follows=next_obs is None)
-        steps = columns.Columns(schema, arrays, final_obs_follows=next_obs is None)
-        self._add_to_one_ring(bulk.Trajectory(schema, steps), env)
+        if priority is not None:
+            self._require_priorities()
+        step = Step(
+            obs, action, reward, next_obs, terminated, truncated, extras, discount, priority
+        )
+        schema, final_obs_follows = self._settings.schema, next_obs is None
+        arrays = as_columns(by_name(step), self.fields, final_obs_follows)
+        self._add_to_one_ring(Columns(schema, arrays, final_obs_follows).checked(), env)
 
     @guarded(CHANGES)
     def extend(self, chunk: Chunk | bytes, env_ids: Any = None) -> int:
@@ -224,11 +223,7 @@ class ReplayBuffer(Attributes):
         other write, the rings' open episodes are closed as truncated.
         """
         chunk = chunk if isinstance(chunk, Chunk) else Chunk(chunk)
-        write = self._extender.writer(chunk, self._writer.checked_envs(env_ids))
-        if write is None:
-            return 0
-        self._guard.carry_out(Change(write, writes_steps=True, outlasts_a_full_disk=True))
-        return self._extender.added()
+        return self._writer.extend(chunk, self._writer.checked_envs(env_ids))
 
     def add_from(self, source: "ReplayBuffer | PathLike") -> int:
         """Adds the episodes of another buffer, or of a snapshot. Returns how many steps are held.
@@ -238,26 +233,28 @@ class ReplayBuffer(Attributes):
         closed, and one longer than a ring is cut into truncated pieces. Priorities carry over
         between equal samplers.
         """
-        from rlbuffers.replay import merging  # loads Numba
-
         if isinstance(source, str | os.PathLike):
-            source = ReplayBuffer.load(source, **beside(self), relabel=False, sampler=False)
+            source = ReplayBuffer.load(
+                source, **scratch_options(self), relabel=False, sampler=False
+            )
         if not isinstance(source, ReplayBuffer):
             raise ValueError(f"add_from takes a ReplayBuffer or a path, not {type(source)}.")
-        return add_steps(self, source, merging.Adaptation())
+        return add_steps(self, source, Adaptation())
 
     @guarded(CHANGES)
     def clear(self) -> None:
         """Evicts every transition. Open episodes go on, and captured graphs stay valid."""
-        changes_on_host()
-        self._guard.carry_out(Change(self._storage.clear, writes_steps=True))
+        with self._writer.long_change():
+            self._storage.clear()
 
     # Drawing
 
     def sample(self, batch_size: int) -> Batch:
         """Draws n-step transitions, with replacement. It never waits for the GPU."""
         draw, relabel = self._spec.draw, self._settings.relabel
-        batch = (self._pick if draw.source == GIVEN else self._draw)(draw, batch_size)
+        batch = (
+            self._pick(draw, batch_size) if draw.source == GIVEN else self._draw(draw, batch_size)
+        )
         return hindsight.relabel(batch, relabel) if relabel else batch
 
     def sample_sequences(
@@ -278,7 +275,7 @@ class ReplayBuffer(Attributes):
         final_step: gives each final observation a slot of its own, with a zero action.
         layout: with "arrival", a slot is an observation and the step that led to it.
         """
-        draw, length = drawing.sequences(
+        draw, length = drawer.sequences(
             self._spec,
             self._spec.draw.source,
             length,
@@ -289,7 +286,9 @@ class ReplayBuffer(Attributes):
         )
         if self.relabel:
             raise ValueError("Hindsight relabels single transitions, so it cannot draw sequences.")
-        return (self._pick if draw.source == GIVEN else self._draw)(draw, batch_size, length)
+        if draw.source == GIVEN:
+            return self._pick(draw, batch_size, length)
+        return self._draw(draw, batch_size, length)
 
     def epoch(self, batch_size: int) -> Iterator[Batch]:
         """Each transition that is held now, once, in random order. The last batch may be smaller.
@@ -298,20 +297,20 @@ class ReplayBuffer(Attributes):
         """
         size, relabel = whole_number(batch_size, "batch_size", 1), self.relabel
         draw = self._spec.draw._replace(source=GIVEN)
-        batches = self._walk(lambda storage: walks.Epoch(storage, size), draw)
+        batches = self._walk(lambda writer: drawer.Epoch(writer, size), draw)
         return (hindsight.relabel(batch, relabel) for batch in batches) if relabel else batches
 
     def episodes(self) -> Iterator[Batch]:
         """Each episode that is held now, as single steps: ring after ring, oldest first."""
-        batches = self._walk(walks.Episodes, Draw(GIVEN, sequences=True), 1)
-        return (drawing.single_steps(batch) for batch in batches)
+        batches = self._walk(drawer.Episodes, Draw(GIVEN, sequences=True), 1)
+        return (drawer.single_steps(batch) for batch in batches)
 
     # By key
 
     @guarded(LOOKS)
     def keys(self) -> Tensor:
         """The keys of all transitions: ring after ring, each oldest first."""
-        self._storage.fetch_index()
+        self._writer.fetch_index()
         return torch.from_numpy(self._storage.index.keys()).to(self.device)
 
     @guarded(LOOKS)
@@ -322,7 +321,7 @@ class ReplayBuffer(Attributes):
     @guarded(LOOKS)
     def key_at(self, env: Any, age: Any) -> Tensor:
         """The keys of transitions by their ring and age, where 0 is the newest; -1 for none."""
-        return self._storage.key_at(*by_key.rings_and_ages(env, age, self.device))
+        return self._storage.engine.key_at(*by_key.rings_and_ages(env, age, self.device))
 
     @guarded(DRAWS)
     def get(
@@ -340,7 +339,7 @@ class ReplayBuffer(Attributes):
         """
         draw, options = Draw(GIVEN), {"across_episodes": across_episodes, "final_step": final_step}
         if length is not None:
-            draw, length = drawing.sequences(self._spec, GIVEN, length, layout=layout, **options)
+            draw, length = drawer.sequences(self._spec, GIVEN, length, layout=layout, **options)
         elif across_episodes or final_step or layout != "transition":
             raise ValueError("These are options of sequences, so they need a length.")
         return self._drawer.get(draw, by_key.listed_keys(keys), length)
@@ -348,8 +347,13 @@ class ReplayBuffer(Attributes):
     @guarded(CHANGES)
     def update(self, keys: Any, /, **values: Any) -> None:
         """Rewrites extras, or the single steps' `reward`. A key that names none is ignored."""
-        changes = by_key.new_values(self._settings.schema, by_key.as_keys(keys), values)
-        self._guard.carry_out(Change(lambda: [self._storage.rewrite(*each) for each in changes]))
+        extras = self._settings.schema.extras
+        if not values or not values.keys() <= {"reward", *extras}:
+            raise ValueError(
+                f"update() rewrites extras and the reward, and this buffer has {list(extras)}, "
+                f"but it was given {list(values)}."
+            )
+        rewrite(self, by_key.as_keys(keys), values)
 
     @guarded(LOOKS)
     def priorities(self, keys: Any) -> Tensor:
@@ -361,11 +365,7 @@ class ReplayBuffer(Attributes):
     def update_priorities(self, keys: Any, errors: Any) -> None:
         """Sets priorities from errors. A key of -1, or of an overwritten row, is ignored."""
         self._require_priorities()
-        storage, (keys, errors) = self._storage, by_key.keys_and_errors(keys, errors)
-        if keys.numel() <= storage.sets_priorities_at_once:
-            storage.set_priorities(keys, errors)
-        else:
-            self._guard.carry_out(Change(lambda: storage.set_priorities(keys, errors)))
+        self._storage.engine.set_priorities(*by_key.keys_and_errors(keys, errors))
 
     # Counting
 
@@ -373,17 +373,17 @@ class ReplayBuffer(Attributes):
     def __len__(self) -> int:
         """The transitions that can be drawn now."""
         reads_count_of(self, "len({})", len)
-        return self._storage.size()
+        return self._writer.size()
 
     @guarded(LOOKS)
     def stats(self) -> dict[str, int]:
         """`size`, the counters, and whether every ring is `full`."""
         reads_count_of(self, "{}.stats()", ReplayBuffer.stats)
-        rings = self._storage.rings()
+        rings = self._writer.rings()
         counts = {name: int(rings[name].sum()) for name in _COUNTERS}
         if self.on_bad_step == "drop" or self.writer == "device":
             counts["dropped"] = int(rings["dropped"].sum())
-        if self._storage.writes_on_gpu:  # `add` cannot know
+        if not self._writer.index_is_current:  # `add` cannot know
             self._writer.warn_of_breaks(counts["breaks"], counts["added"])
             self._writer.warn_of_fillers(rings)
             self._writer.warn_of_drops(rings, ' With on_bad_step="raise", the cause is named.')
@@ -404,7 +404,7 @@ class ReplayBuffer(Attributes):
         extras: Mapping[str, Nest] | None = None,
         overflow: str = "raise",
         compress: bool | Mapping[Any, Any] = False,
-        finite: bool | None = False,
+        finite: bool = False,
         **options: Any,
     ) -> Self:
         """A buffer with the spaces, `num_envs` and `autoreset` of a Gymnasium Env or VectorEnv.
@@ -418,16 +418,12 @@ class ReplayBuffer(Attributes):
         """
         from rlbuffers.envs import spaces  # loads Gymnasium
 
-        # Our Hydra config has null for these, where the trainer is to choose.
-        finite = False if finite is None else finite
-        for name in ("writer", "on_bad_step", "missing_final"):
-            if name in options and options[name] is None:
-                del options[name]
         read = spaces.read_env(
             env, extras, store, frame_stack, stack_axis, overflow, compress, finite
         )
         buffer = cls(capacity, **read | options)
-        buffer._autoreset_is_a_guess = "autoreset" not in options and spaces.guesses_autoreset(env)
+        is_a_guess = "autoreset" not in options and spaces.guesses_autoreset(env)
+        buffer._writer.autoreset_is_a_guess = is_a_guess
         buffer._settings.warn_of_long_episodes(spaces.longest_episode(env))
         return buffer
 
@@ -456,18 +452,15 @@ class ReplayBuffer(Attributes):
         If `next_obs` is None, it is the following obs. A terminated step then has its own obs as
         a stand-in. A truncated one, like the last, is left out, and truncates the step before it.
         """
-        from rlbuffers.replay.adding import bulk, columns  # loads Numba
-
-        data = columns.by_name(obs, action, reward, next_obs, terminated, truncated, extras or {})
-        data |= {} if discount is None else {"discount": discount}
-        arrays = columns.as_columns(data, known := dict(fields or {}))
-        fields = columns.fields_of(arrays, known)
-        schema = Schema(fields)
-        trajectory = bulk.Trajectory(schema, columns.Columns(schema, arrays))
+        step = Step(obs, action, reward, next_obs, terminated, truncated, extras or {}, discount)
+        arrays = as_columns(by_name(step), known := dict(fields or {}))
+        fields = fields_of(arrays, known)
+        trajectory = Columns(Schema(fields), arrays).checked()
         if capacity is None:
             capacity = trajectory.rows * (options.get("num_envs") or 1)
         buffer = cls(capacity, fields, **options)
-        buffer._optional(None, data.get("priority"))
+        if "priority" in arrays:
+            buffer._require_priorities()
         buffer._add_to_one_ring(trajectory, 0)
         return buffer
 
@@ -476,7 +469,8 @@ class ReplayBuffer(Attributes):
     @guarded(SAVES)
     def save(self, path: PathLike) -> None:
         """Writes everything to one file, which appears whole or not at all."""
-        replace(path, lambda file: snapshot.write(file, self._settings, self._storage))
+        storage = self._writer.settled_storage()
+        replace(path, lambda file: snapshot.write(file, self._settings, storage))
 
     @classmethod
     def load(
@@ -510,12 +504,13 @@ class ReplayBuffer(Attributes):
     @guarded(SAVES)
     def state_dict(self) -> dict[str, torch.Tensor]:
         """A copy of everything: the bytes of `save`, as a tensor."""
-        return {"snapshot": torch.from_numpy(snapshot.as_array(self._settings, self._storage))}
+        storage = self._writer.settled_storage()
+        return {"snapshot": torch.from_numpy(snapshot.as_array(self._settings, storage))}
 
     @guarded(CHANGES)
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         """As `restore`, from a `state_dict`."""
-        self._restore(_snapshot_in(state))
+        self._restore(snapshot.Reader.of_state_dict(state))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is not None:
@@ -524,12 +519,9 @@ class ReplayBuffer(Attributes):
                 "it in the process that adds to it; for a DataLoader, set num_workers=0."
             )
         data = self.state_dict()["snapshot"].numpy()
+        sampler = self.sampler if self._settings.own_sampler else None
         arguments = (data, str(self.device), self.storage, self.relabel)
-        if self._settings.own_sampler:
-            return type(self)._unpickle, (*arguments, self.directory, self.writer, self.sampler)
-        if self.directory or self.writer != "host":
-            return type(self)._unpickle, (*arguments, self.directory, self.writer)
-        return type(self)._unpickle, arguments
+        return type(self)._unpickle, (*arguments, self.directory, self.writer, sampler)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         unpickle, (data, *rest) = self.__reduce__()
@@ -555,12 +547,87 @@ class ReplayBuffer(Attributes):
 
     def close(self) -> None:
         """Gives the memory back once the GPU is done with it. Replay no graph of it afterwards."""
-        self._guard.close()
-        if self._guard.storage is None:
-            for name in ("_add", "_writer", "_extender", "_drawer", "_storage"):
-                vars(self).pop(name, None)
+        self._guard.close(self._release)
 
-    # Settings
+    def _release(self) -> None:
+        engine = self._storage.engine
+        engine.wait()
+        with deferred_signals():
+            self._guard.engine = None
+            held_for_graphs.discard(engine)
+            del self._storage, self._writer, self._drawer
+
+    def __repr__(self) -> str:
+        held = f"{self._writer.size():,} transitions" if self._guard.engine else "closed"
+        return f"ReplayBuffer({held}, {self.capacity:,} rows, {self.storage} -> {self.device})"
+
+    # What it was made with
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the arena, the index, the priorities and the pages of compressed frames."""
+        return self._fixed_bytes + (self._storage.codec.nbytes if self._guard.engine else 0)
+
+    @property
+    def capacity(self) -> int:
+        return self._settings.capacity
+
+    @property
+    def fields(self) -> dict[str, Nest]:
+        return self._settings.schema.fields
+
+    @property
+    def num_envs(self) -> int | None:
+        return self._settings.num_envs
+
+    @property
+    def agents(self) -> tuple[str | int, ...] | None:
+        """The agents' order along the first axis of each field."""
+        return self._settings.agents
+
+    @property
+    def autoreset(self) -> str | None:
+        return self._settings.autoreset
+
+    @property
+    def missing_final(self) -> str:
+        return self._settings.missing_final
+
+    @property
+    def on_bad_step(self) -> str:
+        return self._settings.on_bad_step
+
+    @property
+    def writer(self) -> str:
+        return self._writer_name
+
+    @property
+    def sampler(self) -> Any:
+        return self._settings.sampler
+
+    @property
+    def relabel(self) -> Hindsight | None:
+        return self._settings.relabel
+
+    @property
+    def device(self) -> torch.device:
+        return self._spec.device
+
+    @property
+    def storage(self) -> str:
+        """The storage in use: "pinned", "device", "host" or "disk"."""
+        return self._storage_name
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a graph can hold its draws. If not, draw outside and pass the batch."""
+        return self._capturable
+
+    @property
+    def directory(self) -> str | None:
+        return self._directory
+
+    # Settings that can be changed
 
     @property
     def n_step(self) -> int:
@@ -580,28 +647,25 @@ class ReplayBuffer(Attributes):
 
     @guarded(CHANGES, "setattr")
     def _set(self, name: str, value: float) -> None:
-        self._guard.carry_out(Change(lambda: self._assign(name, value), whole_meanwhile=True))
+        with deferred_signals():
+            self._assign(name, value)
 
     def _assign(self, name: str, value: float) -> None:
         self._storage.set(name, value)
-        if name == "beta":
-            note_beta(self.sampler, value)
-        elif name in ("n_step", "gamma"):
+        if name in ("n_step", "gamma"):
             setattr(self._settings, name, value)
 
     def _set_beta(self, beta: float) -> None:
-        if self._guard.storage is not None:
+        """The sampler calls this with each new beta."""
+        if self._guard.engine is not None and self._storage.index.header["beta"] != beta:
             self._set("beta", beta)
+
+    # The guarded parts of the calls that run the user's code between them
 
     def _require_priorities(self) -> None:
         if not self._spec.prioritized:
             how = "uniformly" if self.sampler is None else f"with {self.sampler!r}"
             raise ValueError(f"This buffer draws {how}. Give it sampler=Prioritized() first.")
-
-    def _optional(self, discount: Any, priority: Any) -> dict[str, Any]:
-        if priority is not None:
-            self._require_priorities()
-        return optional(discount, priority)
 
     @guarded(DRAWS, "sample")
     def _draw(self, draw: Draw, batch_size: int, length: int | None = None) -> Batch:
@@ -632,37 +696,33 @@ class ReplayBuffer(Attributes):
 
     @guarded(DRAWS, "epoch")
     def _walk(
-        self, begin: Callable[[Any], walks.Walk], draw: Draw, length: int | None = None
+        self, begin: Callable[[HostWriter], drawer.Walk], draw: Draw, length: int | None = None
     ) -> Iterator[Batch]:
-        walk = begin(self._storage)
+        walk = begin(self._writer)
         return iter(lambda: self._next_batch(walk, draw, length), None)
 
     @guarded(DRAWS, "epoch")
-    def _next_batch(self, walk: walks.Walk, draw: Draw, length: int | None) -> Batch | None:
+    def _next_batch(self, walk: drawer.Walk, draw: Draw, length: int | None) -> Batch | None:
         keys = walk.next_keys()
         return None if keys is None else self._drawer.held(draw, keys, length)
 
     @guarded(CHANGES, "add_episode")
-    def _add_to_one_ring(self, trajectory: "Trajectory", env: int | None) -> None:
-        self._storage.fetch_index()
-        pieces = self._writer.ring_for(trajectory, env)
-        if self.n_step > 1:
-            self._writer.warn_of_breaks(trajectory.breaks, trajectory.steps)
-        self._guard.carry_out(Change(self._writer.adder(trajectory, pieces), writes_steps=True))
+    def _add_to_one_ring(self, trajectory: Trajectory, env: int | None) -> None:
+        with self._writer.long_change():
+            pieces = trajectory.in_one_ring(self._storage.index, env)
+            if self.n_step > 1:
+                self._writer.warn_of_breaks(trajectory.breaks, trajectory.steps)
+            trajectory.write(self._writer, pieces)
 
     @guarded(CHANGES, "add_from")
-    def _merge(self, source: Any, adaptation: "Adaptation") -> int:
-        from rlbuffers.replay.merging import Merge  # loads Numba
-
-        merge = Merge(self._settings, self._storage, self._writer, source, adaptation)
-        self._guard.carry_out(Change(merge.make, writes_steps=True))
-        return merge.held()
+    def _merge(self, source: HostWriter | Mapping[str, Any], adaptation: Adaptation) -> int:
+        return merge(self._writer, source, adaptation)
 
     @guarded(SAVES, "add_from")
-    def _merge_into(self, target: "ReplayBuffer", adaptation: "Adaptation") -> int:
-        from rlbuffers.replay.merging import Contents  # loads Numba
+    def _merge_into(self, target: "ReplayBuffer", adaptation: Adaptation) -> int:
+        return target._merge(self._writer, adaptation)
 
-        return target._merge(Contents(self._settings, self._storage), adaptation)
+    # Reading a snapshot
 
     @classmethod
     def _load(
@@ -670,29 +730,30 @@ class ReplayBuffer(Attributes):
     ) -> Self:
         buffer = cls(**snapshot.arguments_for(reader, relabel, sampler), **where, seed=0)
         reader.read_into(buffer._storage, np.zeros(buffer._spec.envs, np.int64))
+        buffer._writer.send_rings()
         return buffer
 
     def _restore(self, reader: snapshot.Reader) -> None:
         reader.verify_for(self._settings)
-        saved = reader.header.settings
-        values = {"n_step": self._settings.checked_n_step(saved.n_step), "gamma": saved.gamma}
-        if isinstance(saved.sampler, Prioritized):
-            values["beta"] = saved.sampler.beta
-        changes_on_host()
-        self._storage.wait()
-        earlier_heads = self._storage.rings()["head"].copy()
-
-        def take_contents() -> None:
-            for name, value in values.items():
-                self._assign(name, value)
-            reader.read_into(self._storage, earlier_heads)
-            if "beta" in values:
-                set_beta(self.sampler, values["beta"], knows=self._set_beta)
-
-        self._guard.carry_out(Change(take_contents, replaces_all=True, writes_steps=True))
+        saved, storage = reader.header.settings, self._storage
+        n_step = self._settings.checked_n_step(saved.n_step)
+        with self._writer.long_change():
+            try:
+                self._assign("n_step", n_step)
+                self._assign("gamma", saved.gamma)
+                reader.read_into(storage, earlier_heads=storage.index.rings["head"].copy())
+            except Exception:
+                self._release()  # half of two buffers must never be sampled
+                raise
+            if isinstance(saved.sampler, Prioritized):
+                self._assign("beta", saved.sampler.beta)
+                self.sampler.beta = saved.sampler.beta
 
 
-def add_steps(buffer: ReplayBuffer, source: Any, adaptation: "Adaptation") -> int:
+# What the trainer and the adapters need beyond the public calls
+
+
+def add_steps(buffer: ReplayBuffer, source: Any, adaptation: Adaptation) -> int:
     """`add_from` for a buffer, or for a dict with the arguments of `from_transitions`."""
     if source is buffer:
         raise ValueError("A buffer cannot add from itself. Pass copy.deepcopy(buffer).")
@@ -705,9 +766,10 @@ def add_steps(buffer: ReplayBuffer, source: Any, adaptation: "Adaptation") -> in
         return source._merge_into(buffer, adaptation)
 
 
-def replace_actions(buffer: ReplayBuffer, keys: Tensor, actions: Any) -> None:
-    for change in by_key.rewrites(buffer._settings.schema, keys, {"action": actions}):
-        buffer._storage.rewrite(*change)
+def rewrite(buffer: ReplayBuffer, keys: Tensor, values: Mapping[str, Any]) -> None:
+    """`update`, also of the action."""
+    engine = buffer._storage.engine
+    engine.rewrite(by_key.rewrites(buffer._settings.schema, keys, values, engine.faults))
 
 
 def reseed(buffer: ReplayBuffer, seed: int) -> None:
@@ -717,26 +779,14 @@ def reseed(buffer: ReplayBuffer, seed: int) -> None:
     storage.raise_max_priority(highest)
 
 
-def beside(buffer: ReplayBuffer) -> dict[str, Any]:
-    """Where to make a passing buffer that may be as large as this one."""
+def scratch_options(buffer: ReplayBuffer) -> dict[str, Any]:
+    """The options that place a passing buffer that may be as large as this one."""
     storage = "disk" if buffer.directory else "host"
     return {"device": "cpu", "storage": storage, "directory": buffer.directory}
 
 
 def settings_of(buffer: ReplayBuffer) -> Settings:
     return buffer._settings
-
-
-def saved_settings(state: Mapping[str, Any]) -> Settings:
-    """Those of the buffer that gave this `state_dict`."""
-    return _snapshot_in(state).header.settings
-
-
-def _snapshot_in(state: Mapping[str, Any]) -> snapshot.Reader:
-    data = state.get("snapshot") if isinstance(state, Mapping) else None
-    if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8 or data.dim() != 1:
-        raise ValueError('This is no state_dict of a buffer: it has no uint8 "snapshot".')
-    return snapshot.Reader(MemoryFile(data.contiguous().numpy(force=True)), "The state_dict")
 
 
 # Pickles name the class by its public path, which outlasts this module's.

@@ -9,10 +9,10 @@ from torch import Tensor
 from rlbuffers.checks import real_number
 from rlbuffers.memory.field import Field
 from rlbuffers.replay.batch import Batch
-from rlbuffers.replay.layout import draw
+from rlbuffers.replay.layout import spec
 from rlbuffers.replay.layout.schema import Leaf, Schema
 
-STRATEGIES = {"future": draw.FUTURE, "final": draw.FINAL, "episode": draw.EPISODE}
+STRATEGIES = {"future": spec.FUTURE, "final": spec.FINAL, "episode": spec.EPISODE}
 
 GoalFunction = Callable[[Tensor, Tensor], Tensor]
 

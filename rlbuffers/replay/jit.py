@@ -1,12 +1,9 @@
 """How the Numba kernels are compiled, and what they need that Numba lacks: raw memory.
 
-Every undocumented option of Numba that this package uses is here. Each only saves time, so one that
-Numba has dropped is left out. `moved` lists those, and a test holds that list empty.
+Every undocumented option of Numba that this package uses is here.
 """
 
-import contextlib
 import functools
-import pkgutil
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -17,60 +14,28 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-moved: list[str] = []
-
-
-def _if_known(**options: bool) -> dict[str, bool]:
-    for name in options:
-        try:
-            pkgutil.resolve_name(f"numba.core.cpu:CPUTargetOptions.{name}")
-        except (ImportError, AttributeError):
-            moved.append(name)
-    return {name: value for name, value in options.items() if name not in moved}
-
-
-_NO_REFERENCE_COUNTS = _if_known(_nrt=False)
-_NO_ENTRY_POINTS = _if_known(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_NO_REFERENCE_COUNTS = {"_nrt": False}
+_NO_ENTRY_POINTS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 @functools.cache
 def _sources_digest() -> str:
     """Numba renews a cached kernel when its own file changes, not when one that it uses does."""
-    here = Path(__file__)
-    folders = (here.parent / name for name in ("layout", "packing", "adding", "chunks", "sampling"))
-    paths = [here, *(path for folder in folders for path in sorted(folder.glob("*.py")))]
-    paths = [path for path in paths if not path.stem.endswith("_gpu")]
-    return f"_{zlib.crc32(b''.join(path.read_bytes() for path in paths if path.is_file())):08x}"
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    paths = [
+        p
+        for p in paths
+        if b"replay.jit" in p.read_bytes() or "layout" in str(p) or p.stem == "outcome"
+    ]  # DEV
+    return f"_{zlib.crc32(b''.join(path.read_bytes() for path in paths)):08x}"
 
 
 def _cached(compiler: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
     function.__qualname__ += _sources_digest()  # the cache's files are named after this
     try:
-        compiled = compiler(cache=True, error_model="numpy", **options)(function)
-    except Exception:  # no folder is writable, or a C function's cache is damaged
-        _empty_the_cache(function)
+        return compiler(cache=True, error_model="numpy", **options)(function)
+    except RuntimeError:  # no folder is writable, as in a read-only container
         return compiler(error_model="numpy", **options)(function)
-    try:
-        for name in ("load_overload", "save_overload"):
-            method = getattr(compiled._cache, name)  # noqa: SLF001
-            setattr(compiled._cache, name, functools.partial(_forgiving, method, function))  # noqa: SLF001
-    except AttributeError:
-        moved.append("_cache")
-    return compiled
-
-
-def _forgiving(method: Callable[..., Any], function: Callable[..., Any], *arguments: Any) -> Any:
-    """A cache that is damaged or cannot be written counts as empty."""
-    try:
-        return method(*arguments)
-    except Exception:
-        _empty_the_cache(function)
-        return None
-
-
-def _empty_the_cache(function: Callable[..., Any]) -> None:
-    with contextlib.suppress(Exception):
-        pkgutil.resolve_name("numba.core.caching:FunctionCache")(function).flush()
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
@@ -78,9 +43,15 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     return _cached(numba.njit, function, nogil=True, **options)
 
 
-def c_function(function: Callable[[Any], None]) -> Any:
-    """Compiles it now, as `void function(void *)`."""
-    return _cached(functools.partial(numba.cfunc, numba.void(numba.types.voidptr)), function)
+def c_function(function: Callable[..., None], *parameters: Any) -> Any:
+    """Compiles it now, as a C function with these parameters and no result."""
+    return _cached(functools.partial(numba.cfunc, numba.void(*parameters)), function)
+
+
+@functools.cache
+def decoder(function: Callable[[int, int, int, int], None]) -> Any:
+    """Compiles a codec's `decode(frame, stored, frame_bytes, upcoming)`, for `cpu_decoder`."""
+    return c_function(function, *[numba.int64] * 4)
 
 
 def lean_kernel(function: Callable[..., Any]) -> Any:
@@ -172,6 +143,16 @@ def _fetch_add(context: Any, address: Any, amount: Any) -> Any:
     return numba.int64(numba.int64, numba.int64), build
 
 
+def _call_decoder(
+    context: Any, decoder: Any, frame: Any, stored: Any, nbytes: Any, upcoming: Any
+) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in args[1:]])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return numba.void(*[numba.int64] * 5), build
+
+
 def _from_address(result: Any) -> Any:
     """Builds a cast of the first argument, an address, to the pointer type `result`."""
 
@@ -204,6 +185,7 @@ fetch_add = intrinsic(_fetch_add)
 struct_at = intrinsic(_struct_at)  # (address, structured dtype): its members are attributes
 pointer_to = intrinsic(_pointer_to)  # (address, number type): it can be indexed
 void_pointer = intrinsic(_void_pointer)
+call_decoder = intrinsic(_call_decoder)  # (a `decoder`, its four arguments)
 
 count_bits = intrinsic(_count_bits)
 lowest_bit = intrinsic(_lowest_bit)  # its number, in a value that is not 0

@@ -5,18 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from rlbuffers.memory.nest import Nest
-from rlbuffers.replay.adding import step as arguments
-from rlbuffers.replay.adding.by_agent import ByAgent
-from rlbuffers.replay.chunks.format import Chunk
+from rlbuffers.replay.layout.chunk import Chunk
 from rlbuffers.replay.layout.index import MAX_ROWS
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.settings import Settings
+from rlbuffers.replay.write.chunks import ChunkWriter
+from rlbuffers.replay.write.step import Step
 
 
 class Recorder:
     """Checks steps as a `ReplayBuffer` with these arguments does, and keeps them until `take`."""
-
-    _autoreset_is_a_guess = False
 
     def __init__(
         self,
@@ -28,8 +26,6 @@ class Recorder:
         on_bad_step: str = "raise",
         agents: Sequence[str | int] | None = None,
     ) -> None:
-        from rlbuffers.replay.chunks.drafter import Drafter  # loads Numba
-
         self._settings = settings = Settings(
             Schema(fields),
             MAX_ROWS,
@@ -39,10 +35,8 @@ class Recorder:
             on_bad_step=on_bad_step,
             agents=agents,
         )
-        self._drafter, self._lock = Drafter(settings), threading.Lock()
-        self._add: Any = self._drafter.add
-        if settings.agents:
-            self._add = ByAgent(settings.agents, settings.schema, self._add)
+        self._writer = ChunkWriter(settings)
+        self._lock = threading.Lock()
 
     @classmethod
     def for_env(cls, env: Any, **options: Any) -> Self:
@@ -51,9 +45,8 @@ class Recorder:
 
         own = {k: options.pop(k) for k in list(options) if k in spaces.FIELD_OPTIONS}
         recorder = cls(**spaces.read_env(env, **own) | options)
-        recorder._autoreset_is_a_guess = "autoreset" not in options and spaces.guesses_autoreset(
-            env
-        )
+        is_a_guess = "autoreset" not in options and spaces.guesses_autoreset(env)
+        recorder._writer.autoreset_is_a_guess = is_a_guess
         return recorder
 
     def add(
@@ -74,26 +67,37 @@ class Recorder:
         **extras: Any,
     ) -> None:
         """As `ReplayBuffer.add`."""
-        if self._settings.autoreset == "next_step":
-            arguments.refuse_finals(final_obs, info, self._autoreset_is_a_guess)
-        extras |= arguments.optional(discount, priority)
-        step = (obs, action, reward, next_obs, terminated, truncated, extras)
+        step = Step(
+            obs,
+            action,
+            reward,
+            next_obs,
+            terminated,
+            truncated,
+            extras,
+            discount,
+            priority,
+            info,
+            env_ids,
+            final_obs,
+            mask,
+        )
         with self._lock:
-            self._add(step, info, env_ids, final_obs, mask)
+            self._writer.add(step)
 
     def end_episodes(self, env_ids: Any = None) -> None:
         """As `ReplayBuffer.end_episodes`."""
         with self._lock:
-            self._drafter.end_episodes(self._drafter.checked_envs(env_ids))
+            self._writer.end_episodes(self._writer.checked_envs(env_ids))
 
     def take(self) -> Chunk:
         """The steps since the last chunk. Open episodes go on in the next."""
         with self._lock:
-            return self._drafter.take()
+            return self._writer.take()
 
     def __len__(self) -> int:
         """The steps that the next chunk has so far."""
-        return self._drafter.steps
+        return self._writer.steps
 
     @property
     def fields(self) -> dict[str, Nest]:

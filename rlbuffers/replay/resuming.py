@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlbuffers.replay import snapshot
-from rlbuffers.replay.buffer import ReplayBuffer, add_steps, beside, settings_of
+from rlbuffers.replay.buffer import ReplayBuffer, add_steps, scratch_options, settings_of
 from rlbuffers.replay.settings import Settings
+from rlbuffers.replay.write.datasets.merge import Adaptation
 
 
 def resume(buffer: ReplayBuffer, files: Sequence[Path], rank: int, ranks: int) -> str | None:
@@ -22,8 +23,6 @@ def resume(buffer: ReplayBuffer, files: Sequence[Path], rank: int, ranks: int) -
         buffer.n_step, buffer.gamma = n_step, gamma
         return None
 
-    from rlbuffers.replay.merging import Adaptation  # loads Numba
-
     for file in files:  # those of other ranks too, so that all go on or none does
         reader = snapshot.Reader.open(file)
         capacity, num_envs = _sizes(reader.header.settings)
@@ -34,7 +33,7 @@ def resume(buffer: ReplayBuffer, files: Sequence[Path], rank: int, ranks: int) -
     part = Adaptation(slice(rank, None, ranks), newest_rows=here.capacity / len(files))
     saved = 0
     for file in [files[rank]] if same_ranks else files:
-        source = ReplayBuffer.load(file, **beside(buffer), relabel=False, sampler=False)
+        source = ReplayBuffer.load(file, **scratch_options(buffer), relabel=False, sampler=False)
         add_steps(buffer, source, Adaptation() if same_ranks else part)
         saved += len(source)
         source.close()
@@ -53,6 +52,6 @@ def _sizes(settings: Settings) -> tuple[int, int | None]:
 def _empty(buffer: ReplayBuffer) -> None:
     names = ("num_envs", "n_step", "gamma", "autoreset", "agents", "sampler")
     options = {name: getattr(buffer, name) for name in names}
-    blank = ReplayBuffer(buffer.capacity, buffer.fields, **beside(buffer), **options)
+    blank = ReplayBuffer(buffer.capacity, buffer.fields, **scratch_options(buffer), **options)
     buffer.load_state_dict(blank.state_dict())
     blank.close()

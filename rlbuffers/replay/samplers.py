@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from torch import Tensor
 
 from rlbuffers.checks import real_number
+from rlbuffers.replay.signals import deferred_signals
 
 
 class OwnSampler(Protocol):
@@ -97,7 +98,12 @@ class Prioritized(Sampler):
 
     @beta.setter
     def beta(self, value: float) -> None:
-        set_beta(self, real_number(value, "beta", 0))
+        beta = real_number(value, "beta", 0)
+        with deferred_signals():
+            for watcher in self._watchers:
+                if tell := watcher():
+                    tell(beta)
+            self._beta = beta
 
     def _arguments(self) -> dict[str, Any]:
         arguments = {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
@@ -182,26 +188,13 @@ def has_min_priority(sampler: Any) -> bool:
 
 
 def arguments_of(sampler: Sampler | ByEpisode) -> dict[str, Any]:
-    """Those of its constructor."""
+    """The arguments of the sampler's constructor."""
     return sampler._arguments() if isinstance(sampler, Sampler) else {}
 
 
 def watch_beta(sampler: Sampler, method: Callable[[float], None]) -> None:
     """Has `method` called with each new beta, for as long as its object lives."""
     sampler._watchers.append(weakref.WeakMethod(method))
-
-
-def set_beta(sampler: Sampler, beta: float, knows: Callable[[float], None] | None = None) -> None:
-    """Tells every watcher but the one that `knows`."""
-    for watcher in sampler._watchers:
-        if (tell := watcher()) and tell != knows:
-            tell(beta)
-    sampler._beta = beta
-
-
-def note_beta(sampler: Sampler, beta: float) -> None:
-    """For a watcher that has taken it, so that the two agree even if `set_beta` is interrupted."""
-    sampler._beta = beta
 
 
 def not_finite(position: int, error: float, skipped: bool) -> ValueError:

@@ -6,12 +6,19 @@ from typing import Any
 
 import torch
 
-from rlbuffers.checks import real_number, whole_number
+from rlbuffers.checks import real_number, stacklevel_of_user, whole_number
 from rlbuffers.replay.hindsight import STRATEGIES, Hindsight, goal_leaf
-from rlbuffers.replay.layout.draw import BY_EPISODE, GIVEN, NO_RELABEL, PRIORITY, UNIFORM, Draw
 from rlbuffers.replay.layout.index import MAX_ROWS
 from rlbuffers.replay.layout.schema import Schema
-from rlbuffers.replay.layout.spec import Spec
+from rlbuffers.replay.layout.spec import (
+    BY_EPISODE,
+    GIVEN,
+    NO_RELABEL,
+    PRIORITY,
+    UNIFORM,
+    Draw,
+    Spec,
+)
 from rlbuffers.replay.samplers import (
     AnySampler,
     ByEpisode,
@@ -121,21 +128,22 @@ class Settings:
             f"{self.ring_rows:,} rows, which is too short for {purpose}. That takes a capacity of "
             f"{self.envs * (steps + self.schema.stack):,}.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=stacklevel_of_user(),
         )
 
-    def spec(self, device: torch.device, writer: str = "host") -> Spec:
-        if writer not in ("host", "device"):
-            raise ValueError(f'writer must be "host" or "device", not {writer!r}.')
-        if writer == "device" and (packed := self.schema.packed):
-            raise ValueError(
-                f"{packed[0].name} has compress=True, and frames are packed on the host. Use "
-                f'writer="host", or leave compress out.'
-            )
+    def spec(self, device: torch.device) -> Spec:
         prioritized = self.priorities is not None
         source = BY_EPISODE if self.by_episode else PRIORITY if prioritized else UNIFORM
         source = GIVEN if self.own_sampler else source
         draw = Draw(source, STRATEGIES[self.relabel.strategy] if self.relabel else NO_RELABEL)
         goal = goal_leaf(self.schema) if self.relabel else None
-        options = (prioritized, normalizes_batch(self.sampler), writer)
-        return Spec(self.schema, self.envs, self.ring_rows, device, draw, goal, *options)
+        return Spec(
+            self.schema,
+            self.envs,
+            self.ring_rows,
+            device,
+            draw,
+            goal,
+            prioritized=prioritized,
+            normalize_batch=normalizes_batch(self.sampler),
+        )

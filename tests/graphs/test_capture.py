@@ -427,7 +427,7 @@ def test_replays_draw_and_set_priorities_and_do_not_hold_the_buffer():
         for n in range(9, 19):
             batches.append(dict(update()))
             buffer.add([n] * 3, n, n, [n + 1] * 3, False, False)
-        storage = weakref.ref(buffer._storage)
+        storage = weakref.ref(buffer._storage.engine)
         buffer = None
         gc.collect()
         assert storage() is None

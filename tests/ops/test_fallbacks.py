@@ -50,7 +50,9 @@ def test_a_compiler_that_fails_counts_as_none(no_compiler, monkeypatch):
 
 def test_a_capture_without_the_kernel_notes_the_first_bad_index(monkeypatch):
     monkeypatch.setattr(screening, "is_capturing", lambda device: True)
-    monkeypatch.setattr(screening.faults, "poll", lambda device: None)  # a replay runs no Python
+    monkeypatch.setattr(
+        screening.faults.of_layers, "poll", lambda device: None
+    )  # a replay runs no Python
     values = torch.tensor([1.0, 2])
     assert safe_gather(values, 0, torch.tensor([1, 0])).tolist() == [2, 1]
     check()

@@ -78,7 +78,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rlbuffers.ops import launch
-from rlbuffers.replay.adding.write_gpu import Rewrite
+from rlbuffers.replay.store.journal_gpu import Rewrite
 
 launches = []
 triton.runtime.driver.set_active(SimpleNamespace(

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from rlbuffers import ReplayBuffer
-from rlbuffers.replay.snapshot.features import FEATURES
+from rlbuffers.replay.snapshot.header import FEATURES
 from tests.released.conftest import assert_holds
 from tests.released.features import FOLDER, observe
 from tests.released.test_formats import KINDS, VERSION_1, saved_again, with_setting

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from rlbuffers import Field, ReplayBuffer
+from rlbuffers.replay.store import on_gpu
+from rlbuffers.replay.store.rows import PinnedRows
 
 GPU = pytest.mark.gpu
 
@@ -26,11 +28,9 @@ def storage_options(storage):
         device = "cpu" if storage in ("host", "disk") else "cuda"
         yield {"storage": "host" if storage == "staged" else storage, "device": device}
         return
-    from rlbuffers.replay.storage.gpu import GpuStorage
-    from rlbuffers.replay.storage.gpu_written import GpuWrittenStorage
 
-    def interpreted(name, spec, directory):
-        return (GpuWrittenStorage if spec.writer == "device" else GpuStorage)(spec, "pinned")
+    def interpreted(name, codec, directory, faults):
+        return on_gpu(PinnedRows(codec.spec.device), codec, faults)
 
     with mock.patch("rlbuffers.replay.buffer.open_storage", interpreted):
         yield {"device": "cpu"}
@@ -55,4 +55,4 @@ def make_buffer(storage):
 def few_programs_plan_for_themselves(monkeypatch):
     """In the interpreter, each that does takes as long as the whole plan."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr("rlbuffers.replay.storage.gpu.ONE_LAUNCH_PROGRAMS", 3)
+        monkeypatch.setattr("rlbuffers.replay.store.gpu.ONE_LAUNCH_PROGRAMS", 3)

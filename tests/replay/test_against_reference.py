@@ -33,7 +33,7 @@ def test_every_transition_is_what_was_added(storage, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_observations_that_are_read_in_place_are_stored_alike(layout, monkeypatch):
-    monkeypatch.setattr("rlbuffers.replay.adding.staging._WORTH_BORROWING", 0)
+    monkeypatch.setattr("rlbuffers.replay.write.staging._WORTH_BORROWING", 0)
     for seed in range(12):
         World("host", LAYOUTS[layout], seed).run(40).check_contents()
 
@@ -45,10 +45,10 @@ def test_threads_make_the_batch_that_one_makes(sampler, monkeypatch):
         drawn = buffer.sample(5003)
         return drawn, buffer.get(drawn.key), buffer.sample_sequences(401, 7), buffer.sample(9)
 
-    monkeypatch.setattr("rlbuffers.replay.sampling.team._LEAST_WORK", 1 << 40)
+    monkeypatch.setattr("rlbuffers.replay.draw.cpu.batch._LEAST_WORK", 1 << 40)
     alone = batches()
-    monkeypatch.setattr("rlbuffers.replay.sampling.team._LEAST_WORK", 1)
-    monkeypatch.setattr("rlbuffers.replay.sampling.team._STALL", 1e9)
+    monkeypatch.setattr("rlbuffers.replay.draw.cpu.batch._LEAST_WORK", 1)
+    monkeypatch.setattr("rlbuffers.replay.draw.cpu.batch._STALL", 1e9)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     for one, many in zip(alone, batches(), strict=True):
         assert_same_batch(one, many)
@@ -122,7 +122,7 @@ def test_priorities_follow_their_transitions(storage, make_sampler, formula, bet
             errors = world.random.normal(size=20) * 10.0 ** world.random.integers(-3, 4, 20)
             world.buffer.update_priorities(batch.key, torch.tensor(errors, device=batch.key.device))
             world.reference.update_priorities(steps, errors, formula)
-            tree = world.buffer._storage.tree.cpu()
+            tree = world.buffer._storage.engine.tree.cpu()
             top = int(world.buffer._storage.index.header["first_leaf"])
             total = sum(step.priority for step in world.reference.live())
             assert tree[top : top + 16].sum() == pytest.approx(total, rel=1e-12)
@@ -177,7 +177,7 @@ def test_one_launch_and_two_make_the_same_batches(storage, layout, monkeypatch):
         pytest.skip("only kernels on a GPU are launched")
 
     def batches(most_programs):
-        monkeypatch.setattr("rlbuffers.replay.storage.gpu.ONE_LAUNCH_PROGRAMS", most_programs)
+        monkeypatch.setattr("rlbuffers.replay.store.gpu.ONE_LAUNCH_PROGRAMS", most_programs)
         buffer = World(storage, LAYOUTS[layout], 4, ring=20, sampler=Prioritized()).run(9).buffer
         return [buffer.sample(size) for size in (33, 2)]
 

@@ -104,8 +104,8 @@ def test_chunks_that_arrive_in_reverse_are_each_stored_once():
 
 
 def test_only_so_many_gaps_and_recorders_are_kept_in_mind(monkeypatch):
-    monkeypatch.setattr("rlbuffers.replay.layout.received._MOST_GAPS", 2)
-    monkeypatch.setattr("rlbuffers.replay.layout.received._MOST_RECORDERS", 2)
+    monkeypatch.setattr("rlbuffers.replay.layout.chunk._MOST_GAPS", 2)
+    monkeypatch.setattr("rlbuffers.replay.layout.chunk._MOST_RECORDERS", 2)
     buffer, recorder = build("host"), Recorder(SCALARS)
     chunks = [steps(recorder, n, 1) for n in range(8)]
     assert [buffer.extend(chunk) for chunk in chunks[::2]] == [1] * 4
@@ -114,7 +114,7 @@ def test_only_so_many_gaps_and_recorders_are_kept_in_mind(monkeypatch):
     assert [buffer.extend(chunk) for chunk in chunks[2:]] == [0, 1] * 3
     for _ in range(5):
         buffer.extend(Recorder(SCALARS).take())
-    assert len(buffer._storage.index.received.as_lists()) == 2
+    assert len(buffer._storage.received.as_lists()) == 2
 
 
 @pytest.mark.parametrize("writer", ["host", "device"])

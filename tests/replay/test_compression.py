@@ -277,7 +277,7 @@ def test_for_env_compresses_the_bytes_of_an_observation_or_the_parts_that_are_na
 def test_a_snapshot_goes_into_a_buffer_with_or_without_compression(
     storage, saved_packed, restored_packed, monkeypatch
 ):
-    monkeypatch.setattr("rlbuffers.replay.snapshot.packed_rows._CHUNK_BYTES", 700)
+    monkeypatch.setattr("rlbuffers.replay.store.codec._FILE_CHUNK_BYTES", 700)
     source = twins(storage, COMPRESSED["mixed"], 1, ring=5)[not saved_packed].run(9)
     target = twins(storage, COMPRESSED["mixed"], 1, ring=5)[not restored_packed].run(2)
     target.buffer.load_state_dict(source.buffer.state_dict())
@@ -341,7 +341,7 @@ def test_any_records_under_a_right_checksum_give_an_error_or_a_sound_buffer():
     ("tile_bits", "accepted"), [(0b100, True), (0b1000, False)], ids=["last tile", "past it"]
 )
 def test_a_record_may_name_no_tile_past_its_frame(tile_bits, accepted):
-    from rlbuffers.replay.packing.records_cpu import unpack_chain
+    from rlbuffers.replay.codecs.delta.deltas_cpu import unpack_chain
 
     records, frames = np.zeros(5000, np.uint8), np.zeros((3, 96), np.uint8)
     records[:8] = [tile_bits, 0b10, 0, 0, 1, 2, 3, 4]

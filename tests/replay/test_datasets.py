@@ -22,8 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:In .* steps, obs was not")
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("rlbuffers.replay.adding.bulk.bulk_steps", lambda schema: 3)
-    monkeypatch.setattr("rlbuffers.replay.adding.bulk._CHUNKS_IN_A_READ", 2)
+    monkeypatch.setattr("rlbuffers.replay.write.datasets.trajectory.bulk_steps", lambda schema: 3)
+    monkeypatch.setattr("rlbuffers.replay.write.datasets.trajectory._STAGINGS_IN_A_READ", 2)
 
 
 def expect(world, buffer):

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from rlbuffers import Field, Hindsight, Prioritized, Recorder, ReplayBuffer
-from rlbuffers.replay.storage import disk
+from rlbuffers.replay.store import disk
 from tests.replay.conftest import SCALARS
 from tests.replay.support.helpers import assert_same_batch, transitions
 from tests.replay.support.world import COMPRESSED, GOALS, LAYOUTS, Screen
@@ -57,7 +57,7 @@ def test_every_row_that_a_batch_reads_is_requested_first(tmp_path, monkeypatch):
     frames = noise(25, 8192)
     for t in range(23):  # the step with the key 17 has its next_obs past the ring's end
         buffer.add(frames[t : t + 2], frames[0], 0, frames[t + 1 : t + 3], False, False)
-    start, rows = buffer._storage.arena.data_ptr(), set()
+    start, rows = buffer._storage.engine.arena.data_ptr(), set()
 
     def note(address, nbytes, advice):
         rows.update((np.arange(address, address + nbytes) - start) // 16384)
@@ -87,7 +87,7 @@ def test_it_needs_no_memory_for_its_rows_when_it_is_made_loaded_or_taken_from(
     tmp_path, monkeypatch, free_memory, compress
 ):
     free_memory(10**6)
-    monkeypatch.setattr("rlbuffers.replay.storage.slabs._SPARE_BYTES", 0)
+    monkeypatch.setattr("rlbuffers.replay.store.rows._SPARE_BYTES", 0)
     show(buffer := on_disk(tmp_path, compress=compress), frames := noise(300))
     buffer.save(path := tmp_path / "saved")
     (taker := on_disk(tmp_path, 500)).add_from(path)

@@ -1,8 +1,7 @@
-"""At every line of a call, a signal handler raises, or uses the buffer."""
+"""At every line of a call, a signal comes, whose handler raises, or uses the buffer."""
 
 import collections
 import functools
-import gc
 import os
 import random
 import signal
@@ -16,8 +15,7 @@ import torch
 
 import rlbuffers
 from rlbuffers import Field, Prioritized, Recorder, ReplayBuffer
-from rlbuffers.replay.adding import bulk
-from tests.replay import conftest
+from rlbuffers.replay.snapshot import contents as sections
 from tests.replay.conftest import GPU, build
 from tests.replay.support.helpers import assert_same_batch, play
 
@@ -27,12 +25,22 @@ FIELDS = {
     "action": Field((), "int64"),
     "pair": (Field((), "float32"), Field((), "int64")),
 }
-SHORT_CHANGES = ("add", "end_episodes", "update_priorities", "n_step")  # a handler may save in them
+ON_DISK = {}
 
 
 @pytest.fixture(autouse=True)
 def room(free_memory):
     free_memory(10**9)
+
+
+@pytest.fixture(autouse=True)
+def own_handlers():
+    earlier = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGINT)}
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    for number, handler in earlier.items():
+        signal.signal(number, handler)
 
 
 def steps(t):
@@ -43,14 +51,11 @@ def steps(t):
 
 
 def filled(storage, count, **options):
+    options |= ON_DISK if storage == "disk" else {}
     buffer = build(storage, 20, FIELDS, num_envs=2, sampler=Prioritized(), **options)
     for t in range(count):
         buffer.add(**steps(np.array([t, t + 101])))
     return buffer
-
-
-def build_on_disk(folder, storage, *arguments, **options):
-    return conftest.build("disk", *arguments, directory=folder, **options)
 
 
 def calls(folder):
@@ -121,12 +126,22 @@ def assert_draws_as_its_snapshot(buffer):
 @pytest.mark.parametrize("held", [0, 7], ids=["cold", "warm"])
 @pytest.mark.parametrize(
     "name",
-    [*SHORT_CHANGES, "save", "restore", "update", "add_episode", "add_from", "clear", "extend"],
+    [
+        *("add", "end_episodes", "update_priorities", "n_step", "save", "restore", "update"),
+        *("add_episode", "add_from", "clear", "extend", "long extend"),
+    ],
 )
 def test_a_handler_finds_and_leaves_the_buffer_before_or_after(
     storage, name, held, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("rlbuffers.replay.adding.bulk.bulk_steps", lambda schema: 2)
+    signal_at_every_line(storage, name, held, tmp_path, monkeypatch)
+
+
+def signal_at_every_line(storage, name, held, tmp_path, monkeypatch):
+    if name == "long extend":  # it takes several journals
+        monkeypatch.setattr("rlbuffers.replay.store.engine.journal_steps", lambda spec: 2)
+        name = "extend"
+    monkeypatch.setattr("rlbuffers.replay.write.datasets.trajectory.bulk_steps", lambda schema: 2)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     call, warm = calls(tmp_path)[name], filled(storage, held)
     state, before = warm.state_dict(), contents(warm)
@@ -159,7 +174,7 @@ def test_a_handler_finds_and_leaves_the_buffer_before_or_after(
             assert contents(buffer) in (before, after)
         except RuntimeError as error:
             assert "in the middle of" in str(error)
-            assert name not in SHORT_CHANGES
+            assert name == "save"
 
     def interrupt(buffer):
         raise KeyboardInterrupt
@@ -169,11 +184,13 @@ def test_a_handler_finds_and_leaves_the_buffer_before_or_after(
 
         def at_line(line, chosen=chosen, handler=handler, buffer=buffer, seen=seen):
             if (line, seen[line]) in chosen:
-                handler(buffer)
+                signal.raise_signal(signal.SIGUSR1)
             seen[line] += 1
 
+        signal.signal(signal.SIGUSR1, lambda *_, handler=handler, buffer=buffer: handler(buffer))
         try:
             traced(functools.partial(call, buffer), at_line)
+            assert handler is use or not any(seen[line] > n for line, n in chosen), "it was lost"
             assert contents(buffer) == after, chosen
         except KeyboardInterrupt:
             assert contents(buffer) in (before, after), chosen
@@ -182,44 +199,48 @@ def test_a_handler_finds_and_leaves_the_buffer_before_or_after(
         assert_draws_as_its_snapshot(buffer)
 
 
-@pytest.mark.parametrize("name", ["add", "restore", "add_episode"])
+@pytest.mark.parametrize("name", ["add", "restore", "add_episode", "extend"])
 @pytest.mark.parametrize("storage", ["host", "disk", pytest.param("pinned", marks=GPU)])
 def test_so_it_does_with_compressed_frames_or_a_disk(storage, name, tmp_path, monkeypatch):
     if storage == "disk":
-        monkeypatch.setitem(globals(), "build", functools.partial(build_on_disk, tmp_path))
+        monkeypatch.setitem(ON_DISK, "directory", tmp_path)
     else:
         monkeypatch.setitem(FIELDS, "obs", Field((2,), "float32", stack=2, compress=True))
-    test_a_handler_finds_and_leaves_the_buffer_before_or_after(
-        "host" if storage == "disk" else storage, name, 7, tmp_path, monkeypatch
-    )
+    signal_at_every_line(storage, name, 7, tmp_path, monkeypatch)
 
 
-def test_a_change_that_is_interrupted_twice_is_finished_by_the_next_call(tmp_path, monkeypatch):
-    buffer, restore = filled("host", 7), calls(tmp_path)["restore"]
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            "rlbuffers.replay.snapshot.rebuild.rebuild",
-            lambda *_: signal.default_int_handler(signal.SIGINT, None),
-        )
-        restore(buffer)
-    gc.collect()
-    assert contents(buffer) == (tmp_path / "other").read_bytes()
+def test_no_number_of_ctrl_cs_cuts_a_restore_short(tmp_path, monkeypatch):
+    buffer, restore, rebuild = filled("host", 7), calls(tmp_path)["restore"], sections.rebuild
 
+    def interrupted(*arguments):
+        for _ in range(3):
+            signal.raise_signal(signal.SIGINT)
+        rebuild(*arguments)
 
-def test_a_change_that_reads_the_callers_arrays_is_finished_before_it_returns(monkeypatch):
-    buffer, obs, read = build("host"), np.arange(4.0), bulk.Trajectory.chunks
-    turns = iter([False, True, True, False])  # the check, and then three tries to write
-
-    def chunks(*arguments):
-        if next(turns):
-            raise KeyboardInterrupt
-        return read(*arguments)
-
-    monkeypatch.setattr(bulk.Trajectory, "chunks", chunks)
+    monkeypatch.setattr(sections, "rebuild", interrupted)
+    monkeypatch.setattr("rlbuffers.replay.layout.index.Index.skip_laps", lambda *_: None)
     with pytest.raises(KeyboardInterrupt):
-        buffer.add_episode(obs, obs[1:], obs[1:], None, True, False)
-    assert next(turns, None) is None
-    assert buffer.get(buffer.keys()).next_obs.tolist() == [1, 2, 3]
+        restore(buffer)
+    assert buffer._guard.engine.pending is None
+    assert (contents(buffer), buffer.sampler.beta) == ((tmp_path / "other").read_bytes(), 0.9)
+
+
+def test_ctrl_c_stops_the_check_of_a_dataset_at_once():
+    buffer, reads = build("host"), []
+
+    class InAFile:
+        chunks, shape, dtype = None, (4,), np.dtype("float32")
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, rows):
+            signal.raise_signal(signal.SIGINT)
+            reads.append(rows)
+
+    with pytest.raises(KeyboardInterrupt):
+        buffer.add_episode(InAFile(), [0] * 3, [0] * 3, None, True, False)
+    assert (reads, len(buffer)) == ([], 0)
 
 
 @pytest.mark.parametrize("inner", ["save", "add", "close"])

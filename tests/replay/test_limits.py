@@ -19,7 +19,7 @@ def test_buffers_that_fit_one_by_one_but_not_together_are_warned_of(monkeypatch,
     def frames():
         return build("host", 14_000, SCALARS | {"obs": Field((10_000,), "uint8")})
 
-    monkeypatch.setattr("rlbuffers.replay.storage.host._live", weakref.WeakValueDictionary())
+    monkeypatch.setattr("rlbuffers.replay.store.cpu._live", weakref.WeakValueDictionary())
     free_memory(240_000_000)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -63,48 +63,11 @@ def test_a_stacked_field_may_be_empty(make_buffer):
     assert (transitions(buffer).action, buffer.sample(1).obs.shape) == ([3], (1, 2, 0))
 
 
-def run_with_damaged_caches(tmp_path, code, variable, suffixes):
-    """Runs `code` with a new cache, with each kind of its files emptied, and with no folder."""
-    (tmp_path / "user.py").write_text(code)
+def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
     (tmp_path / "file").touch()
-
-    def run(cache):
-        environment = os.environ | {variable: str(cache), "PYTHONPATH": os.pathsep.join(sys.path)}
-        done = subprocess.run(
-            [sys.executable, tmp_path / "user.py"], env=environment, capture_output=True, text=True
-        )
-        assert done.stdout == "[1.0]\n", done.stderr
-
-    run(cache := tmp_path / "cache")
-    for suffix in suffixes:
-        files = list(cache.rglob(f"*{suffix}"))
-        for path in files:
-            path.write_bytes(b"")
-        run(cache)
-        yield files
-    run(tmp_path / "file" / "cache")
-
-
-def test_a_damaged_numba_cache_costs_a_compilation_and_is_mended(tmp_path):
-    code = """
-from rlbuffers.replay import jit
-jit.c_function(lambda pointer: None)
-@jit.kernel
-def one():
-    return 1.0
-print([one()])
-"""
-    for files in run_with_damaged_caches(tmp_path, code, "NUMBA_CACHE_DIR", [".nbc", ".nbi"]):
-        assert len(files) == 2
-        assert any(path.stat().st_size for path in files)
-
-
-@pytest.mark.gpu
-def test_a_damaged_triton_cache_costs_a_compilation(tmp_path):
-    code = """
-from rlbuffers import Field, ReplayBuffer
-buffer = ReplayBuffer(9, dict.fromkeys(["obs", "action"], Field((), "float32")), storage="pinned")
-buffer.add(0, 0, 0, 1, False, False)
-print(buffer.sample(1).next_obs.tolist())
-"""
-    assert all(run_with_damaged_caches(tmp_path, code, "TRITON_CACHE_DIR", [".json"]))
+    code = "from rlbuffers.replay import jit; print(jit.kernel(lambda: 1.0)())"  # it has no file
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache")}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+    assert done.stdout == "1.0\n", done.stderr

@@ -150,7 +150,7 @@ def test_host_storage_cannot_be_captured():
             "no pages",
         ),
         (
-            mock.patch.dict(sys.modules, {"rlbuffers.replay.storage.gpu": None}),
+            mock.patch.dict(sys.modules, {"rlbuffers.replay.store.gpu": None}),
             "Triton cannot be imported",
         ),
     ],
@@ -171,7 +171,7 @@ def test_a_captured_buffer_keeps_its_memory_until_it_is_closed():
     buffer = build("pinned")
     play(buffer, [3])
     graph, batch = capture(lambda buffer=buffer: buffer.sample(2))
-    storage = weakref.ref(buffer._storage)
+    storage = weakref.ref(buffer._storage.engine)
     del buffer
     gc.collect()
     graph.replay()
@@ -180,7 +180,7 @@ def test_a_captured_buffer_keeps_its_memory_until_it_is_closed():
     other = build("pinned")
     play(other, [3])
     capture(lambda: other.sample(2))
-    storage = weakref.ref(other._storage)
+    storage = weakref.ref(other._storage.engine)
     other.close()
     assert storage() is None
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rlbuffers import ByEpisode, Prioritized, ReplayBuffer, ops
-from rlbuffers.replay.layout.draw import UNIFORM, Draw
+from rlbuffers.replay.layout.spec import UNIFORM, Draw
 from tests.replay.conftest import build, storage_options
 from tests.replay.support.helpers import chi_square_p
 
@@ -96,10 +96,12 @@ def test_rare_windows_are_equally_likely_on_every_storage(storage, sampler):
 
 def test_a_replay_that_finds_no_full_window_is_reported(make_buffer):
     buffer = make_buffer()
-    if not buffer._storage.checks_keys:
+    if not buffer.capturable:
         pytest.skip("it cannot be captured")
     buffer.add(0, 0, 0, 1, True, False)
     draw = Draw(UNIFORM, sequences=True, full=True)
-    assert not buffer._storage.batch(draw, (1, 2)).mask.any()  # as a replay, past the host's check
+    assert not buffer._storage.engine.batch(
+        draw, (1, 2)
+    ).mask.any()  # as a replay, past the host's check
     with pytest.raises(ValueError, match="no run of its length"):
         ops.check()

@@ -40,7 +40,7 @@ def test_an_inconsistent_index_is_refused_and_nothing_changes(tmp_path, table, p
     source, buffer = two_episodes(sampler=Prioritized()), build("host", 8, sampler=Prioritized())
     storage, index = source._storage, source._storage.index
     tables = {name: index.rings[name] for name in ix.RING.names} | vars(index)
-    tables["priorities"] = storage.tree[ix.tree.leaves_of(8)]
+    tables["priorities"] = storage.engine.tree[ix.tree.leaves_of(8)]
     tables[table][place] = value
     source.save(tmp_path / "saved")
     play(buffer, [7, 8])

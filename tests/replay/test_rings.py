@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rlbuffers import Prioritized, ReplayBuffer
-from rlbuffers.replay.adding.episode_rule import episode_rule
+from rlbuffers.replay.write.outcome import episode_rule
 from tests.replay.conftest import build, storage_options
 from tests.replay.support.helpers import assert_same_batch, transitions
 
@@ -64,7 +64,7 @@ def test_a_snapshot_of_many_rings_goes_on_like_the_original(
     fills, chunk_rows, monkeypatch, tmp_path
 ):
     monkeypatch.setattr("rlbuffers.replay.snapshot.contents.CHUNK_BYTES", 16 * chunk_rows)
-    monkeypatch.setattr("rlbuffers.replay.snapshot.rebuild._CHUNK", chunk_rows)
+    monkeypatch.setattr("rlbuffers.replay.snapshot.contents._REBUILT_ROWS", chunk_rows)
     monkeypatch.setattr("rlbuffers.replay.layout.index._CHUNK", chunk_rows)
     original = filled("host", fills)
     original.save(tmp_path / "saved")
@@ -114,18 +114,16 @@ def test_a_snapshot_has_the_list_of_live_rows_that_earlier_releases_draw_from():
 @pytest.mark.parametrize(
     ("step", "expected"),
     [
-        # open_steps, is_filler, is_dropped, continues, ends, next_step_reset, with a stack of 4:
-        # closes, breaks, age, new_rows, open_steps, filler
-        pytest.param((0, 0, 0, 0, 0, 0), (0, 0, 0, 5, 1, 0), id="first step"),
-        pytest.param((0, 0, 0, 1, 0, 0), (0, 0, 0, 5, 1, 0), id="first, from the last final obs"),
-        pytest.param((3, 0, 0, 1, 0, 0), (0, 0, 3, 1, 4, 0), id="later step"),
-        pytest.param((3, 0, 0, 0, 0, 0), (1, 1, 0, 5, 1, 0), id="break"),
-        pytest.param((3, 0, 0, 1, 1, 0), (0, 0, 3, 1, 0, 0), id="end"),
-        pytest.param((3, 0, 0, 1, 1, 1), (0, 0, 3, 1, 0, 1), id="end before a filler"),
-        pytest.param((3, 0, 0, 0, 1, 1), (1, 1, 0, 5, 0, 1), id="break and end"),
-        pytest.param((0, 1, 0, 0, 1, 1), (0, 0, 0, 0, 0, 0), id="filler, whatever its flags"),
-        pytest.param((3, 0, 1, 1, 0, 1), (1, 0, 0, 0, 0, 0), id="dropped"),
-        pytest.param((3, 0, 1, 1, 1, 1), (1, 0, 0, 0, 0, 1), id="dropped end before a filler"),
+        # open_steps, is_kept, continues, ends, with a stack of 4:
+        # closes, breaks, age, new_rows, open_steps
+        pytest.param((0, 1, 0, 0), (0, 0, 0, 5, 1), id="first step"),
+        pytest.param((0, 1, 1, 0), (0, 0, 0, 5, 1), id="first, from the last final obs"),
+        pytest.param((3, 1, 1, 0), (0, 0, 3, 1, 4), id="later step"),
+        pytest.param((3, 1, 0, 0), (1, 1, 0, 5, 1), id="break"),
+        pytest.param((3, 1, 1, 1), (0, 0, 3, 1, 0), id="end"),
+        pytest.param((3, 1, 0, 1), (1, 1, 0, 5, 0), id="break and end"),
+        pytest.param((0, 0, 0, 1), (0, 0, 0, 0, 0), id="filler, whatever its flags"),
+        pytest.param((3, 0, 1, 0), (1, 0, 0, 0, 0), id="dropped"),
     ],
 )
 def test_the_episode_rule(step, expected):

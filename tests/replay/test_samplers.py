@@ -31,7 +31,9 @@ def set_errors(buffer, errors, keys=None):
 
 def priorities(buffer):
     rows = buffer._spec.rows
-    return buffer._storage.tree[tree.leaves_of(rows)].cpu()[buffer.keys().cpu() % rows].tolist()
+    return (
+        buffer._storage.engine.tree[tree.leaves_of(rows)].cpu()[buffer.keys().cpu() % rows].tolist()
+    )
 
 
 def weights(batch):
@@ -170,7 +172,7 @@ def test_sums_do_not_drift(make_buffer, storage):
         keys = buffer.keys()[random.integers(600, size=size)]
         set_errors(buffer, (10.0 ** random.uniform(-30, 30, size)).tolist(), keys)
     set_errors(buffer, [0] * 599 + [1e-6])
-    nodes = buffer._storage.tree.cpu()
+    nodes = buffer._storage.engine.tree.cpu()
     fresh = nodes.clone()
     fresh[: tree.leaves_of(700).start] = 0
     tree.rebuild(fresh, 700)

@@ -4,6 +4,7 @@ Each environment counts 0, 1, 2, 3, is cut off there, and is back at 0 within th
 """
 
 import math
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -194,3 +195,23 @@ def test_a_capacity_that_leaves_short_rings_says_so():
     relabel = Hindsight(lambda achieved, desired: achieved[:, 0])
     with pytest.warns(RuntimeWarning, match="a ring of 4 rows, which is too short for Hindsight"):
         ReplayBuffer.for_env(env, 8, relabel=relabel, device="cpu")
+
+
+def test_a_buffer_raises_only_its_own_faults_and_names_itself(place):
+    def make():
+        with storage_options(place[0]) as placed:
+            return ReplayBuffer(64, FINITE, writer="device", **placed), sys._getframe().f_lineno
+
+    (first, line), (second, _) = make(), make()
+    first.add(0, 0, 0, math.nan, False, False)
+    if first.device.type == "cuda":
+        torch.cuda.synchronize()
+    second.add(0, 0, 1, 1, False, False)
+    assert second.sample(1).reward.tolist() == [1]
+    with pytest.raises(ValueError, match=rf"next_obs.* made at .*test_simulators.py:{line}\.$"):
+        first.add(0, 0, 0, 1, False, False)
+
+    second.add(1, 0, math.inf, 2, False, False)
+    second.close()
+    with pytest.raises(ValueError, match="reward"):
+        check()

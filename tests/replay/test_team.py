@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from rlbuffers.replay.sampling.team import Team
+from rlbuffers.replay.draw.cpu.batch import Team
 
 LARGE = 10**6
 

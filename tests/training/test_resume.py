@@ -220,7 +220,7 @@ def test_a_buffer_without_room_ends_the_run_after_a_save(command, tmp_path, monk
     free = iter([10**10] * 5)  # enough to be made, and to grow a little
     options = ["buffer.compress={obs:true}", "buffer.capacity=20000", "total_steps=20000"]
     with monkeypatch.context() as patch:
-        patch.setattr("rlbuffers.replay.storage.slabs.free_bytes", lambda _: next(free, 0))
+        patch.setattr("rlbuffers.replay.store.rows.free_bytes", lambda _: next(free, 0))
         code, output = command(*options, "learning_starts=20000", "eval.every=null")
     (step,) = checkpoints(tmp_path)
     assert (code, f"no room for step {step - 4:,}: The buffer's compressed" in output) == (1, True)

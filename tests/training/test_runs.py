@@ -53,7 +53,7 @@ def test_every_experiment_trains(run, tmp_path, experiment, device):
 def test_every_agent_sets_priorities(run, tmp_path, experiment, sampler):
     run(f"experiment={experiment}", f"buffer/sampler={sampler}", "total_steps=120")
     buffer = ReplayBuffer.load(next(tmp_path.glob("checkpoints/step_*/buffer_0.*")), device="cpu")
-    assert len(buffer._storage.tree[-1008:].unique()) > 3
+    assert len(buffer._storage.engine.tree[-1008:].unique()) > 3
     if sampler == "prioritized":
         assert [beta for _, beta in charts(tmp_path)["buffer/beta"]] == pytest.approx(
             [0.6, 0.8, 1],

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rlbuffers.replay.buffer import ReplayBuffer, replace_actions
+from rlbuffers.replay.buffer import ReplayBuffer, rewrite
 
 _KEYS_AT_ONCE = 1024
 
@@ -45,4 +45,5 @@ class ActionScale:
     def unscale_stored(self, arena: ReplayBuffer) -> None:
         """For an arena that holds scaled actions."""
         for keys in arena.keys().split(_KEYS_AT_ONCE) if self._scales else ():
-            replace_actions(arena, keys, self.unscaled(arena.get(keys).action.numpy(force=True)))
+            actions = self.unscaled(arena.get(keys).action.numpy(force=True))
+            rewrite(arena, keys, {"action": actions})

@@ -14,10 +14,9 @@ from rlbuffers.memory.field import Field
 from rlbuffers.memory.layout import Place, views_at
 from rlbuffers.memory.nest import Nest, filled
 from rlbuffers.replay.batch import Batch
-from rlbuffers.replay.layout.draw import Draw
 from rlbuffers.replay.layout.index import word_of
 from rlbuffers.replay.layout.schema import Leaf
-from rlbuffers.replay.layout.spec import Spec
+from rlbuffers.replay.layout.spec import Draw, Spec
 
 ALIGNMENT = 128
 
@@ -66,7 +65,7 @@ class Column(NamedTuple):
         return self.before + math.prod(self.shape) * self.dtype.itemsize
 
 
-class Copy(NamedTuple):
+class LeafCopy(NamedTuple):
     """One job of the gather: `stack` frames of `leaf`, into a column."""
 
     leaf: Leaf
@@ -126,7 +125,7 @@ class BlockLayout:
         schema, goal = spec.schema, spec.goal if draw.relabel else None
         discount_shape = schema.discount.shape if schema.discount else ()
         self.columns = list(fixed_columns(schema.reward.shape, discount_shape).values())
-        self.copies: list[Copy] = []
+        self.copies: list[LeafCopy] = []
         narrow: dict[int, torch.dtype] = {}
 
         def place(field: Field, shape: tuple[int, ...]) -> int:
@@ -146,11 +145,11 @@ class BlockLayout:
                     next_column = place(field, field.shape)
                     columns_of.setdefault("next_obs", []).append(next_column)
                 row_word = obs_row if group == "obs" else step_row
-                self.copies.append(Copy(leaf, field.stack, row_word, column, next_column))
+                self.copies.append(LeafCopy(leaf, field.stack, row_word, column, next_column))
         if goal is not None:
             column = place(goal.field, (goal.outer, 1, goal.inner))
             columns_of |= {"_goal": [column], "_relabelled": [COLUMN.mask]}
-            self.copies.append(Copy(goal, 1, word_of(PLAN, "goal_row"), column, -1))
+            self.copies.append(LeafCopy(goal, 1, word_of(PLAN, "goal_row"), column, -1))
         self.copies = [copy for copy in self.copies if copy.leaf.frame_bytes]
 
         self.moved_columns = len(self.columns)

@@ -25,7 +25,7 @@ import numpy as np
 from rlbuffers.memory.layout import round_up
 from rlbuffers.memory.pinning import host_bytes
 from rlbuffers.replay.layout import tree
-from rlbuffers.replay.layout.received import Received
+from rlbuffers.replay.layout.schema import Schema
 
 HEADER = np.dtype(
     [
@@ -74,7 +74,7 @@ RING = np.dtype(
     [
         ("head", np.int64),  # rows written so far, and those `skipped`
         ("open_steps", np.int64),  # of the open episode; 0 if there is none
-        ("filler", np.int64),  # whether the next step only resets; see `episode_rule`
+        ("filler", np.int64),  # whether the next step only resets; see `write.outcome`
         ("added", np.int64),
         ("evicted", np.int64),
         ("episodes", np.int64),
@@ -144,7 +144,7 @@ def names_live(marks: Any, keys: Any) -> Any:
 
 
 class Queue(NamedTuple):
-    """One of every ring."""
+    """A queue for each ring: of its transitions, or of its episodes."""
 
     order: np.ndarray
     starts: np.ndarray
@@ -157,16 +157,14 @@ class Queue(NamedTuple):
 
 
 class Index:
-    """The host's copy. It is the master, unless the GPU writes the steps.
+    """The host's copy of the index. It is the master, unless the GPU writes the steps.
 
     `words` is the array, and the tables are its views.
     """
 
-    def __init__(
-        self, envs: int, ring_rows: int, stack: int, rewards: int, discounts: int, queues: int
-    ) -> None:
+    def __init__(self, schema: Schema, envs: int, ring_rows: int, queues: int) -> None:
         self.envs, self.ring_rows, self.rows = envs, ring_rows, envs * ring_rows
-        floats = rewards + discounts
+        floats = schema.record_floats
         size = index_words(envs, ring_rows, floats, queues)
         self.words = host_bytes(8 * size).numpy().view(np.int64)
         order_word = HEADER_WORDS + self.rows * record_words(floats)
@@ -175,10 +173,9 @@ class Index:
         self.header = header = self.words[: HEADER.itemsize // 8].view(HEADER)[0]
         self.records = self.words[HEADER_WORDS:order_word].reshape(self.rows, -1)
         self.marks, self.ages, self.rewards, self.discounts = columns_of(
-            self.records, rewards, discounts
+            self.records, schema.rewards, schema.discounts
         )
         self.rings = np.zeros(envs, RING)
-        self.received = Received()
         self.queues = [
             Queue(
                 order=words.view(np.int32)[: self.rows].reshape(envs, ring_rows),
@@ -193,7 +190,8 @@ class Index:
         self.order, self.starts = self.queues[TRANSITIONS][:2]
 
         header["envs"], header["ring_rows"], header["rows"] = envs, ring_rows, self.rows
-        header["stack"], header["rewards"], header["discounts"] = stack, rewards, discounts
+        header["stack"] = schema.stack
+        header["rewards"], header["discounts"] = schema.rewards, schema.discounts
         header["record_words"], header["order_word"] = record_words(floats), order_word
         header["starts_word"] = order_word + queue_words - envs - 1
         header["episodes_offset"] = queue_words * (queues - 1)
@@ -207,7 +205,7 @@ class Index:
         return names_live(self.marks[keys % self.rows], keys)
 
     def key_at(self, env: np.ndarray, age: np.ndarray) -> np.ndarray:
-        """Of the transitions that are `age` before their rings' newest; else -1."""
+        """The keys of the transitions that are `age` before their rings' newest; else -1."""
         ring, ranks = env % self.envs, self.starts["rank"]
         size = ranks[ring + 1] - ranks[ring]
         place = (size - 1 - age + self.starts["oldest"][ring]) % self.ring_rows
@@ -277,3 +275,30 @@ def walk(counts: np.ndarray, chunk: int) -> Iterator[tuple[np.ndarray, np.ndarra
         envs = np.arange(ends.searchsorted(first, "right"), ends.searchsorted(end) + 1)
         env = envs.repeat(np.minimum(ends[envs], end) - np.maximum(firsts[envs], first))
         yield env, np.arange(first, end) - firsts[env]
+
+
+def count_windows(
+    to_next: int,
+    to_newest: int,
+    later: int,
+    newest_final: int,
+    stack: int,
+    length: int,
+    across_episodes: int,
+    final_step: int,
+) -> tuple[int, int]:
+    """How many windows start in an episode, worked out from the queue of its ring's episodes.
+
+    Flags are 0 or 1. It has no branch and no global, so Numba and Triton can both compile it.
+
+    to_next, to_newest: rows from the episode's first to the next one's, and to the ring's newest.
+    later: how many episodes follow in the ring.
+    newest_final: with `final_step`, the observation after the ring's newest step has a slot.
+
+    Returns the episode's steps, and how many slots from its first start a window of `length`
+    without padding. That may be more than its steps, or negative.
+    """
+    steps = (later > 0) * (to_next - stack) + (later == 0) * (to_newest + 1)
+    own = steps + final_step * ((later == 0) * (newest_final - 1) + 1)
+    in_ring = to_newest + 1 - stack * later + final_step * (later + newest_final)
+    return steps, own + across_episodes * (in_ring - own) - length + 1

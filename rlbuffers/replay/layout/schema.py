@@ -4,8 +4,8 @@ A row holds one step's action and extras, and the newest frame of the observatio
 to. So the `obs` of the transition in row q is the frames of rows q - stack to q - 1, and its
 `next_obs` is those of rows q - stack + 1 to q. An episode begins with `stack` rows of frames alone.
 
-That is a plain row, as writers make it and snapshots describe it. In the arena, a compressed frame
-gives way to a reference, so a leaf has a second offset. Without compression the two are the same.
+That is a plain row, as writers make it and snapshots describe it. A codec may keep it in the arena
+in another `RowFormat`.
 """
 
 import dataclasses
@@ -20,7 +20,6 @@ from rlbuffers.memory.field import NUMPY_TYPES, Field
 from rlbuffers.memory.layout import pack, round_up
 from rlbuffers.memory.nest import Nest, checked_nest, filled, named_fields
 from rlbuffers.replay.batch import Batch
-from rlbuffers.replay.layout.segments import reference_bytes
 
 _NO_EXTRAS = ("obs", "action", "reward", "discount")
 _RESERVED = {
@@ -38,29 +37,18 @@ class Leaf(NamedTuple):
 
     name: str
     field: Field
-    offset: int
     outer: int
     inner: int
-    arena_offset: int
+    number: int = 0  # its place in `all_leaves`
+    offset: int = 0
 
     @property
     def frame_bytes(self) -> int:
         return self.outer * self.inner * self.field.store.itemsize
 
-    @property
-    def packed(self) -> bool:
-        return self.field.compress and self.frame_bytes > 0
-
-    @property
-    def arena_bytes(self) -> int:
-        return reference_bytes(self.frame_bytes) if self.packed else self.frame_bytes
-
     def in_row(self, rows: np.ndarray) -> np.ndarray:
-        """Its columns of plain rows."""
+        """The leaf's columns of plain rows."""
         return rows[:, self.offset : self.offset + self.frame_bytes]
-
-    def in_arena(self, rows: np.ndarray) -> np.ndarray:
-        return rows[:, self.arena_offset : self.arena_offset + self.arena_bytes]
 
     def typed(self, frames: np.ndarray) -> np.ndarray:
         """`frames`, [n, stack, bytes] uint8, with their elements in the order of the values."""
@@ -68,6 +56,25 @@ class Leaf(NamedTuple):
         if field.stack == 1:
             return typed[:, 0].reshape(len(frames), *field.shape)
         return typed.reshape(len(frames), field.stack, self.outer, self.inner).swapaxes(1, 2)
+
+
+class RowFormat:
+    """Where each leaf lies in a row of the arena.
+
+    `encoded` has the leaves that are not stored as they are, with the bytes that stand for a frame.
+    """
+
+    def __init__(self, leaves: list[Leaf], encoded: Mapping[Leaf, int]) -> None:
+        self.encoded = encoded
+        self._sizes = [encoded.get(leaf, leaf.frame_bytes) for leaf in leaves]
+        self._offsets, self.row_bytes = _laid_out(self._sizes)
+
+    def offset(self, leaf: Leaf) -> int:
+        return self._offsets[leaf.number]
+
+    def columns(self, leaf: Leaf, rows: np.ndarray) -> np.ndarray:
+        """The leaf's part of rows of the arena."""
+        return rows[:, self.offset(leaf) : self.offset(leaf) + self._sizes[leaf.number]]
 
 
 class Schema:
@@ -94,12 +101,10 @@ class Schema:
             for name, field in named_fields(nest, group)
         ]
         offsets, self.row_bytes = _laid_out([leaf.frame_bytes for _, leaf in flat])
-        arena_offsets, self.arena_row_bytes = _laid_out([leaf.arena_bytes for _, leaf in flat])
         self.leaves: dict[str, list[Leaf]] = {group: [] for group in self.nests}
-        for (group, leaf), offset, in_arena in zip(flat, offsets, arena_offsets, strict=True):
-            self.leaves[group].append(leaf._replace(offset=offset, arena_offset=in_arena))
+        for number, (group, leaf) in enumerate(flat):
+            self.leaves[group].append(leaf._replace(number=number, offset=offsets[number]))
         self.all_leaves = [leaf for group in self.leaves.values() for leaf in group]
-        self.packed = [leaf for leaf in self.all_leaves if leaf.packed]
         self.stack = max(leaf.field.stack for leaf in self.leaves["obs"])
         self.rewards = math.prod(self.reward.shape)
         self.discounts = math.prod(self.discount.shape) if self.discount else 0
@@ -128,7 +133,7 @@ def _leaf(name: str, field: Field, group: str) -> Leaf:
         raise ValueError(f"{name} has compress=True, but only observations can be compressed.")
     outer = math.prod(field.shape[: field.stack_axis])
     inner = math.prod(field.shape[field.stack_axis :]) // field.stack
-    return Leaf(name, field, 0, outer, inner, 0)
+    return Leaf(name, field, outer, inner)
 
 
 def _laid_out(sizes: list[int]) -> tuple[list[int], int]:

@@ -4,22 +4,26 @@ import contextlib
 import io
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
+import torch
 import xxhash
 
 from rlbuffers.files import MemoryFile
+from rlbuffers.replay.codecs import codec_for
+from rlbuffers.replay.samplers import Prioritized, keeps_priorities, same_priorities
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.snapshot import check, contents, features, header, rebuild
+from rlbuffers.replay.snapshot import check, contents, header
 from rlbuffers.replay.snapshot.header import Header
-from rlbuffers.replay.storage.base import Storage
+from rlbuffers.replay.store.storage import Storage
 
 MAGIC = b"RLBUFFER"
 VERSIONS = (1, 2)
 _PREFIX = struct.Struct("<8sII")  # the magic, the version, and the bytes of the header
 _DIGEST_BYTES = 8
+_AS_SAVED = ("capacity", "num_envs", "n_step", "gamma", "autoreset", "missing_final", "on_bad_step")
 
 
 class Mismatch(ValueError):
@@ -32,16 +36,15 @@ class _SelfClosing(io.BufferedReader):
 
 
 def write(file: Any, settings: Settings, storage: Storage) -> None:
-    storage.wait()
-    storage.fetch_records()
+    """The host must be able to read all of the storage: see `HostWriter.settled_storage`."""
     digest = xxhash.xxh3_64()
 
     def put(data: Any) -> None:
         file.write(data)
         digest.update(data)
 
-    encoded = _encoded_header(settings, storage)
-    put(_PREFIX.pack(MAGIC, features.format_version(settings), len(encoded)) + encoded)
+    encoded = header.encode(settings, storage)
+    put(_PREFIX.pack(MAGIC, header.format_version(settings), len(encoded)) + encoded)
     put(digest.digest())
     for section in (contents.index_section, contents.rows_section):
         for array in section(storage):
@@ -51,10 +54,10 @@ def write(file: Any, settings: Settings, storage: Storage) -> None:
 
 def as_array(settings: Settings, storage: Storage) -> np.ndarray:
     """What `write` writes."""
-    if settings.schema.packed:  # its size is not known in advance
+    if not codec_for(settings.schema).stores_plain_rows:  # its size is not known in advance
         write(grown := io.BytesIO(), settings, storage)
         return np.frombuffer(grown.getbuffer(), np.uint8)
-    encoded = _encoded_header(settings, storage)
+    encoded = header.encode(settings, storage)
     file = MemoryFile(np.empty(_file_size(header.decode(encoded), len(encoded)), np.uint8))
     write(file, settings, storage)
     return file.array
@@ -72,6 +75,13 @@ class Reader:
             self.header = self._read_header()
         self._after_header = file.seek(0, os.SEEK_CUR), self._digest.copy()
         self._index_is_checked = False
+
+    @classmethod
+    def of_state_dict(cls, state: Any) -> Self:
+        data = state.get("snapshot") if isinstance(state, Mapping) else None
+        if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8 or data.dim() != 1:
+            raise ValueError('This is no state_dict of a buffer: it has no uint8 "snapshot".')
+        return cls(MemoryFile(data.contiguous().numpy(force=True)), "The state_dict")
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -97,14 +107,14 @@ class Reader:
         if not self._index_is_checked:
             with self._reading_the_sections():
                 self._check_the_index()
-        storage.wait()
+        storage.engine.wait()
         with self._reading_the_sections():
             contents.read_index_section(storage, self.header, self._fill)
             self._verify("its index")
             contents.read_rows_section(storage, self.header, self._fill)
             self._verify_the_end()
-            rebuild.rebuild(storage, self.header, earlier_heads)
-        storage.wait()
+            contents.rebuild(storage, self.header, earlier_heads)
+        storage.engine.wait()
 
     def _check_the_index(self) -> None:
         """Reads on to the end of its section."""
@@ -153,7 +163,7 @@ class Reader:
         data = self._read(length)
         self._verify(f"its header (format version {version})")
         decoded = header.decode(data)
-        if version != features.format_version(decoded.settings):
+        if version != header.format_version(decoded.settings):
             raise ValueError(f"its format version {version} does not match its features")
         if (least := _file_size(decoded, length)) > file_size:
             raise ValueError(
@@ -197,6 +207,37 @@ def _file_size(decoded: Header, header_bytes: int) -> int:
     return _PREFIX.size + header_bytes + sum(contents.section_bytes(decoded)) + 3 * _DIGEST_BYTES
 
 
-def _encoded_header(settings: Settings, storage: Storage) -> bytes:
-    storage.fetch_index()
-    return header.encode(settings, storage.index)
+def arguments_for(reader: Reader, relabel: Any, sampler: Any) -> dict[str, Any]:
+    """The arguments that build a buffer for a snapshot, with the code that a file cannot hold.
+
+    For `relabel` and `sampler`, None asks for the saved one, and False does without code.
+    """
+    saved = reader.header.settings
+    if reader.header.relabel and relabel is None:
+        raise ValueError(
+            f"{reader.source} was saved with a Hindsight ({reader.header.relabel}), whose "
+            f"functions are not stored. Pass it again: "
+            f"load(..., relabel=Hindsight(reward_fn, ...))."
+        )
+    if saved.own_sampler and sampler is None:
+        raise ValueError(
+            f"{reader.source} was saved with the sampler {saved.own_sampler}, whose code is not "
+            f"stored. Pass it again: load(..., sampler={saved.own_sampler}(...)), or sampler=False."
+        )
+    if sampler is None or sampler is False:
+        sampler = saved.sampler
+    given = sampler if keeps_priorities(sampler) else None
+    if (given, saved.priorities) != (None, None) and not same_priorities(given, saved.priorities):
+        raise ValueError(
+            f"{reader.source} has the priorities of {saved.priorities}, so it cannot be loaded "
+            f"with {sampler!r}. Make a buffer with that sampler, and call its add_from(path)."
+        )
+    if isinstance(sampler, Prioritized) and isinstance(saved.sampler, Prioritized):
+        sampler.beta = saved.sampler.beta
+    settings = {name: getattr(saved, name) for name in (*_AS_SAVED, "agents")}
+    return {
+        **settings,
+        "fields": saved.schema.fields,
+        "sampler": sampler,
+        "relabel": relabel or None,
+    }

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,18 +11,41 @@ import numpy as np
 from rlbuffers.checks import whole_number
 from rlbuffers.memory.field import Field, type_name
 from rlbuffers.memory.nest import Nest, named_fields
-from rlbuffers.replay.layout.index import Index
-from rlbuffers.replay.layout.received import Received
+from rlbuffers.replay.layout.chunk import Received
 from rlbuffers.replay.layout.schema import Schema, without
-from rlbuffers.replay.samplers import ByEpisode, LossAdjusted, Prioritized, arguments_of
+from rlbuffers.replay.samplers import (
+    ByEpisode,
+    LossAdjusted,
+    Prioritized,
+    arguments_of,
+    has_min_priority,
+    normalizes_batch,
+)
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.snapshot import features
+from rlbuffers.replay.store.storage import Storage
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 _MOST_ORIGINS = 1 << 16  # that fit; without them, only `full` and the choice of a ring can differ
 
 _SAMPLERS = {"Prioritized": Prioritized, "LossAdjusted": LossAdjusted, "ByEpisode": ByEpisode}
+
+# What a snapshot can hold beyond format 1. A new feature also needs a row in docs/resuming.md, and
+# a fixture, which tests/released/features.py writes. Files hold these names, so they must stay.
+FEATURES: dict[str, Callable[[Settings], bool]] = {
+    "agents": lambda settings: settings.agents is not None,
+    "by_episode": lambda settings: settings.by_episode,
+    "discount": lambda settings: settings.schema.discount is not None,
+    "own_sampler": lambda settings: settings.own_sampler is not None,
+    "compress": lambda settings: any(leaf.field.compress for leaf in settings.schema.all_leaves),
+    "finite": lambda settings: any(
+        field.finite for _, field in named_fields(settings.schema.fields, "")
+    ),
+    "min_priority": lambda settings: has_min_priority(settings.priorities),
+    "missing_final": lambda settings: settings.missing_final != "raise",
+    "normalize_batch": lambda settings: normalizes_batch(settings.sampler),
+    "on_bad_step": lambda settings: settings.on_bad_step != "raise",
+}
 
 
 class Header(NamedTuple):
@@ -35,7 +58,8 @@ class Header(NamedTuple):
     chunks: list[list[int]]  # as `Received.as_lists` gives them
 
 
-def encode(settings: Settings, index: Index) -> bytes:
+def encode(settings: Settings, storage: Storage) -> bytes:
+    index = storage.index
     sampler, relabel = ByEpisode() if settings.by_episode else settings.priorities, settings.relabel
     header: dict[str, Any] = {
         "capacity": settings.capacity,
@@ -52,9 +76,9 @@ def encode(settings: Settings, index: Index) -> bytes:
     }
     if index.rings["origin"].any() and index.envs <= _MOST_ORIGINS:
         header["origins"] = index.rings["origin"].tolist()
-    if chunks := index.received.as_lists():
+    if chunks := storage.received.as_lists():
         header["chunks"] = chunks
-    if used := features.used_by(settings):
+    if used := features_used_by(settings):
         header["features"] = used
     for name in ("missing_final", "agents", "own_sampler"):
         if name in used:
@@ -76,7 +100,7 @@ def decode(data: bytes) -> Header:
         raise ValueError(f"its header is nested deeper than the limit of {MAX_DEPTH}")
     try:
         header = json.loads(data)
-        features.require_known(listed := header.get("features", []))
+        _require_known(listed := header.get("features", []))
         schema, sampler = Schema(_decode_nest(header["fields"])), header["sampler"]
         if header["row"] != _row_layout(schema):
             raise ValueError("its rows are not laid out as its fields require")
@@ -94,7 +118,7 @@ def decode(data: bytes) -> Header:
             agents=header.get("agents"),
             own_sampler=header.get("own_sampler"),
         )
-        if listed != (used := features.used_by(settings)):
+        if listed != (used := features_used_by(settings)):
             raise ValueError(f"its header lists the features {listed}, but uses {used}")
         used_rows = whole_number(header["used_rows"], "used_rows", 0)
         transitions = whole_number(header["transitions"], "transitions", 0)
@@ -107,6 +131,23 @@ def decode(data: bytes) -> Header:
         return Header(settings, header["relabel"], used_rows, transitions, dropped, origins, chunks)
     except (KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"its header is malformed ({type(error).__name__}: {error})") from None
+
+
+def features_used_by(settings: Settings) -> list[str]:
+    return sorted(name for name, is_used in FEATURES.items() if is_used(settings))
+
+
+def format_version(settings: Settings) -> int:
+    """The lowest version that can hold the buffer, so that earlier releases can read it."""
+    return 2 if features_used_by(settings) else 1
+
+
+def _require_known(names: list[str]) -> None:
+    if unknown := [name for name in names if name not in FEATURES]:
+        raise ValueError(
+            f"it uses features that this release lacks: {', '.join(map(repr, unknown))}. "
+            f"Upgrade rlbuffers"
+        )
 
 
 def differences(saved: Settings, here: Settings) -> list[str]:
@@ -123,7 +164,7 @@ def differences(saved: Settings, here: Settings) -> list[str]:
 
 
 def _fixed_settings(settings: Settings) -> dict[str, Any]:
-    """Those that cannot change once a buffer is built, with each leaf of the fields by name."""
+    """The settings that cannot change once a buffer is built, with each leaf by name."""
     fields, sampler = without(settings.schema.fields, "compress", "finite"), settings.priorities
     leaves = (leaf for name, nest in fields.items() for leaf in named_fields(nest, name))
     fixed = sampler and {k: v for k, v in arguments_of(sampler).items() if k != "beta"}
@@ -172,7 +213,7 @@ def _decode_nest(node: dict[str, Any]) -> Any:
 
 
 def _depth(data: bytes) -> int:
-    """Of the JSON's brackets, found without the parser, which recurses."""
+    """The depth of the JSON's brackets, found without the parser, which recurses."""
     # An unclosed string runs to the end, so that no byte is looked at twice.
     brackets = re.sub(rb'"(?:[^"\\]|\\.?)*+"?|[^][{}"]+', b"", data, flags=re.DOTALL)
     return max(itertools.accumulate(1 if byte in b"[{" else -1 for byte in brackets), default=0)

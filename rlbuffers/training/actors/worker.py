@@ -13,7 +13,7 @@ import torch
 from rlbuffers.envs.rollout import Episode, Rollout, seed_for
 from rlbuffers.envs.wrappers import outlast
 from rlbuffers.ops import check
-from rlbuffers.replay.chunks.format import Chunk
+from rlbuffers.replay.layout.chunk import Chunk
 from rlbuffers.replay.recorder import Recorder
 from rlbuffers.training.actors.watchdog import Watchdog
 from rlbuffers.training.config.envs import WARNING_SIGNALS, opened

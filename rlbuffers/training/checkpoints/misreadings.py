@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.ops.torch_internals import pytree
-from rlbuffers.replay.adding.resets import refuse_resets
+from rlbuffers.replay.write.datasets.resets import refuse_resets
 from rlbuffers.training.checkpoints.layout import Rows, arrays_in, squeezed
 from rlbuffers.training.checkpoints.limits import PIECE_BYTES
 

@@ -15,9 +15,9 @@ import numpy as np
 from gymnasium import Space
 
 from rlbuffers.memory.nest import named_fields
-from rlbuffers.replay.adding.columns import by_name
-from rlbuffers.replay.buffer import ReplayBuffer, add_steps, beside
-from rlbuffers.replay.merging import Adaptation
+from rlbuffers.replay.buffer import ReplayBuffer, add_steps, scratch_options
+from rlbuffers.replay.write.datasets.columns import by_name
+from rlbuffers.replay.write.datasets.merge import Adaptation
 from rlbuffers.training.checkpoints import origin
 from rlbuffers.training.checkpoints.array_names import NAMES, read_steps
 from rlbuffers.training.checkpoints.limits import PIECE_BYTES, require_fit
@@ -77,8 +77,8 @@ def _add_minari(
     dataset = open_dataset(name)
     if dataset.env_spec:
         origin.require_same_id(dataset.env_spec.id, env)
-    for number, (step, extras) in enumerate(read_episodes(dataset)):
-        steps = by_name(*step, extras)
+    for number, step in enumerate(read_episodes(dataset)):
+        steps = by_name(step)
         try:
             require_fit(steps, spaces, _MINARI_NAMES)
             if number % ranks.size == ranks.rank:
@@ -91,7 +91,7 @@ def _add_snapshot(
     buffer: ReplayBuffer, path: Path, spaces: tuple[Space, Space], how: Adaptation
 ) -> None:
     """Its rows count its transitions, in the order of `keys`."""
-    saved = ReplayBuffer.load(path, **beside(buffer), relabel=False, sampler=False)
+    saved = ReplayBuffer.load(path, **scratch_options(buffer), relabel=False, sampler=False)
     with contextlib.closing(saved):
         saved.n_step = 1
         step_size = sum(math.prod(field.shape) for _, field in named_fields(saved.fields, ""))

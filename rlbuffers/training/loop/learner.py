@@ -11,8 +11,8 @@ from rlbuffers.graphs.captured import Captured
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer, settings_of
-from rlbuffers.replay.drawing import sequences
-from rlbuffers.replay.layout.draw import Draw
+from rlbuffers.replay.drawer import sequences
+from rlbuffers.replay.layout.spec import Draw
 from rlbuffers.replay.samplers import Prioritized, keeps_priorities
 from rlbuffers.training.errors import UsageError
 

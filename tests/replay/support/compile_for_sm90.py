@@ -9,7 +9,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rlbuffers.ops.launch import Launcher
-from rlbuffers.replay.storage.gpu import GpuStorage
 from tests.replay.support.exercise import exercise
 
 
@@ -33,7 +32,6 @@ def main():
         )
     )
     Launcher.__call__ = compile_only
-    GpuStorage._trial_launch = lambda self: None  # nothing runs, so it would fail
     exercise("interpreted")
 
 

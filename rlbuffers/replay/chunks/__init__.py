@@ -1,1 +1,0 @@
-"""Steps that travel between processes: their format, and the kernels that write and read it."""

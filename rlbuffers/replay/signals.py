@@ -1,0 +1,45 @@
+"""Holds back Python's signal handlers during a change of many steps."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each result: 10 times as slow
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+_SIGNALS = sorted(_signal.valid_signals())
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[None]:
+    """The handlers of the signals that come within the block, such as Ctrl-C, run at its end."""
+    if threading.current_thread() is not threading.main_thread():  # no handler runs here
+        yield
+        return
+    handlers: dict[int, Callable[..., Any]] = {
+        number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))
+    }
+    arrived: dict[int, FrameType | None] = {}
+    is_deferring = False
+
+    def receive(number: int, frame: FrameType | None) -> None:
+        if is_deferring:
+            arrived[number] = frame
+        else:  # a handler that raised has kept this function from being taken out again
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            _signal.signal(number, receive)
+        is_deferring = True
+        yield
+    finally:
+        try:
+            for number, handler in handlers.items():
+                _signal.signal(number, handler)
+        finally:
+            is_deferring = False
+            if arrived:
+                with contextlib.ExitStack() as stack:  # each runs, even if another raises
+                    for number, frame in reversed(arrived.items()):
+                        stack.callback(handlers[number], number, frame)
