@@ -261,7 +261,7 @@ def test_an_episode_goes_in_whole_or_not_at_all(make_buffer):
 def test_an_add_that_ctrl_c_cuts_short_is_finished_by_the_next_call(make_buffer):
     buffer = make_buffer(capacity=4, sampler=Prioritized())
     play(buffer, [0] * 6)
-    interrupt = mock.patch.object(buffer._storage.engine, "apply", side_effect=KeyboardInterrupt)
+    interrupt = mock.patch.object(buffer._storage.engine, "commit", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         play(buffer, [0], start=6)
     batch = buffer.sample(64)
