@@ -1,7 +1,7 @@
-"""What SAC and TD3 share: bounded continuous actions, an actor, and two critics with targets."""
+"""The parts of agents with bounded continuous actions, and the base that SAC and TD3 share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,71 +17,37 @@ from rlbuffers.checks import real_number
 from rlbuffers.graphs.branches import run_in_parallel
 
 
-class ActorCritic(Agent):
-    """The networks work with scaled actions, which are flat and run from -1 to 1.
+class ActionScale(nn.Module):
+    """Converts between the actions of `space` and scaled ones, which are flat and run from -1 to 1.
 
-    The environment's action is `centre + radius * scaled`. The actor gives `outputs` numbers for
-    each dimension of the action: 1 for a deterministic policy, 2 for a mean and a log std.
-    A critic gives `atoms` numbers. The other options are as for `TD3`.
+    An action is `centre + radius * scaled`. None of that is in the `state_dict`, so the range stays
+    that of `space` wherever an agent's weights are from. `agent` is the name for errors.
     """
 
     centre: Tensor
     radius: Tensor
     bounds: Tensor
 
-    def __init__(
-        self,
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        network: Network,
-        outputs: int,
-        learning_rate: float,
-        tau: float,
-        *,
-        atoms: int = 1,
-        critic_hidden: Sequence[int] | None = None,
-        actor_keys: Sequence[str] | None = None,
-        weight_decay: float = 0,
-    ) -> None:
+    def __init__(self, space: spaces.Space, agent: str = "This agent") -> None:
         super().__init__()
-        action_space = _bounded_box(action_space, type(self).__name__)
-        self.action_shape, self.action_size = action_space.shape, math.prod(action_space.shape)
-        self.tau = real_number(tau, "tau", 0, 1)
-        low, high = (torch.tensor(bound).float() for bound in (action_space.low, action_space.high))
-        self.register_buffer("centre", (high + low) / 2)
-        self.register_buffer("radius", (high - low) / 2)
+        space = _bounded_box(space, agent)
+        self.size = math.prod(space.shape)
+        low, high = (torch.tensor(bound).float() for bound in (space.low, space.high))
+        self.register_buffer("centre", (high + low) / 2, persistent=False)
+        self.register_buffer("radius", (high - low) / 2, persistent=False)
         # Rounding may move a float64 bound outwards, and an action past a float32 one.
-        low = low.where(low.double() >= torch.tensor(action_space.low), low.nextafter(high))
-        high = high.where(high.double() <= torch.tensor(action_space.high), high.nextafter(low))
+        low = low.where(low.double() >= torch.tensor(space.low), low.nextafter(high))
+        high = high.where(high.double() <= torch.tensor(space.high), high.nextafter(low))
         self.register_buffer("bounds", torch.stack([low, high]), persistent=False)
 
-        critic_input = spaces.Tuple([observation_space, spaces.Box(-1, 1, (self.action_size,))])
-        seen = _Part(network, observation_space, actor_keys) if actor_keys else None
-        self.actor = _with_head(seen or network(observation_space), outputs * self.action_size)
-        critic: Any = network if critic_hidden is None else partial(network, hidden=critic_hidden)  # type: ignore[call-arg]
-        self.critics = nn.ModuleList(_with_head(critic(critic_input), atoms) for _ in range(2))
-        self.target_critics = make_target(self.critics)
-        self.critic_optimizer = adam(
-            self.critics.parameters(), learning_rate, weight_decay=weight_decay
-        )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not hasattr(self, "bounds"):  # pickled by release 0.1.0
-            bounds = torch.stack([self.centre - self.radius, self.centre + self.radius])
-            self.register_buffer("bounds", bounds, persistent=False)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        """The range of actions stays that of this agent's space, wherever the weights are from."""
-        state.update({f"{prefix}centre": self.centre, f"{prefix}radius": self.radius})
-        super()._load_from_state_dict(state, prefix, *others)
-
-    def _unscale_action(self, action: Tensor) -> Tensor:
-        action = torch.addcmul(self.centre, action.view(-1, *self.action_shape), self.radius)
-        return action.clamp(*self.bounds)
-
-    def _scale_action(self, action: Tensor) -> Tensor:
+    def scale(self, action: Tensor) -> Tensor:
+        """The environment's actions [B, ...] as scaled ones, [B, size]."""
         return ((action - self.centre) / self.radius.clamp(min=1e-30)).reshape(len(action), -1)
+
+    def unscale(self, scaled: Tensor) -> Tensor:
+        """Scaled actions [B, size] as the environment's, [B, ...]."""
+        action = torch.addcmul(self.centre, scaled.view(-1, *self.centre.shape), self.radius)
+        return action.clamp(*self.bounds)
 
 
 def _bounded_box(space: spaces.Space, agent: str) -> spaces.Box:
@@ -98,10 +64,80 @@ def _bounded_box(space: spaces.Space, agent: str) -> spaces.Box:
     return space
 
 
-def q_values(critics: Any, obs: Any, action: Tensor) -> Tensor:
-    """Q(obs, action) by each critic, [critics, B]; or their logits, [critics, B, atoms]."""
-    values = run_in_parallel(*(partial(critic, (obs, action)) for critic in critics))
-    return torch.stack(values).squeeze(2).float()
+def with_outputs(encoder: Any, outputs: int) -> nn.Module:
+    """The encoder, followed by a linear layer to so many outputs."""
+    return nn.Sequential(encoder, nn.Linear(encoder.out_features, outputs))
+
+
+def twin_critics(
+    network: Network, space: spaces.Space, action_size: int, outputs: int = 1
+) -> nn.ModuleList:
+    """Two networks of a value of `space` and a scaled action. The value may be an observation, or
+    the features of a shared `Trunk`."""
+    both = spaces.Tuple([space, spaces.Box(-1, 1, (action_size,))])
+    return nn.ModuleList(with_outputs(network(both), outputs) for _ in range(2))
+
+
+def critic_outputs(critics: Iterable[nn.Module], obs: Any, action: Tensor) -> Tensor:
+    """What each critic says of (obs, action), [critics, B, outputs]."""
+    outputs = run_in_parallel(*(partial(critic, (obs, action)) for critic in critics))
+    return torch.stack(outputs).float()
+
+
+class ActorCritic(Agent):
+    """An actor, and two critics with targets. Each has a whole `network` of its own.
+
+    The actor gives `actor_outputs` numbers for each dimension of the action: 1 for a deterministic
+    policy, 2 for a mean and a log std. A critic gives `value_size` numbers. The other options are
+    as for `TD3`.
+    """
+
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        network: Network,
+        *,
+        actor_outputs: int,
+        learning_rate: float,
+        tau: float,
+        value_size: int = 1,
+        critic_hidden: Sequence[int] | None = None,
+        actor_keys: Sequence[str] | None = None,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__()
+        self.action_scale = ActionScale(action_space, type(self).__name__)
+        # Stored state dicts have these two keys.
+        self.register_buffer("centre", self.action_scale.centre)
+        self.register_buffer("radius", self.action_scale.radius)
+        self.tau = real_number(tau, "tau", 0, 1)
+
+        action_size = self.action_scale.size
+        part = _Part(network, observation_space, actor_keys) if actor_keys else None
+        self.actor = with_outputs(part or network(observation_space), actor_outputs * action_size)
+        if critic_hidden is not None:
+            network = partial(network, hidden=critic_hidden)  # type: ignore[call-arg]
+        self.critics = twin_critics(network, observation_space, action_size, value_size)
+        self.target_critics = make_target(self.critics)
+        self.critic_optimizer = adam(
+            self.critics.parameters(), learning_rate, weight_decay=weight_decay
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "action_scale"):  # pickled by release 0.1.0
+            ends = (self.centre - self.radius, self.centre + self.radius)
+            low, high = (end.cpu().numpy() for end in getattr(self, "bounds", ends))
+            self.action_scale = ActionScale(spaces.Box(low, high)).to(self.centre.device)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """The range of actions stays that of this agent's space, wherever the weights are from."""
+        state.update({f"{prefix}centre": self.centre, f"{prefix}radius": self.radius})
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 class _Part(nn.Module):
@@ -117,7 +153,3 @@ class _Part(nn.Module):
 
     def forward(self, obs: Any) -> Tensor:
         return self.encoder({key: obs[key] for key in self.keys})
-
-
-def _with_head(encoder: Any, outputs: int) -> nn.Module:
-    return nn.Sequential(encoder, nn.Linear(encoder.out_features, outputs))

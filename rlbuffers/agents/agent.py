@@ -1,6 +1,6 @@
 """`Agent`: what the trainer asks of an algorithm."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -23,8 +23,10 @@ class Agent(nn.Module):
     # A subclass that defines either must ask again.
     capturable: bool = False
 
-    # True declares that `on_step` and the environments change only tensors, in place, and learning
-    # rates. Replays then check few guards between one chart and the next. It is never inherited.
+    # True declares that `on_step`, `next_variant` and the environments change no Python value that
+    # `act` or any variant of `update` reads, but for learning rates. Replays then check few guards
+    # between one chart and the next. It is never inherited: any method or hook of a subclass may
+    # break it, and a broken promise gives wrong replays until the next check.
     steady: bool = False
 
     # If set, `update` gets sequences of this many steps, [B, T, ...], and not transitions. Their
@@ -68,6 +70,15 @@ class Agent(nn.Module):
         `reward`, each shaped as in the batch, for the buffer to keep under the batch's keys.
         """
         raise NotImplementedError(f"{type(self).__name__} must define update().")
+
+    def next_variant(self) -> Mapping[str, Hashable]:
+        """The keywords for the next `update`, such as whether a delayed step is due.
+
+        The trainer calls this once before each update, outside any graph, and then calls
+        `update(batch, **variant)`. Each distinct variant has a graph of its own, and may return its
+        own set of scalars.
+        """
+        return {}
 
     def optimizers(self) -> list[Optimizer]:
         """All optimisers, always in one order. The trainer saves them and averages their gradients.

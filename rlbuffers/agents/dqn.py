@@ -9,15 +9,8 @@ from torch import Tensor, nn
 
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import QHead, acting, make_noisy
-from rlbuffers.agents.losses import (
-    atoms_between,
-    categorical_loss,
-    categorical_target,
-    expected_values,
-    huber,
-)
 from rlbuffers.agents.q_learning import QLearner, gather_actions
-from rlbuffers.checks import whole_number
+from rlbuffers.agents.values import head_for_atoms, head_of_old_pickle
 from rlbuffers.graphs.branches import run_in_parallel
 from rlbuffers.replay.batch import Batch
 
@@ -32,7 +25,6 @@ class DQN(QLearner):
 
     capturable = True
     steady = True
-    support: Tensor
 
     def __init__(
         self,
@@ -48,47 +40,43 @@ class DQN(QLearner):
         **options: Any,
     ) -> None:
         super().__init__(action_space, **options)
-        self.atoms, self.noisy = whole_number(atoms, "atoms", 1), noisy
-        self.register_buffer("support", atoms_between(v_min, v_max, self.atoms), persistent=False)
+        self.value_head = head_for_atoms(atoms, v_min, v_max)
         encoder = network(observation_space)
-        head = QHead(encoder.out_features, self.actions, self.atoms, dueling)
-        online = nn.Sequential(encoder, head)
+        q_head = QHead(encoder.out_features, self.actions, self.value_head.size, dueling)
+        online = nn.Sequential(encoder, q_head)
         if noisy:
             make_noisy(online)
         self._set_network(online)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "value_head"):
+            self.value_head = head_of_old_pickle(self)
+
     def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Tensor, None]:
         with acting(self.online, explore):
-            q = self._q_values(self.online(obs))
+            q = self.value_head.mean(self.online(obs))
         return self._epsilon_greedy(q, explore), None
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
+        head = self.value_head
         next_networks = (self.target, self.online) if self.double_q else (self.target,)
-        *next_values, values = run_in_parallel(
+        *next_outputs, outputs = run_in_parallel(
             *(partial(_without_grad, network, batch.next_obs) for network in next_networks),
             partial(self.online, batch.obs),
             shared=self.online,
         )
         # The last of those networks selects the next action, and the target network evaluates it.
-        next_action = self._q_values(next_values[-1]).argmax(-1)
-        next_value = gather_actions(next_values[0], next_action)
-        value = self._gather_taken(values, batch.action)
-        if self.atoms == 1:
-            td_error = batch.reward + batch.discount * next_value[:, 0] - value[:, 0]
-            losses = huber(td_error, self.huber_threshold)
-        else:
-            next_probabilities = next_value.softmax(-1)
-            target = categorical_target(
-                batch.reward, batch.discount, next_probabilities, self.support
-            )
-            losses, td_error = categorical_loss(value, target)
+        next_action = head.mean(next_outputs[-1]).argmax(-1)
+        next_distribution = head.distribution(gather_actions(next_outputs[0], next_action))
+        target = head.target(batch.reward, batch.discount, next_distribution)
+
+        taken = self._gather_taken(outputs, batch.action)
+        losses, td_error = head.loss(taken, target, self.huber_threshold)
         loss = (batch.weight * losses).mean()
         self._optimize(loss)
-        q = self._q_values(value.detach()).mean()
+        q = head.mean(taken.detach()).mean()
         return {"td_loss": loss.detach(), "q_values": q, "td_error": td_error.detach()}
-
-    def _q_values(self, values: Tensor) -> Tensor:
-        return expected_values(values, self.support)
 
 
 @torch.no_grad()

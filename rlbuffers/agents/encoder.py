@@ -1,10 +1,11 @@
-"""`Encoder`: the network that turns any observation into features."""
+"""The networks that turn any observation into features: a `Trunk`, and `Encoder` with its MLP."""
 
 import contextlib
 import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -25,11 +26,82 @@ _CONTRAST_GAIN = 10
 Network = Callable[[spaces.Space], Any]
 
 
-class Encoder(nn.Module):
-    """Values of `space`, [B, ...], to float32 features [B, out_features].
+ImageShape = tuple[int, int, int]  # channels, height, width
 
-    Each part of the space is encoded by its kind: ids by embeddings, images by the convolutions,
-    and the rest flattened. The results are joined, and pass the hidden layers.
+# Builds the layers for one image, and returns them with the shape of their output. It is given the
+# image's shape, the factor that its values need, and its name for errors. Bytes arrive as bytes.
+ImageLayers = Callable[[ImageShape, float, str], tuple[nn.Module, ImageShape]]
+
+
+class Trunk(nn.Module):
+    """Values of `space`, [B, ...], to float32 features [B, out_features]. Heads may share one.
+
+    Each part of the space is encoded by its kind: ids by embeddings, images by the `image_layers`,
+    and the rest flattened. The results are joined. The other options are as for `Encoder`.
+    """
+
+    def __init__(
+        self,
+        space: spaces.Space,
+        *,
+        image_layers: ImageLayers | None = None,
+        embedding_size: int = 32,
+        id_grids: bool = False,
+        normalize: bool = False,
+        precision: Literal["float32", "bfloat16"] = "float32",
+        embedding: Layer = SafeEmbedding,
+    ) -> None:
+        super().__init__()
+        if precision not in ("float32", "bfloat16"):
+            raise ValueError(f'precision must be "float32" or "bfloat16", but is {precision!r}.')
+        self._nest = fields_of(space, "obs")
+        self._bfloat16 = precision == "bfloat16"
+        width = whole_number(embedding_size, "embedding_size", 1)
+        self.parts = nn.ModuleList()
+        self.out_features = 0
+        has_image = False
+        for name, leaf in leaves_of_space(space, "obs"):
+            layers: list[nn.Module] = []
+            shape = leaf.shape or ()
+            is_grid = id_grids and len(shape) == 3 and np.issubdtype(leaf.dtype, np.integer)
+            is_ids = is_grid or isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+            is_bytes = not is_ids and leaf.dtype == np.uint8 and np.max(leaf.high) == 255
+            if is_ids:
+                layers.append(ids := _Ids(leaf, name, width, embedding))
+                shape = ids.shape
+            elif normalize and isinstance(leaf, spaces.Box) and not is_bytes:
+                layers.append(Standardize(leaf))
+            scale = 1 / 255 if is_bytes else 1.0
+            if image_layers and len(shape) in (3, 4):
+                layers.append(image := _Image(shape, name, image_layers, scale, is_ids))
+                shape = image.shape
+                has_image = True
+            else:
+                layers.append(_Flat(scale))
+            self.parts.append(nn.Sequential(*layers))
+            self.out_features += math.prod(shape)
+        if image_layers and not has_image:
+            raise ValueError(
+                f"This network has convolutions, but {space} has no image. Use an MLP."
+            )
+
+    def feature_space(self) -> spaces.Box:
+        """The space of the features, for which to build the networks that share them."""
+        return spaces.Box(-np.inf, np.inf, (self.out_features,))
+
+    def forward(self, value: Any) -> Tensor:
+        leaves = leaf_values(self._nest, value, "obs")
+        autocast = self._bfloat16 and _has_bfloat16(leaves[0].device)
+        with _bfloat16() if autocast else contextlib.nullcontext():
+            return self._features(leaves).float()
+
+    def _features(self, leaves: list[Tensor]) -> Tensor:
+        parts = [part(leaf) for part, leaf in zip(self.parts, leaves, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+class Encoder(Trunk):
+    """A `Trunk` with plain convolutions, and an MLP after it. With no `hidden`, it is the trunk.
 
     hidden: the widths of the linear layers, each followed by ReLU.
     convolutions: [channels, kernel size, stride] for each layer, each followed by ReLU.
@@ -55,52 +127,61 @@ class Encoder(nn.Module):
         conv: Layer = CudnnConv2d,
         embedding: Layer = SafeEmbedding,
     ) -> None:
-        super().__init__()
-        if precision not in ("float32", "bfloat16"):
-            raise ValueError(f'precision must be "float32" or "bfloat16", but is {precision!r}.')
-        self._nest, self._bfloat16 = fields_of(space, "obs"), precision == "bfloat16"
-        width = whole_number(embedding_size, "embedding_size", 1)
-        self.parts = nn.ModuleList()
-        features, images = 0, 0
-        for name, leaf in leaves_of_space(space, "obs"):
-            shape, layers = leaf.shape or (), list[nn.Module]()
-            grid = id_grids and len(shape) == 3 and np.issubdtype(leaf.dtype, np.integer)
-            if grid or isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-                ids = _Ids(leaf, name, width, embedding)
-                layers.append(ids)
-                shape = ids.shape
-            is_bytes = not layers and leaf.dtype == np.uint8 and np.max(leaf.high) == 255
-            scale = 1 / 255 if is_bytes else 1.0
-            embedded = bool(layers)
-            if normalize and isinstance(leaf, spaces.Box) and not (embedded or is_bytes):
-                layers.append(Standardize(leaf))
-            if convolutions and len(shape) in (3, 4):
-                image = _Image(shape, name, convolutions, conv, scale, embedded)
-                if contrast_init:
-                    image.initialize_for_contrast()
-                layers.append(image)
-                shape, images = image.shape, images + 1
-            else:
-                layers.append(_Flat(scale))
-            self.parts.append(nn.Sequential(*layers))
-            features += math.prod(shape)
-        if convolutions and not images:
-            raise ValueError(
-                f"This network has convolutions, but {space} has no image. Use an MLP."
-            )
+        super().__init__(
+            space,
+            image_layers=Convolutions(convolutions, conv, contrast_init) if convolutions else None,
+            embedding_size=embedding_size,
+            id_grids=id_grids,
+            normalize=normalize,
+            precision=precision,
+            embedding=embedding,
+        )
         self.hidden = nn.Sequential()
         for size in hidden:
             size = whole_number(size, "each hidden width", 1)
-            self.hidden.extend([nn.Linear(features, size), nn.ReLU(inplace=True)])
-            features = size
-        self.out_features = features
+            self.hidden.extend([nn.Linear(self.out_features, size), nn.ReLU(inplace=True)])
+            self.out_features = size
 
-    def forward(self, value: Any) -> Tensor:
-        leaves = leaf_values(self._nest, value, "obs")
-        autocast = self._bfloat16 and _has_bfloat16(leaves[0].device)
-        with _bfloat16() if autocast else contextlib.nullcontext():
-            parts = [part(leaf) for part, leaf in zip(self.parts, leaves, strict=True)]
-            return self.hidden(parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float()
+    def _features(self, leaves: list[Tensor]) -> Tensor:
+        return self.hidden(super()._features(leaves))
+
+
+@dataclass
+class Convolutions:
+    """`ImageLayers` that are a stack of convolutions, with the options that `Encoder` describes."""
+
+    sizes: Sequence[Sequence[int]]
+    conv: Layer = CudnnConv2d
+    contrast_init: bool = False
+
+    def __call__(self, shape: ImageShape, scale: float, name: str) -> tuple[nn.Module, ImageShape]:
+        channels, height, width = shape
+        layers = []
+        for layer in self.sizes:
+            if len(layer) != 3:
+                raise ValueError(f"A convolution is [channels, kernel size, stride], not {layer}.")
+            size, kernel, stride = (whole_number(n, f"each number of {layer}", 1) for n in layer)
+            if kernel > min(height, width):
+                raise ValueError(f"{name} is too small for the convolutions.")
+            layers.append(
+                self.conv(channels, size, kernel, stride, activation="relu", input_scale=scale)
+            )
+            channels = size
+            height, width = ((side - kernel) // stride + 1 for side in (height, width))
+            scale = 1.0
+        if self.contrast_init:
+            _initialize_for_contrast(layers)
+        return nn.Sequential(*layers), (channels, height, width)
+
+
+@torch.no_grad()
+def _initialize_for_contrast(convolutions: list[Any]) -> None:
+    """With torch's initial weights, a ball of four pixels moves a feature less than the bias and
+    the background do, and a network needs thousands of updates to notice it."""
+    filters = convolutions[0].weight
+    filters.sub_(filters.mean((1, 2, 3), keepdim=True)).mul_(_CONTRAST_GAIN)
+    for convolution in convolutions:
+        convolution.bias.zero_()
 
 
 def _has_bfloat16(device: torch.device) -> bool:
@@ -148,7 +229,8 @@ class _Ids(nn.Module):
         else:
             low = np.asarray(space.start, np.int64)
             high = low + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        self._scalar, channels = not space.shape, (space.shape or (1,))[-1]
+        self._scalar = not space.shape
+        channels = (space.shape or (1,))[-1]
         self.starts = low.reshape(-1, channels).min(0).tolist()
         ends = high.reshape(-1, channels).max(0).tolist()
         self.tables = nn.ModuleList(
@@ -173,8 +255,7 @@ class _Image(nn.Module):
         self,
         shape: tuple[int, ...],
         name: str,
-        convolutions: Sequence[Sequence[int]],
-        conv: Layer,
+        image_layers: ImageLayers,
         scale: float,
         embedded: bool,
     ) -> None:
@@ -182,29 +263,8 @@ class _Image(nn.Module):
         self.channels_last = embedded or shape[-1] < shape[-3]
         height, width = shape[-3:-1] if self.channels_last else shape[-2:]
         channels = math.prod(shape) // (height * width)
-        self.layers = nn.Sequential()
-        for layer in convolutions:
-            if len(layer) != 3:
-                raise ValueError(f"A convolution is [channels, kernel size, stride], not {layer}.")
-            size, kernel, stride = (whole_number(n, f"each number of {layer}", 1) for n in layer)
-            if kernel > min(height, width):
-                raise ValueError(f"{name}, of shape {shape}, is too small for the convolutions.")
-            self.layers.append(
-                conv(channels, size, kernel, stride, activation="relu", input_scale=scale)
-            )
-            channels, scale = size, 1.0
-            height, width = ((side - kernel) // stride + 1 for side in (height, width))
-        self.shape = (height, width, channels)
-
-    @torch.no_grad()
-    def initialize_for_contrast(self) -> None:
-        """With torch's initial weights, a ball of four pixels moves a feature less than the bias
-        and the background do, and a network needs thousands of updates to notice it."""
-        convolutions: Any = self.layers
-        filters = convolutions[0].weight
-        filters.sub_(filters.mean((1, 2, 3), keepdim=True)).mul_(_CONTRAST_GAIN)
-        for convolution in convolutions:
-            convolution.bias.zero_()
+        name = f"{name}, of shape {shape},"
+        self.layers, self.shape = image_layers((channels, height, width), scale, name)
 
     def forward(self, image: Tensor) -> Tensor:
         image = (image.movedim(-1, -3) if self.channels_last else image).flatten(1, -3)

@@ -5,7 +5,7 @@ from typing import Any
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rlbuffers.agents.actor_critic import q_values
+from rlbuffers.agents.actor_critic import critic_outputs
 from rlbuffers.agents.learning import polyak_update
 from rlbuffers.agents.td3 import TD3
 
@@ -36,9 +36,9 @@ class FastTD3(TD3):
     def _critic_loss(self, losses: Tensor) -> Tensor:
         return losses.mean(1).sum()
 
-    def _action_values(self, obs: Any, action: Tensor) -> Tensor:
-        values = self._means(q_values(self.critics, obs, action))
+    def _values_for_actor(self, obs: Any, action: Tensor) -> Tensor:
+        values = self.value_head.mean(critic_outputs(self.critics, obs, action))
         return values.amin(0) if self.clipped_double_q else values
 
-    def _move_targets(self, policy_is_due: Tensor) -> None:
+    def _move_targets(self, actor_stepped: bool) -> None:
         polyak_update(self.target_critics, self.critics, self.tau)

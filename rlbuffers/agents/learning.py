@@ -1,8 +1,8 @@
-"""The steps that all algorithms share. None reads a tensor on the host, so all can be captured."""
+"""The steps that all algorithms share. None reads a tensor on the host during an update."""
 
 import copy
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from rlbuffers.agents.layers import running_norms
 from rlbuffers.checks import real_number
+from rlbuffers.memory.graph_safety import capturing
 from rlbuffers.ops.torch_internals import foreach_lerp
 
 M = TypeVar("M", bound=nn.Module)
@@ -72,7 +73,7 @@ def polyak_update(target: nn.Module, online: nn.Module, tau: float | Tensor) -> 
 class Every(nn.Module):
     """Returns 1.0 at every `period`-th call, else 0.0.
 
-    It counts in a tensor, because a replayed graph would not advance a Python counter.
+    It counts in a tensor, so one graph serves all calls. That suits a step that is cheap to mask.
     """
 
     calls: Tensor
@@ -84,3 +85,37 @@ class Every(nn.Module):
 
     def forward(self) -> Tensor:
         return (self.calls.add_(1) % self.period == 0).float()
+
+
+class Delay(nn.Module):
+    """Returns True at every `period`-th call.
+
+    It counts in Python, for `Agent.next_variant`. The tensor `calls` only carries the count to and
+    from a `state_dict`.
+    """
+
+    calls: Tensor
+
+    def __init__(self, period: int, count: int = 0) -> None:
+        super().__init__()
+        self.period = period
+        self.count = count
+        self.register_buffer("calls", torch.tensor(count))
+
+    def forward(self) -> bool:
+        if capturing():
+            raise RuntimeError(
+                "A CUDA graph cannot count updates. Call agent.next_variant() outside, and capture "
+                "agent.update(batch, **variant) once for each variant."
+            )
+        self.count += 1
+        return self.count % self.period == 0
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self.calls.fill_(self.count)
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self.calls.fill_(self.count)  # the count stays if the state lacks the key
+        super()._load_from_state_dict(*args)
+        self.count = int(self.calls)

@@ -30,18 +30,6 @@ def categorical_target(
     return target.scatter_add_(-1, lower + 1, upper_mass)
 
 
-def atoms_between(v_min: float, v_max: float, atoms: int) -> Tensor:
-    """The support of a distribution of returns."""
-    if not v_min < v_max:
-        raise ValueError(f"v_min must be below v_max, but they are {v_min} and {v_max}.")
-    return torch.linspace(v_min, v_max, atoms)
-
-
-def expected_values(outputs: Tensor, support: Tensor) -> Tensor:
-    """Outputs [..., atoms] to Q-values [...]: for logits, the means of their distributions."""
-    return outputs[..., 0] if len(support) == 1 else (outputs.softmax(-1) * support).sum(-1)
-
-
 def categorical_loss(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The cross-entropy [B] of `logits` against the probabilities `target`, both [B, atoms].
 
@@ -50,6 +38,20 @@ def categorical_loss(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """
     cross_entropy = -(target * logits.log_softmax(-1)).sum(-1)
     return cross_entropy, cross_entropy.detach() + torch.xlogy(target, target).sum(-1)
+
+
+def quantile_loss(
+    quantiles: Tensor, target: Tensor, fractions: Tensor, threshold: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """The quantile Huber loss [..., B] of `quantiles` [..., B, N], which stand at `fractions`,
+    against the returns `target` [..., B, M]. It is summed over N, and averaged over M.
+
+    The second result is the mean absolute error of all pairs, without a gradient: a priority.
+    """
+    error = target[..., None, :] - quantiles[..., None]
+    weight = (fractions[..., None] - (error < 0).float()).abs()
+    losses = (weight * huber(error, threshold) / threshold).mean(-1).sum(-1)
+    return losses, error.detach().abs().mean((-2, -1))
 
 
 def sequence_targets(

@@ -18,7 +18,9 @@ class QLearner(Agent):
     network is copied every `target_period` updates."""
 
     epsilon: Tensor
-    rate: Tensor  # the decayed learning rate; checkpoints hold it under this name
+    # The decayed learning rate. In an optimiser's saved state, a tensor marks a rate as ours to
+    # undo, where a float may be that of a user's scheduler.
+    rate: Tensor
 
     def __init__(
         self,
@@ -40,8 +42,10 @@ class QLearner(Agent):
                 f"{type(self).__name__} needs a Discrete action space, but this one is "
                 f"{action_space}. For a Box, use SAC or TD3 (agent=sac)."
             )
-        self.actions, self.first_action = int(action_space.n), int(action_space.start)
-        self.double_q, self._adam_eps = double, real_number(adam_eps, "adam_eps", 0)
+        self.actions = int(action_space.n)
+        self.first_action = int(action_space.start)
+        self.double_q = double
+        self._adam_eps = real_number(adam_eps, "adam_eps", 0)
         self.learning_rate = real_number(learning_rate, "learning_rate", 0)
         self.decay_steps = decay_steps and whole_number(decay_steps, "decay_steps", 1)
         self.register_buffer("rate", torch.tensor(self.learning_rate), persistent=False)
@@ -59,12 +63,13 @@ class QLearner(Agent):
         if self.decay_steps:
             fraction = max(1 - env_steps / self.decay_steps, _MIN_LR_FRACTION)
             self.rate.fill_(self.learning_rate * fraction)
-            group["lr"] = self.rate  # a graph reads a tensor anew at each replay, but not a float
+            group["lr"] = self.rate
         elif isinstance(group["lr"], Tensor):  # resumed from a run that had a decay
             group["lr"] = self.learning_rate
 
     def _set_network(self, online: nn.Module) -> None:
-        self.online, self.target = online, make_target(online)
+        self.online = online
+        self.target = make_target(online)
         self.optimizer = adam(online.parameters(), self.learning_rate, self._adam_eps)
 
     def _epsilon_greedy(self, q: Tensor, explore: bool) -> Tensor:

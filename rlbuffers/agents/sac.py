@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rlbuffers.agents.actor_critic import ActorCritic, q_values
+from rlbuffers.agents.actor_critic import ActorCritic, critic_outputs
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import acting
 from rlbuffers.agents.learning import adam, gradient_step, polyak_update
@@ -41,20 +41,20 @@ class SAC(ActorCritic):
             observation_space,
             action_space,
             network,
-            outputs=2,
+            actor_outputs=2,
             learning_rate=learning_rate,
             tau=tau,
         )
         temperature = real_number(initial_temperature, "initial_temperature", 1e-30)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
-        self.target_entropy = -self.action_size if target_entropy is None else target_entropy
+        self.target_entropy = -self.action_scale.size if target_entropy is None else target_entropy
         self.actor_optimizer = adam([*self.actor.parameters(), self.log_temperature], learning_rate)
 
     def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Tensor, None]:
         with acting(self.actor, explore):
             mean, log_std = self._gaussian(obs)
         u = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean)) if explore else mean
-        return self._unscale_action(u.tanh()), None
+        return self.action_scale.unscale(u.tanh()), None
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         temperature = self.log_temperature.detach().exp()
@@ -68,7 +68,7 @@ class SAC(ActorCritic):
         critic_loss = (batch.weight * td_error.square()).mean()
         gradient_step(self.critic_optimizer, critic_loss)
 
-        min_q = torch.minimum(*q_values(self.critics, batch.obs, action))
+        min_q = torch.minimum(*_q_values(self.critics, batch.obs, action))
         actor_loss = (temperature * log_prob - min_q).mean()
         entropy = -log_prob.detach().mean()
         temperature_loss = self.log_temperature * (entropy - self.target_entropy)
@@ -87,12 +87,12 @@ class SAC(ActorCritic):
     @torch.no_grad()
     def _q_target(self, batch: Batch, temperature: Tensor) -> Tensor:
         next_action, next_log_prob = self._sample(batch.next_obs)
-        next_q = q_values(self.target_critics, batch.next_obs, next_action).amin(0)
+        next_q = _q_values(self.target_critics, batch.next_obs, next_action).amin(0)
         soft_value = next_q - temperature * next_log_prob
         return torch.addcmul(batch.reward, batch.discount, soft_value)
 
     def _q_taken(self, batch: Batch) -> Tensor:
-        return q_values(self.critics, batch.obs, self._scale_action(batch.action))
+        return _q_values(self.critics, batch.obs, self.action_scale.scale(batch.action))
 
     def _gaussian(self, obs: Any) -> tuple[Tensor, Tensor]:
         """The policy's mean and log std, before tanh."""
@@ -103,3 +103,8 @@ class SAC(ActorCritic):
         """A scaled action [B, size] from the policy, and its log-probability [B]."""
         mean, log_std = self._gaussian(obs)
         return squashed_gaussian(mean, log_std, torch.randn_like(mean))
+
+
+def _q_values(critics: nn.ModuleList, obs: Any, action: Tensor) -> Tensor:
+    """Q(obs, action) by each critic, [2, B]."""
+    return critic_outputs(critics, obs, action).squeeze(2)

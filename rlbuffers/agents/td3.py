@@ -1,25 +1,20 @@
 """Twin delayed DDPG (Fujimoto et al. 2018), with the Huber loss that `LossAdjusted` is made for."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rlbuffers.agents.actor_critic import ActorCritic, q_values
+from rlbuffers.agents.actor_critic import ActorCritic, critic_outputs
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import acting
-from rlbuffers.agents.learning import Every, adam, gradient_step, make_target, polyak_update
-from rlbuffers.agents.losses import (
-    atoms_between,
-    categorical_loss,
-    categorical_target,
-    expected_values,
-    huber,
-)
+from rlbuffers.agents.learning import Delay, adam, gradient_step, make_target, polyak_update
+from rlbuffers.agents.values import head_for_atoms, head_of_old_pickle
 from rlbuffers.checks import real_number, whole_number
-from rlbuffers.ops.torch_internals import skip_step_where
 from rlbuffers.replay.batch import Batch
 
 
@@ -37,9 +32,8 @@ class TD3(ActorCritic):
 
     capturable = True
     steady = True
-    support: Tensor
-    # For pickles without them.
-    atoms, clipped_double_q = 1, True
+    # The defaults for pickles that lack them.
+    clipped_double_q = True
     exploration_noise_max: float | None = None
 
     def __init__(
@@ -63,21 +57,21 @@ class TD3(ActorCritic):
         actor_keys: Sequence[str] | None = None,
         weight_decay: float = 0.0,
     ) -> None:
-        atoms = whole_number(atoms, "atoms", 1)
+        value_head = head_for_atoms(atoms, v_min, v_max)
         super().__init__(
             observation_space,
             action_space,
             network,
-            outputs=1,
+            actor_outputs=1,
             learning_rate=learning_rate,
             tau=tau,
-            atoms=atoms,
+            value_size=value_head.size,
             critic_hidden=critic_hidden,
             actor_keys=actor_keys,
             weight_decay=weight_decay,
         )
-        self.atoms, self.clipped_double_q = atoms, clipped_double_q
-        self.register_buffer("support", atoms_between(v_min, v_max, atoms), persistent=False)
+        self.value_head = value_head
+        self.clipped_double_q = clipped_double_q
         self.exploration_noise = real_number(exploration_noise, "exploration_noise", 0)
         if exploration_noise_max is not None:
             self.exploration_noise_max = real_number(
@@ -85,11 +79,18 @@ class TD3(ActorCritic):
             )
         self.target_noise = real_number(target_noise, "target_noise", 0)
         self.target_noise_limit = real_number(target_noise_limit, "target_noise_limit", 0)
-        self.policy_due = Every(whole_number(policy_delay, "policy_delay", 1))
+        self.policy_due = Delay(whole_number(policy_delay, "policy_delay", 1))
         self.target_actor = make_target(self.actor)
         self.actor_optimizer = adam(
             self.actor.parameters(), learning_rate, weight_decay=weight_decay
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "value_head"):  # pickled by release 0.1.0, which counted in a tensor
+            self.value_head = head_of_old_pickle(self)
+            old = self.policy_due
+            self.policy_due = Delay(old.period, int(old.calls)).to(old.calls.device)
 
     def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Tensor, None]:
         with acting(self.actor, explore):
@@ -100,49 +101,55 @@ class TD3(ActorCritic):
             action = torch.addcmul(action, torch.randn_like(action), noise).clamp(-1, 1)
         elif explore:
             action = action.add(torch.randn_like(action), alpha=self.exploration_noise).clamp(-1, 1)
-        return self._unscale_action(action), None
+        return self.action_scale.unscale(action), None
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
-        q_target = self._q_target(batch)
-        outputs = q_values(self.critics, batch.obs, self._scale_action(batch.action))
-        if self.atoms == 1:
-            losses = huber(td_error := outputs - q_target, self.huber_threshold)
-        else:
-            losses, td_error = categorical_loss(outputs, q_target)
+    def next_variant(self) -> Mapping[str, Hashable]:
+        # An override that does not name the keyword may not pass it on, so `update` counts then.
+        return {"step_actor": self.policy_due()} if _takes_step_actor(type(self).update) else {}
+
+    def update(self, batch: Batch, step_actor: bool | None = None) -> dict[str, Tensor]:
+        """`step_actor` comes from `next_variant`, and if false, the actor's loss is not computed.
+        Without it, the call counts itself, and always returns that loss."""
+        counts_itself = step_actor is None
+        if step_actor is None:
+            step_actor = self.policy_due()
+
+        target = self._critic_target(batch)
+        outputs = critic_outputs(self.critics, batch.obs, self.action_scale.scale(batch.action))
+        losses, td_error = self.value_head.loss(outputs, target, self.huber_threshold)
         critic_loss = self._critic_loss(batch.weight * losses)
         gradient_step(self.critic_optimizer, critic_loss)
-
-        # A graph cannot branch, so the actor's step is always queued, and skipped on the device.
-        due = self.policy_due()
-        skip_step_where(self.actor_optimizer, 1 - due)
-        action = self.actor(batch.obs).tanh()
-        actor_loss = -self._action_values(batch.obs, action).mean()
-        gradient_step(self.actor_optimizer, actor_loss)
-        self._move_targets(due)
-        return {
+        metrics = {
             "critic_loss": critic_loss.detach(),
-            "actor_loss": actor_loss.detach(),
-            "q_values": self._means(outputs.detach()).mean(),
+            "q_values": self.value_head.mean(outputs.detach()).mean(),
             "td_error": td_error.detach().abs().amax(0),
         }
 
+        if step_actor or counts_itself:
+            action = self.actor(batch.obs).tanh()
+            actor_loss = -self._values_for_actor(batch.obs, action).mean()
+            metrics["actor_loss"] = actor_loss.detach()
+            if step_actor:
+                gradient_step(self.actor_optimizer, actor_loss)
+        self._move_targets(step_actor)
+        return metrics
+
     @torch.no_grad()
-    def _q_target(self, batch: Batch) -> Tensor:
-        """Values or probabilities. The next action has noise, which smooths the target."""
+    def _critic_target(self, batch: Batch) -> Tensor:
+        """What the critics learn towards. The next action has noise, which smooths the target."""
         next_action = self._next_actor()(batch.next_obs).float().tanh()
         noise = self.target_noise * torch.randn_like(next_action)
         noise = noise.clamp(-self.target_noise_limit, self.target_noise_limit)
         next_action = (next_action + noise).clamp(-1, 1)
-        outputs = q_values(self.target_critics, batch.next_obs, next_action)
-        if self.atoms == 1:
-            next_q = outputs.amin(0) if self.clipped_double_q else self._unclipped(outputs)
-            return torch.addcmul(batch.reward, batch.discount, next_q)
+        outputs = critic_outputs(self.target_critics, batch.next_obs, next_action)
+        head = self.value_head
         if self.clipped_double_q:
-            first, second = self._means(outputs)
-            probabilities = outputs[0].where((first <= second)[:, None], outputs[1]).softmax(-1)
+            next_distribution = head.distribution(head.lower(outputs))
         else:
-            probabilities = self._unclipped(outputs.softmax(-1))
-        return categorical_target(batch.reward, batch.discount, probabilities, self.support)
+            next_distribution = self._unclipped(head.distribution(outputs))
+        return head.target(batch.reward, batch.discount, next_distribution)
+
+    # `FastTD3` differs in the methods from here on.
 
     def _next_actor(self) -> nn.Module:
         return self.target_actor
@@ -153,14 +160,16 @@ class TD3(ActorCritic):
     def _critic_loss(self, losses: Tensor) -> Tensor:
         return losses.mean()
 
-    def _action_values(self, obs: Any, action: Tensor) -> Tensor:
-        judges = [self.critics[0]] if self.clipped_double_q else self.critics
-        return self._means(q_values(judges, obs, action))
+    def _values_for_actor(self, obs: Any, action: Tensor) -> Tensor:
+        critics = [self.critics[0]] if self.clipped_double_q else self.critics
+        return self.value_head.mean(critic_outputs(critics, obs, action))
 
-    def _move_targets(self, policy_is_due: Tensor) -> None:
-        tau = self.tau * policy_is_due
-        polyak_update(self.target_critics, self.critics, tau)
-        polyak_update(self.target_actor, self.actor, tau)
+    def _move_targets(self, actor_stepped: bool) -> None:
+        if actor_stepped:
+            polyak_update(self.target_critics, self.critics, self.tau)
+            polyak_update(self.target_actor, self.actor, self.tau)
 
-    def _means(self, outputs: Tensor) -> Tensor:
-        return outputs if self.atoms == 1 else expected_values(outputs, self.support)
+
+@functools.cache
+def _takes_step_actor(update: Any) -> bool:
+    return "step_actor" in inspect.signature(update).parameters
