@@ -1,13 +1,9 @@
 """Launches a Triton kernel with little work on the host. Importing this module loads Triton.
 
-`Launcher` holds this package's only use of Triton's internals, with a public fallback.
+`Launcher` holds this package's only use of Triton's internals.
 """
 
-import atexit
 import inspect
-import shutil
-import tempfile
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,8 +61,6 @@ class Launcher:
     that it found, and each tensor must keep its dtype from call to call.
     """
 
-    _direct_launch_works, _has_own_cache = True, False
-
     def __init__(
         self, kernel: Any, device: torch.device, *, num_warps: int = 4, **constants: Any
     ) -> None:
@@ -77,75 +71,30 @@ class Launcher:
         self._compiled: Any = None
 
     def __call__(self, programs: int, *arguments: Any) -> None:
-        gpu, compiled = self._gpu, self._compiled
+        gpu = self._gpu
         if gpu is not None and gpu != current_device():
             with torch.cuda.device(gpu):
                 return self(programs, *arguments)
-        if compiled is not None:
-            # As Inductor launches: without Triton's search for the stream, and without its hooks.
-            # It would ask CUDA about each tensor, which only pinned memory needs.
-            addresses = [a.data_ptr() if type(a) is Tensor and a.is_cuda else a for a in arguments]
-            try:
-                return compiled.run(
-                    programs,
-                    1,
-                    1,
-                    current_raw_stream(gpu),
-                    compiled.function,
-                    compiled.packed_metadata,
-                    None,  # the launch's metadata
-                    None,  # the hook before it
-                    None,  # the hook after it
-                    *addresses,
-                    *self._constants,
-                )
-            except (AttributeError, TypeError) as error:  # raised before anything is queued
-                self._compiled = None
-                self._launch_publicly(programs, arguments)  # a wrong argument fails here too
-                return self._give_up_direct_launches(error)
-        compiled = self._launch_publicly(programs, arguments)
-        if gpu is not None and self._direct_launch_works:
-            self._compiled = compiled
-
-    def _launch_publicly(self, programs: int, arguments: tuple[Any, ...]) -> Any:
-        def launch() -> Any:
-            run = self._kernel[(programs,)]
-            return run(*arguments, *self._constants, num_warps=self._num_warps)
-
-        try:
-            return launch()
-        except Exception:
-            if self._gpu is None or Launcher._has_own_cache:
-                raise
-        return self._with_an_empty_cache(launch)
-
-    def _with_an_empty_cache(self, launch: Callable[[], Any]) -> Any:
-        """Triton's cache may be damaged or full. If a new one helps, the process keeps it."""
-        usual, folder = triton.knobs.cache.dir, tempfile.mkdtemp(prefix="rlbuffers-triton-")
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        triton.knobs.cache.dir = folder
-        getattr(self._kernel, "device_caches", {}).clear()
-        try:
-            compiled = launch()
-        except Exception:
-            triton.knobs.cache.dir = usual
-            raise
-        Launcher._has_own_cache = True
-        warnings.warn(
-            f"Triton's cache in {usual} is damaged or cannot be written, so kernels are compiled "
-            f"afresh. Delete that folder, or set TRITON_CACHE_DIR.",
-            RuntimeWarning,
-            stacklevel=1,
+        compiled = self._compiled
+        if compiled is None:
+            launch = self._kernel[(programs,)]
+            compiled = launch(*arguments, *self._constants, num_warps=self._num_warps)
+            if gpu is not None:
+                self._compiled = compiled
+            return None
+        # As Inductor launches: without Triton's search for the stream, and without its hooks.
+        # It would ask CUDA about each tensor, which only pinned memory needs.
+        addresses = [a.data_ptr() if type(a) is Tensor and a.is_cuda else a for a in arguments]
+        return compiled.run(
+            programs,
+            1,
+            1,
+            current_raw_stream(gpu),
+            compiled.function,
+            compiled.packed_metadata,
+            None,  # the launch's metadata
+            None,  # the hook before it
+            None,  # the hook after it
+            *addresses,
+            *self._constants,
         )
-        return compiled
-
-    @classmethod
-    def _give_up_direct_launches(cls, error: Exception) -> None:
-        if cls._direct_launch_works:
-            cls._direct_launch_works = False
-            warnings.warn(
-                f"rlbuffers cannot launch the kernels of Triton {triton.__version__} directly "
-                f"({error}), so each launch takes longer. Results are the same.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
