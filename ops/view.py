@@ -27,7 +27,8 @@ def view_bytes(block: Tensor, dtype: torch.dtype, shape: Sequence[int], offset: 
     compiling = torch.compiler.is_compiling()
     if not compiling:
         try:
-            shape, offset = [operator.index(size) for size in shape], operator.index(offset)
+            shape = [operator.index(size) for size in shape]
+            offset = operator.index(offset)
         except TypeError:
             raise ValueError(
                 f"shape must be a sequence of integers and offset an integer, but they are "

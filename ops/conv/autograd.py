@@ -97,7 +97,8 @@ class _Conv(torch.autograd.Function):
     @checked("CudnnConv2d's backward pass")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, *kept = ctx.saved_tensors
-        route, call = ctx.route, ctx.route.call
+        route = ctx.route
+        call = ctx.route.call
         if (
             torch.is_grad_enabled()
             or not is_plain(grad)

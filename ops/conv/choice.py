@@ -62,7 +62,7 @@ class _Budget:
 
 class _Choice(NamedTuple):
     eager: Route
-    recorded: Callable[[], Route]  # for a captured or compiled call; built when first needed
+    in_graphs: Callable[[], Route]  # for a captured or compiled call; built when first needed
 
     @classmethod
     def always(cls, route: Route) -> "_Choice":
@@ -94,7 +94,7 @@ _lock = threading.RLock()
 def route_for(call: Call, *, compiled: bool) -> Route:
     """The route for a call on the current device. The first sight of a shape may tune it."""
     choice = _choices.get(call) or _choose(call)
-    return choice.recorded() if compiled or is_capturing(call.device) else choice.eager
+    return choice.in_graphs() if compiled or is_capturing(call.device) else choice.eager
 
 
 def add_shortcut(signature: Hashable, shortcut: Shortcut) -> None:
@@ -168,7 +168,7 @@ def _tune(call: Call) -> _Choice:
     if call.switches.deterministic:
         reason = "deterministic, so the first accurate plans in cuDNN's order"
         if limit is None:
-            return _only_when_recorded(call, reason, "deterministic, so nothing is timed")
+            return _only_in_graphs(call, reason, "deterministic, so nothing is timed")
         return _Choice.always(_cudnn_route(call, reason))
     if limit is not None:
         reason = f"the fastest plans within {limit:,} bytes of workspace"
@@ -184,10 +184,10 @@ def _tune(call: Call) -> _Choice:
     # cuDNN's route must save the GPU more time than it costs the host.
     if ours + _HOST_FACTOR * host < _MARGIN * theirs:
         return _Choice.always(_cudnn_route(call, reason))
-    return _only_when_recorded(call, reason, f"{against}, which take {host:.0f} us to launch")
+    return _only_in_graphs(call, reason, f"{against}, which take {host:.0f} us to launch")
 
 
-def _only_when_recorded(call: Call, reason: str, eager_reason: str) -> _Choice:
+def _only_in_graphs(call: Call, reason: str, eager_reason: str) -> _Choice:
     """torch's route for eager calls, and cuDNN's for the others.
 
     Stored plans are built only when needed: that is slow, and many programs never capture.

@@ -152,10 +152,14 @@ def lower(call: Call) -> tuple[Problem, Fold, Fold]:
     Where kernel and stride share a factor, windows begin and end on blocks of that size. Folding
     both operands by it leaves the same products in each sum, over more channels and fewer taps.
     """
-    options, input, weight = call.options, call.input.shape, call.weight.shape
-    stride, padding = options.stride, options.padding
+    options = call.options
+    input = call.input.shape
+    weight = call.weight.shape
+    stride = options.stride
+    padding = options.padding
     block = (math.gcd(weight[2], stride[0]), math.gcd(weight[3], stride[1]))
-    input_fold, weight_fold = Fold(input, input), Fold(weight, weight)
+    input_fold = Fold(input, input)
+    weight_fold = Fold(weight, weight)
     if block != (1, 1) and input[1] < _THIN and options.groups == 1 and options.dilation == (1, 1):
         output = output_shape(input, weight, stride, padding, (1, 1))
         depth = -(-input[1] * block[0] * block[1] // _CHANNEL_RUN) * _CHANNEL_RUN

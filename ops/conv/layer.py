@@ -80,7 +80,8 @@ class CudnnConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         """[B, C, H, W] to [B, out_channels, H', W'], or the same without B."""
         if not torch.jit.is_scripting():
-            weight, bias = self.weight, self.bias
+            weight = self.weight
+            bias = self.bias
             signature = self._signature(input, weight, bias)
             shortcut = None if signature is None else choice.shortcuts.get(signature)
             if shortcut is not None and not _needs_choice(shortcut):
@@ -111,7 +112,8 @@ class CudnnConv2d(nn.Conv2d):
         """
         if torch.compiler.is_compiling() or type(input) is not Tensor:
             return None
-        device, dtype = weight.device, weight.dtype
+        device = weight.device
+        dtype = weight.dtype
         return (
             (input.shape, input.stride(), input.dtype, input.device, input.requires_grad),
             (weight.shape, weight.stride(), dtype, device, weight.requires_grad),
@@ -162,10 +164,12 @@ class CudnnConv2d(nn.Conv2d):
             obstacle = "a tracer, a function transform or a tensor subclass needs torch's own ops"
         if obstacle is None:
             output, route = autograd.eager_conv(input, weight, bias, options)
-            ran, settled = route.description, isinstance(route, TorchRoute) and route.settled
+            ran = route.description
+            settled = isinstance(route, TorchRoute) and route.settled
         else:
             output = torch_conv(*torch_operands(input, weight, options), bias, options)
-            ran, settled = f"torch: {obstacle}", True
+            ran = f"torch: {obstacle}"
+            settled = True
         self._note(ran, weight)
         if settled and plain and signature is not None and not unbatched:
             choice.add_shortcut(signature, choice.Shortcut(options, ran, obstacle is None))

@@ -69,8 +69,10 @@ class Plan:
     def __init__(self, graph: Any, index: int, problem: Problem, which: Pass) -> None:
         self.name: str = graph.get_plan_name_at_index(index)
         self.workspace: int = graph.get_workspace_size_plan_at_index(index)
-        self._graph, self._index = graph, index
-        self._device, self._dtype = problem.device, problem.dtype
+        self._graph = graph
+        self._index = index
+        self._device = problem.device
+        self._dtype = problem.dtype
         self._shapes = problem.shapes(which)
 
     def run(self, tensors: Sequence[Tensor]) -> None:
@@ -134,7 +136,8 @@ def candidates(problem: Problem, which: Pass, *, named: str | None = None) -> It
 
 def _graph(problem: Problem, which: Pass) -> Any:
     cudnn = frontend()
-    types, notes = cudnn.data_type, cudnn.numerical_note
+    types = cudnn.data_type
+    notes = cudnn.numerical_note
     dtype = {torch.float32: types.FLOAT, torch.float16: types.HALF, torch.bfloat16: types.BFLOAT16}[
         problem.dtype
     ]

@@ -64,7 +64,8 @@ class TorchRoute:
     """
 
     def __init__(self, call: Call, reason: str, *, settled: bool = False) -> None:
-        self.call, self.settled = call, settled
+        self.call = call
+        self.settled = settled
         self.description = f"torch: {reason}"
 
     def pack(self, input: Tensor, weight: Tensor, output: Tensor | None) -> Kept:
@@ -81,7 +82,8 @@ class TorchRoute:
         return output, (input, weight, output if options.relu else None)
 
     def backward(self, grad: Tensor, kept: Kept) -> Gradients:
-        call, options = self.call, self.call.options
+        call = self.call
+        options = self.call.options
         input, weight, output = kept
         if output is not None:
             grad = torch.ops.aten.threshold_backward(grad, output, 0)
@@ -130,7 +132,9 @@ class CudnnRoute:
     def __init__(self, call: Call, chosen: Mapping[Pass, "Plan"], reason: str) -> None:
         from rlbuffers.ops.conv import kernels
 
-        self.call, self.plans, self._kernels = call, chosen, kernels
+        self.call = call
+        self.plans = chosen
+        self._kernels = kernels
         problem, self._input_fold, self._weight_fold = lower(call)
         self._output_shape = problem.output
         self._input_scale, self._weight_scale = scales(call.input.dtype, call.options)
@@ -151,16 +155,19 @@ class CudnnRoute:
         return input, self._fold(weight, self._weight_fold, self._weight_scale), output
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Kept]:
-        options, device = self.call.options, self.call.device
+        options = self.call.options
+        device = self.call.device
         input = self._fold(input, self._input_fold, self._input_scale)
         if bias is None and options.relu:
             bias = input.new_zeros(self._output_shape[1])
-        loose_bias, biases = None, []
+        loose_bias = None
+        biases = []
         if bias is not None:
             shape = (1, self._output_shape[1], 1, 1)
             biases = [bias.view(shape)]
             if not self._kernels.is_packed(biases[0], options.dtype):
-                loose_bias, biases = bias.contiguous(), [allocate(shape, options.dtype, device)]
+                loose_bias = bias.contiguous()
+                biases = [allocate(shape, options.dtype, device)]
         weight = self._fold(weight, self._weight_fold, self._weight_scale, loose_bias, *biases)
         output = allocate(self._output_shape, options.dtype, device)
         self.plans["forward pass"].run([input, weight, *biases, output])
@@ -168,7 +175,8 @@ class CudnnRoute:
         return output.contiguous(memory_format=memory_format(options.channels_last)), kept
 
     def backward(self, grad: Tensor, kept: Kept) -> Gradients:
-        call, dtype = self.call, self.call.options.dtype
+        call = self.call
+        dtype = self.call.options.dtype
         input, weight, output = kept
         grad, parts = self._kernels.gate(grad, output, sums=call.needs[2])
         input_grad = weight_grad = bias_grad = None

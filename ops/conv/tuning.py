@@ -165,7 +165,8 @@ def disk_key(subject: Problem | Call) -> str:
 
 @functools.cache
 def _platform(device: torch.device) -> str:
-    gpu, cudnn = torch.cuda.get_device_properties(device), plans.frontend()
+    gpu = torch.cuda.get_device_properties(device)
+    cudnn = plans.frontend()
     return (
         f"{gpu.name}, {gpu.multi_processor_count} SMs, torch {torch.__version__}, "
         f"cuDNN {cudnn.backend_version()}, frontend {cudnn.__version__}"

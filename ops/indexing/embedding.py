@@ -97,7 +97,9 @@ class SafeEmbedding(nn.Embedding):
     def _read(self, safe: Tensor) -> Tensor:
         """The rows for ids in which each bad one has become the table's size."""
         weight: Tensor = self.weight
-        size, max_norm, padding = weight.shape[0], self.max_norm, self.padding_idx
+        size = weight.shape[0]
+        max_norm = self.max_norm
+        padding = self.padding_idx
         if max_norm is not None:
             _renormalise(weight.detach(), safe, float(max_norm), float(self.norm_type))
         bad = safe == size
@@ -119,7 +121,8 @@ class SafeEmbedding(nn.Embedding):
 
 def _renormalise(weight: Tensor, safe: Tensor, max_norm: float, norm_type: float) -> None:
     """`torch.embedding_renorm_` for the good ids, without learning on the host which they are."""
-    size, safe = weight.shape[0], safe.reshape(-1)
+    size = weight.shape[0]
+    safe = safe.reshape(-1)
     if size == 0 or safe.numel() == 0:
         return
     # A bad id repeats the work of a good one. Where there is none, it rewrites a row unchanged.

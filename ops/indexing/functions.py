@@ -136,7 +136,8 @@ def _axis(name: str, input: Tensor, dim: int) -> tuple[int, int]:
 
 
 def _check_fits(name: str, role: str, tensor: Tensor, index: Tensor, *, but: int | None) -> None:
-    have, need = tensor.shape or (1,), index.shape or (1,)
+    have = tensor.shape or (1,)
+    need = index.shape or (1,)
     fits = len(have) == len(need)
     for axis in range(len(have)):
         fits = fits and (axis == but or need[axis] <= have[axis])

@@ -62,13 +62,15 @@ class _Lookup(torch.autograd.Function):
     def forward(ctx: Any, source: Tensor, index: Tensor, read: Read) -> Tensor:
         out, safe = _forward(source, index, read)
         ctx.save_for_backward(safe)
-        ctx.read, ctx.shape = read, source.shape
+        ctx.read = read
+        ctx.shape = source.shape
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (safe,) = ctx.saved_tensors
-        read, shape = ctx.read, list(ctx.shape)
+        read = ctx.read
+        shape = list(ctx.shape)
         size = shape[read.dim]
         shape[read.dim] += 1
         if read.caller.is_table and grad.numel():

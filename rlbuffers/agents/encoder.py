@@ -225,7 +225,8 @@ class _Ids(nn.Module):
     def __init__(self, space: Any, name: str, width: int, embedding: Layer) -> None:
         super().__init__()
         if isinstance(space, spaces.Box):
-            low, high = space.low.astype(np.int64), space.high.astype(np.int64) + 1
+            low = space.low.astype(np.int64)
+            high = space.high.astype(np.int64) + 1
         else:
             low = np.asarray(space.start, np.int64)
             high = low + (space.n if isinstance(space, spaces.Discrete) else space.nvec)

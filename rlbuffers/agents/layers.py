@@ -18,7 +18,8 @@ class TorchConv2d(nn.Conv2d):
         self, *args: Any, activation: str | None = None, input_scale: float = 1.0, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.activation, self.input_scale = activation, input_scale
+        self.activation = activation
+        self.input_scale = input_scale
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_cuda:
@@ -100,7 +101,8 @@ class QHead(nn.Module):
 
     def __init__(self, features: int, actions: int, atoms: int, dueling: bool) -> None:
         super().__init__()
-        self.atoms, self.dueling = atoms, dueling
+        self.atoms = atoms
+        self.dueling = dueling
         self.linear = nn.Linear(features, (actions + dueling) * atoms)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from rlbuffers.envs.spaces import fields_of, leaves_of_space
 from rlbuffers.memory.nest import leaf_values
 
-_EPS, _CLIP = 1e-8, 10.0
+_EPS = 1e-8
+_CLIP = 10.0
 
 
 class Standardize(nn.Module):

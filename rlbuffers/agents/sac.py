@@ -17,7 +17,8 @@ from rlbuffers.checks import real_number
 from rlbuffers.graphs.branches import run_in_parallel
 from rlbuffers.replay.batch import Batch
 
-_LOG_STD_MIN, _LOG_STD_MAX = -20, 2
+_LOG_STD_MIN = -20
+_LOG_STD_MAX = 2
 
 
 class SAC(ActorCritic):

@@ -1,1 +1,1 @@
-"""Records a function once and replays it: as a CUDA graph, or as its like on the CPU."""
+"""Captures a function once and replays it: as a CUDA graph, or as its like on the CPU."""

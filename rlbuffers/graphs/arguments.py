@@ -32,7 +32,8 @@ class Arguments:
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []
         self.changed_containers: list[Any] = []
-        self.are_plain, self._has_arrays = True, False
+        self.are_plain = True
+        self._has_arrays = False
         key: list[Any] = []
         if args or kwargs:
             flatten(self._nest, self._leaves, key)
@@ -62,7 +63,7 @@ class Arguments:
             return {f"number {i}": value for i, value in enumerate(args, 1)} | kwargs
 
     def name_of(self, part: Any, function: Callable[..., Any]) -> str:
-        """Of the argument that holds `part`, which may be an input that was an array."""
+        """The name of the argument that holds `part`, which may be an input that was an array."""
         parts = [part]
         if isinstance(part, Tensor):
             pairs = zip(leaves_of(self._nest), self._leaves, strict=True)
@@ -143,7 +144,7 @@ class Inputs:
         self.tensors = [copies[i] for i in range(len(sources))]
 
     def give_way(self, sources: list[Tensor]) -> None:
-        """After their last use: a copy that the function has kept becomes the caller's tensor."""
+        """Turns each copy that the function has kept into the caller's tensor, after the call."""
         for i in self._copied:
             if sources[i].device == self._device:
                 self.tensors[i].data = sources[i]

@@ -15,12 +15,13 @@ def run_in_parallel(*calls: partial[Any], shared: nn.Module | None = None) -> li
 
     A small network fills little of a GPU, so under capture each call gets a stream, which its
     backward pass then uses too. Eagerly, switching streams would cost more than it gains.
-    `shared` is a module that several calls use. If it has buffers, as batch norm does, a call may
-    write them, so the calls run in turn.
+    `shared` is a module that several calls use. If it has buffers, a call may write them, as batch
+    norm and spectral norm do, so the calls run in turn.
     """
     if not capturing() or (shared is not None and list(shared.buffers())):
         return [call() for call in calls]
-    main, results = torch.cuda.current_stream(), []
+    main = torch.cuda.current_stream()
+    results = []
     streams = [torch.cuda.Stream() for _ in calls[:-1]]
     for call, stream in zip(calls, streams, strict=False):
         stream.wait_stream(main)

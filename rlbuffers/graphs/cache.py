@@ -1,7 +1,9 @@
-"""`Record`: takes the calls under one set of guards from traces to replays, and audits those."""
+"""The graphs of a function. A `Cache` is for one kind of arguments, and has a `CacheEntry` for each
+set of guards, which takes its calls from traces to replays and audits those."""
 
 import contextlib
 import operator
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from rlbuffers.graphs.arguments import Arguments, Inputs
 from rlbuffers.graphs.calls import Callee
-from rlbuffers.graphs.causes import CannotRecord, Cause
+from rlbuffers.graphs.causes import CannotCapture, Cause
 from rlbuffers.graphs.cpu_graph import CpuGraph
 from rlbuffers.graphs.gradients import Gradients, Leaf
 from rlbuffers.graphs.graph import Graph
@@ -24,6 +26,13 @@ _EARLY_AUDITS = (10, 100, 1000)  # after so many replays
 _AUDIT_EVERY = 20_000
 _CAPTURE_FAILED = "waits for the GPU, or does something else on which its capture failed: {}"
 
+# A miss is a call that finds a changed value. Replays pay for misses, and so many may be unpaid.
+_MOST_MISSES = 16
+_REPLAYS_FOR_A_MISS = 25
+_MOST_STALE = 2  # entries whose values have changed, and may come back
+_FIRST_REST = 200  # calls
+_LONGEST_REST = 20_000
+
 
 class AuditFailed(Exception):
     def __init__(self, cause: Cause) -> None:
@@ -31,7 +40,7 @@ class AuditFailed(Exception):
         self.cause = cause
 
 
-class Record:
+class CacheEntry:
     """Calls are observed until two agree. On the CPU, the later trace is the graph. On a GPU, one
     more call is eager, and the next is captured. Every call takes effect exactly once.
 
@@ -41,7 +50,8 @@ class Record:
     _latest: Observation
 
     def __init__(self, callee: Callee, copies_grads: bool = False) -> None:
-        self.callee, self._copies_grads = callee, copies_grads
+        self.callee = callee
+        self._copies_grads = copies_grads
         self.guards = Guards()
         self.graph: Graph | None = None
         self.causes: list[Cause] = []
@@ -95,15 +105,16 @@ class Record:
         changed = [label for label in self.guards.failed() if not label.is_mode]
         inputs = Inputs(arguments.tensors, self.callee.device)
         self._latest, result, before = observe(self.callee, arguments, inputs.tensors, earlier)
-        self.guards, self.is_idle = self._latest.guards, not self._latest.trace.worked
-        self._judge(earlier, changed)
+        self.guards = self._latest.guards
+        self.is_idle = not self._latest.trace.worked
+        self._verify(earlier, changed)
         if self.is_verified and isinstance(trace := self._latest.trace, CpuGraph):
             self.graph = self._graph_of(trace.replay, inputs, result, before)
         else:
             inputs.give_way(arguments.tensors)
         return result
 
-    def _judge(self, earlier: Observation | None, changed: list[Label]) -> None:
+    def _verify(self, earlier: Observation | None, changed: list[Label]) -> None:
         """`changed` are the guards of the earlier call that the latest found changed."""
         causes = list(self._latest.causes)
         differences = self._latest.differences(earlier, self.callee.start) if earlier else []
@@ -113,7 +124,8 @@ class Record:
         if not self.is_verified:
             causes += unsettled or ([] if causes or is_explained else differences)
         self.causes = [*self._latest_causes, *causes] if causes else []
-        self._latest_causes, self._changed = causes, changed
+        self._latest_causes = causes
+        self._changed = changed
         self._traces += not is_explained
         self.is_refused = bool(causes) and self._traces >= _MOST_TRACES
 
@@ -127,7 +139,7 @@ class Record:
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             cause = Cause(self.callee.start, _CAPTURE_FAILED, reason)
-            raise CannotRecord(cause, for_good=True) from error
+            raise CannotCapture(cause, for_good=True) from error
         finally:  # nothing has run yet, so the call has left only memory that is not written
             for leaf in before:
                 leaf.restore()
@@ -141,12 +153,13 @@ class Record:
         self, launch: Callable[[], None], inputs: Inputs, result: Any, before: list[Leaf]
     ) -> Graph:
         gradients = Gradients(before, self._latest.grads_read, self._copies_grads)
-        stores, older = self._latest.stores, self._latest.trace.older_memory
+        stores = self._latest.stores
+        older = self._latest.trace.older_memory
         values = [result, *(store.read() for store in stores)]
         return Graph(launch, inputs, Outputs(values, inputs.tensors, older), gradients, stores)
 
     def _audit(self, arguments: Arguments) -> Any:
-        """A real call in place of a replay. It must run the operators that were recorded."""
+        """A real call in place of a replay. It must run the operators that were captured."""
         assert self.graph is not None
         later = [count for count in _EARLY_AUDITS if count > self.replays]
         self._next_audit = later[0] if later else self.replays + _AUDIT_EVERY
@@ -161,3 +174,89 @@ class Record:
         if cause := trace.difference or next(iter(trace.causes.values()), None):
             raise AuditFailed(cause)
         return result
+
+
+class Cache:
+    """A call that fits no entry is eager, and the next such call starts an entry.
+
+    After a refusal, or a call without tensor work, such calls `rest`: they stay eager for a while,
+    and are then watched again.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[CacheEntry] = []
+        self.refusal: CannotCapture | None = None
+        self.is_warm = False
+        self.copies_grads = False
+        self._rest = self._idle_calls = 0
+        self._next_rest = _FIRST_REST
+        self._misses = 0.0
+        self._changes: Counter[Label] = Counter()
+
+    def find(self) -> CacheEntry | None:
+        for place, entry in enumerate(self.entries):
+            # One that has shown causes takes any call, since its function changes what it reads.
+            if entry.causes or entry.guards.hold():
+                if entry.graph is None:
+                    return entry
+                if entry.graph.gradients.are_held():
+                    self.copies_grads = True
+                    del self.entries[place]
+                    return None
+                if place:
+                    self.entries.insert(0, self.entries.pop(place))
+                self._misses = max(self._misses - 1 / _REPLAYS_FOR_A_MISS, 0)
+                return entry
+        return None
+
+    def rests(self) -> bool:
+        if self._rest > 0:
+            self._rest -= 1
+            return True
+        if self.refusal and not self.refusal.for_good:
+            self.refusal = None
+        return self.refusal is not None
+
+    def note_miss(self, other_causes: list[Cause]) -> None:
+        """Drops what is out of date, and refuses if the guards never settle."""
+        failures = [
+            [label for label in entry.guards.failed() if not label.is_mode]
+            for entry in self.entries
+        ]
+        if failures and all(failures):
+            self._misses += 1
+            self._changes.update(set(sorted(failures, key=len)[0]))
+        stale = [entry for entry, failed in zip(self.entries, failures, strict=True) if failed]
+        stale.sort(key=lambda entry: bool(entry.guards.dead))
+        for place, entry in enumerate(stale):
+            if place >= _MOST_STALE or (entry.guards.dead and place):
+                self.entries.remove(entry)
+        if self._misses > _MOST_MISSES:
+            often = max(self._changes.values()) / 4
+            causes = [label.unsettled() for label, n in self._changes.items() if n >= often]
+            self.entries = [entry for entry in self.entries if entry not in stale]
+            self._misses = _MOST_MISSES / 2
+            self._changes = Counter()
+            self.refuse(CannotCapture(*causes, *other_causes))
+
+    def add(self, entry: CacheEntry) -> None:
+        self.entries.insert(0, entry)
+        self.is_warm = False
+
+    def review(self, entry: CacheEntry) -> None:
+        """Keeps, drops or refuses an entry, after a call that it has watched."""
+        if entry.is_idle:
+            self.entries.remove(entry)
+            self._rest = min(self._idle_calls // 4, _FIRST_REST)
+            self._idle_calls += self._rest + 2
+            self._misses = 0
+        elif entry.is_refused:
+            self.entries.remove(entry)
+            self.refuse(CannotCapture(*entry.causes))
+        elif entry.causes:
+            self.entries.sort(key=lambda each: each is entry)
+
+    def refuse(self, refusal: CannotCapture) -> None:
+        self.refusal = refusal
+        self._rest = self._next_rest
+        self._next_rest = min(2 * self._next_rest, _LONGEST_REST)

@@ -33,7 +33,9 @@ class Callee:
     """All its calls run on the stream of the capture, with optimisers that a graph can replay."""
 
     def __init__(self, function: Callable[..., Any], device: torch.device, fuse: bool) -> None:
-        self.function, self.device, self.start = function, device, start_of(function)
+        self.function = function
+        self.device = device
+        self.start = start_of(function)
         self.optimizers = Optimizers(device, fuse)
 
     def warm_up(self, arguments: Arguments) -> Any:
@@ -83,7 +85,7 @@ class Callee:
     def capture(
         self, arguments: Arguments, inputs: list[Tensor], trace: Trace
     ) -> tuple[torch.cuda.CUDAGraph, Any]:
-        """Its Python runs, and none of its kernels does."""
+        """Captures a CUDA graph: the function's Python runs, and none of its kernels does."""
         self.optimizers.read_rates()
         try:
             with self._prepared(None), as_replayed(trace):
@@ -113,7 +115,7 @@ class Callee:
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            with on_capture_stream(self.device), self.optimizers.recordable(trace):
+            with on_capture_stream(self.device), self.optimizers.capturable(trace):
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)

@@ -1,4 +1,4 @@
-"""`capture`: chooses the record that a call is replayed from, or has it run eagerly."""
+"""`capture`: chooses the graph that a call is replayed from, or has it run eagerly."""
 
 import functools
 import threading
@@ -12,21 +12,19 @@ from typing import Any, Generic, TypeVar, overload
 import torch
 
 from rlbuffers.graphs.arguments import Arguments
+from rlbuffers.graphs.cache import AuditFailed, Cache, CacheEntry
 from rlbuffers.graphs.calls import Callee, start_of
-from rlbuffers.graphs.causes import CannotRecord, Cause
+from rlbuffers.graphs.causes import CannotCapture, Cause
 from rlbuffers.graphs.optimizers import return_counts
-from rlbuffers.graphs.record import AuditFailed, Record
-from rlbuffers.graphs.variants import Variants
 from rlbuffers.memory.graph_safety import capturing
 from rlbuffers.memory.pinning import resolve_device
-from rlbuffers.ops.torch_internals import CAN_RECORD_OPERATORS
 
 R = TypeVar("R")
 
-MAX_RECORDS = 32
+MAX_GRAPHS = 32
 _CHECK_REPEATS_EVERY = 64
 _TOO_MANY = (
-    f"has had {MAX_RECORDS} different shapes, values or modes, last through {{}}. Pass a number "
+    f"has had {MAX_GRAPHS} different shapes, values or modes, last through {{}}. Pass a number "
     f"that changes as a tensor or np.float32, or pass only what depends on it, such as a flag."
 )
 _WRITES_INPUT = "is given a tensor that it also writes in place. Pass a clone."
@@ -38,7 +36,7 @@ class BrokenPromise(RuntimeError):
 
 
 class _ThisThread(threading.local):
-    in_a_record = False
+    in_a_capture = False
 
 
 _this_thread = _ThisThread()
@@ -56,7 +54,7 @@ def capture(function: Any = None, /, *, device: Any = None, strict: bool = False
     """Makes a function or method replay a graph of itself, after a few eager calls.
 
     Calls have the plain function's results and effects. The Python values that it reads are guards,
-    and when one changes, the function is recorded anew. Arrays and tensors among the arguments are
+    and when one changes, the function is captured anew. Arrays and tensors among the arguments are
     inputs, and arrive as tensors on `device`: by default CUDA where there is one. Their shapes and
     the other arguments choose the graph.
 
@@ -83,17 +81,19 @@ class Captured(Generic[R]):
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.captured = False
-        self._function, self._named_device, self._strict = function, device, strict
+        self._function = function
+        self._named_device = device
+        self._strict = strict
         self._fuse = fuse
         self._name = name or getattr(function, "__qualname__", type(function).__name__)
         self._attribute: str | None = None  # under which instances keep their own, for a method
-        self._variants: dict[Any, Variants] = {}
-        self._latest: Record | None = None
+        self._caches: dict[Any, Cache] = {}
+        self._latest: CacheEntry | None = None
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._recent_causes: deque[list[Cause]] = deque(maxlen=2)
         self._overflow: list[dict[str, Any]] = []  # the first calls for which there was no room
-        self._too_many: CannotRecord | None = None
-        self._disproved: CannotRecord | None = None  # by an audit
+        self._too_many: CannotCapture | None = None
+        self._disproved: CannotCapture | None = None  # by an audit
         self._warned = False
         self._lock = threading.RLock()
 
@@ -105,81 +105,84 @@ class Captured(Generic[R]):
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         arguments = Arguments(args, kwargs)
-        if _this_thread.in_a_record or capturing():  # this call is part of another graph
+        if _this_thread.in_a_capture or capturing():  # this call is part of another graph
             return arguments.call_plainly(self._function, self._device)
         with self._lock:
-            self.captured, _this_thread.in_a_record = False, True
+            self.captured = False
+            _this_thread.in_a_capture = True
             try:
                 return self._call(arguments)
-            except CannotRecord as refusal:
+            except CannotCapture as refusal:
                 self._report(refusal)
             finally:
-                _this_thread.in_a_record = False
+                _this_thread.in_a_capture = False
         return arguments.call_plainly(self._function, self._device)
 
     def repeat_unchecked(self) -> Any:
         """A call without arguments, by one who promises that nothing has changed since the last
         but the values of tensors and learning rates. It seldom checks the guards."""
-        record = self._latest
-        if not self.captured or record is None or not record.repeats:
+        entry = self._latest
+        if not self.captured or entry is None or not entry.repeats:
             return self()
-        is_checked = record.is_due_for_audit or record.replays % _CHECK_REPEATS_EVERY == 0
-        if is_checked and not record.guards.hold():
-            changed = [Cause(x.where, "reads {}.", x.variable) for x in record.guards.failed()]
-            raise BrokenPromise(f"{self._name} has had a value changed:{CannotRecord(*changed)}")
-        return self() if record.is_due_for_audit else record.repeat()
+        is_checked = entry.is_due_for_audit or entry.replays % _CHECK_REPEATS_EVERY == 0
+        if is_checked and not entry.guards.hold():
+            changed = [Cause(x.where, "reads {}.", x.variable) for x in entry.guards.failed()]
+            raise BrokenPromise(f"{self._name} has had a value changed:{CannotCapture(*changed)}")
+        return self() if entry.is_due_for_audit else entry.repeat()
 
     def _call(self, arguments: Arguments) -> Any:
-        if (variants := self._variants_for(arguments)) is None:
+        if (cache := self._cache_for(arguments)) is None:
             return self._overflowing(arguments)
-        if (record := variants.find()) is None:
+        if (entry := cache.find()) is None:
             self._latest = None
-            if not (rests := variants.rests()):
-                variants.note_miss(self._causes_seen())
-            if rests or variants.refusal:
-                return self._rest(variants, arguments)
-            if variants.records and not self._has_room():
+            if not (rests := cache.rests()):
+                cache.note_miss(self._causes_seen())
+            if rests or cache.refusal:
+                return self._rest(cache, arguments)
+            if cache.entries and not self._has_room():
                 return self._overflowing(arguments)
-            if not variants.is_warm:
-                variants.is_warm = True
+            if not cache.is_warm:
+                cache.is_warm = True
                 return self._callee().warm_up(arguments)
-            variants.add(record := Record(self._callee(), variants.copies_grads))
-        if arguments.tensors and record.writes_to(arguments.tensors):
-            raise CannotRecord(Cause(record.callee.start, _WRITES_INPUT))
-        return self._run(record, variants, arguments)
+            cache.add(entry := CacheEntry(self._callee(), cache.copies_grads))
+        if arguments.tensors and entry.writes_to(arguments.tensors):
+            raise CannotCapture(Cause(entry.callee.start, _WRITES_INPUT))
+        return self._run(entry, cache, arguments)
 
-    def _run(self, record: Record, variants: Variants, arguments: Arguments) -> Any:
-        was_verified = record.is_verified
+    def _run(self, entry: CacheEntry, cache: Cache, arguments: Arguments) -> Any:
+        was_verified = entry.is_verified
         try:
-            result = record(arguments)
-        except CannotRecord as refusal:
-            variants.records.remove(record)
-            variants.refuse(refusal)
+            result = entry(arguments)
+        except CannotCapture as refusal:
+            cache.entries.remove(entry)
+            cache.refuse(refusal)
             raise
         except AuditFailed as failure:
-            self._variants.clear()
-            self._latest, self._disproved = None, CannotRecord(failure.cause)
+            self._caches.clear()
+            self._latest = None
+            self._disproved = CannotCapture(failure.cause)
             raise RuntimeError(
-                f"{self._name} did not do what its graph does, so its {record.replays:,} replays "
+                f"{self._name} did not do what its graph does, so its {entry.replays:,} replays "
                 f"may have been wrong. This call was right, and later ones are eager:"
                 f"{self._disproved}"
             ) from None
         if was_verified:
-            self.captured, self._latest = record.graph is not None, record
+            self.captured = entry.graph is not None
+            self._latest = entry
         else:
-            self._recent_causes.append(record.causes)
-            self._optimizers.update(record.callee.optimizers.found())
-            variants.review(record)
+            self._recent_causes.append(entry.causes)
+            self._optimizers.update(entry.callee.optimizers.found())
+            cache.review(entry)
         return result
 
-    def _rest(self, variants: Variants, arguments: Arguments) -> Any:
-        if variants.refusal is None:
+    def _rest(self, cache: Cache, arguments: Arguments) -> Any:
+        if cache.refusal is None:
             return arguments.call_plainly(self._function, self._device)
-        if self._optimizers and not any(each.records for each in self._variants.values()):
+        if self._optimizers and not any(each.entries for each in self._caches.values()):
             for optimizer in self._optimizers:
                 return_counts(optimizer)
             self._optimizers.clear()
-        raise CannotRecord(*variants.refusal.causes) from variants.refusal.__cause__
+        raise CannotCapture(*cache.refusal.causes) from cache.refusal.__cause__
 
     def _overflowing(self, arguments: Arguments) -> Any:
         """Two such calls are watched, so that the refusal can name the other causes too."""
@@ -187,42 +190,43 @@ class Captured(Generic[R]):
             named = arguments.by_name(self._function)
             self._overflow.append({name: Arguments((v,), {}).key for name, v in named.items()})
             if len(self._overflow) <= self._recent_causes.maxlen:  # type: ignore[operator]
-                result = (record := Record(self._callee()))(arguments)
-                self._recent_causes.append(record.causes)
+                result = (entry := CacheEntry(self._callee()))(arguments)
+                self._recent_causes.append(entry.causes)
                 return result
             first, *later = self._overflow
             names = [name for name in first if any(each.get(name) != first[name] for each in later)]
             start = start_of(self._function)
             causes = [Cause(start, _TOO_MANY, name) for name in names or ["its arguments or flags"]]
-            self._too_many, self._overflow = CannotRecord(*causes, *self._causes_seen()), []
-        raise CannotRecord(*self._too_many.causes)
+            self._too_many = CannotCapture(*causes, *self._causes_seen())
+            self._overflow = []
+        raise CannotCapture(*self._too_many.causes)
 
-    def _variants_for(self, arguments: Arguments) -> Variants | None:
+    def _cache_for(self, arguments: Arguments) -> Cache | None:
         if self._disproved:
-            raise CannotRecord(*self._disproved.causes)
+            raise CannotCapture(*self._disproved.causes)
         if not arguments.are_plain:
-            raise CannotRecord(Cause(start_of(self._function), _NOT_PLAIN))
+            raise CannotCapture(Cause(start_of(self._function), _NOT_PLAIN))
         kind = self._device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
         key = (arguments.key, modes, torch.get_default_dtype())
-        if (variants := self._variants.get(key)) is None and self._has_room():
-            variants = self._variants[key] = Variants()
+        if (cache := self._caches.get(key)) is None and self._has_room():
+            cache = self._caches[key] = Cache()
             if obstacle := _obstacle_on(self._device):
-                cause = Cause(start_of(self._function), "cannot be recorded here: {}.", obstacle)
-                variants.refuse(CannotRecord(cause, for_good=True))
-        return variants
+                cause = Cause(start_of(self._function), "cannot be captured here: {}.", obstacle)
+                cache.refuse(CannotCapture(cause, for_good=True))
+        return cache
 
     def _callee(self) -> Callee:
         return Callee(self._function, self._device, self._fuse)
 
     def _has_room(self) -> bool:
-        return sum(len(each.records) or 1 for each in self._variants.values()) < MAX_RECORDS
+        return sum(len(each.entries) or 1 for each in self._caches.values()) < MAX_GRAPHS
 
     def _causes_seen(self) -> list[Cause]:
         return [cause for causes in self._recent_causes for cause in causes]
 
-    def _report(self, refusal: CannotRecord) -> None:
+    def _report(self, refusal: CannotCapture) -> None:
         if self._strict:
             raise RuntimeError(f"{self._name} cannot be captured:{refusal}") from refusal.__cause__
         if not self._warned and not all(cause.only_on_cpu for cause in refusal.causes):
@@ -234,7 +238,7 @@ class Captured(Generic[R]):
         self._attribute = f"_captured_{owner.__qualname__}_{name}"
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Captured[R]":
-        """As a method: each instance has records of its own."""
+        """Binds a method, so that each instance has graphs of its own."""
         if instance is None:
             return self
         attribute = self._attribute or f"_captured_{self._name}"
@@ -246,7 +250,7 @@ class Captured(Generic[R]):
         return bound
 
     def __reduce__(self) -> Any:
-        """A copy has no records."""
+        """A copy has no graphs."""
         if isinstance(self._function, types.FunctionType):
             return self._function.__qualname__  # by name, as the function that it stands for
         return Captured, (self._function, self._named_device, self._strict, self._name, self._fuse)
@@ -258,8 +262,6 @@ class _Bound(Captured[R]):
 
 
 def _obstacle_on(device: torch.device) -> str | None:
-    if not CAN_RECORD_OPERATORS:
-        return f"torch {torch.__version__} lacks what rlbuffers watches operators with"
     if device.type not in ("cpu", "cuda"):
         return f"{device.type} has no graphs"
     if device.type == "cuda" and torch.cuda.get_allocator_backend() != "native":

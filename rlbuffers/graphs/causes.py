@@ -24,12 +24,13 @@ class Cause(NamedTuple):
     only_on_cpu: bool = False  # a GPU would not have this cause, so the CPU gives no warning
 
 
-class CannotRecord(Exception):
+class CannotCapture(Exception):
     """Raised before a call has had any effect. Unless it is `for_good`, it is reviewed later."""
 
     def __init__(self, *causes: Cause, for_good: bool = False) -> None:
         super().__init__(*causes)
-        self.causes, self.for_good = causes, for_good
+        self.causes = causes
+        self.for_good = for_good
 
     def __str__(self) -> str:
         variables: dict[tuple[str, str], dict[str, None]] = {}

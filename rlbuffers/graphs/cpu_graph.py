@@ -1,7 +1,7 @@
 """`CpuGraph`: what a CUDA graph is to a GPU, for the CPU.
 
 A small network spends most of an update in Python, autograd and the optimiser's bookkeeping. A
-`CpuGraph` records the operators beneath all that during one real call, and replays them on the same
+`CpuGraph` traces the operators beneath all that during one real call, and replays them on the same
 tensors. Views then cost nothing, since they exist already.
 """
 
@@ -27,16 +27,16 @@ class CpuGraph(Trace):
         self._grad_enabled = False
 
     def replay(self) -> None:
-        # Autocast has chosen the recorded types already.
+        # Autocast has chosen the traced types already.
         with torch.no_grad(), below_autograd(), _without_autocast():
             for node in self._nodes:
                 node()
 
     def add_call(self, call: Callable[[], Any]) -> None:
-        """Has each replay make this call, in place of operators that were not recorded."""
+        """Has each replay make this call, in place of operators that were not traced."""
         self._nodes.append(call)
 
-    def _record(self, op: Any, args: Any, kwargs: Any, result: Any, fresh: list[int]) -> None:
+    def _add_operator(self, op: Any, args: Any, kwargs: Any, result: Any, fresh: list[int]) -> None:
         if not all(part is None or isinstance(part, Tensor) for part in leaves_of(result)):
             return self.refuse("calls {}, which only a GPU's graph can hold.", op, only_on_cpu=True)
         # Aliases keep their shapes if an operator such as `t_` later changes the originals.

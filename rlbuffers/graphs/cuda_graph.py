@@ -61,7 +61,8 @@ def _capture_nothing(generators: Iterable[torch.Generator]) -> None:
 def _capture(
     function: Callable[[], Any], generators: Iterable[torch.Generator]
 ) -> tuple[torch.cuda.CUDAGraph, Any]:
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    graph = torch.cuda.CUDAGraph()
+    pool = torch.cuda.graph_pool_handle()
     with _without_collections():
         with torch.inference_mode(False):  # the generators get tensors that all graphs share
             for generator in generators:

@@ -24,11 +24,12 @@ class Leaf(NamedTuple):
 
     def restore(self) -> None:
         if (tensor := self.tensor()) is not None:
-            tensor.grad, tensor.requires_grad = self.grad, self.requires_grad
+            tensor.grad = self.grad
+            tensor.requires_grad = self.requires_grad
 
 
 class Gradients:
-    """What the recorded call did to the leaves, which were `before` when it began.
+    """What the captured call did to the leaves, which were `before` when it began.
 
     `read` are the ids of the leaves whose gradients it found and used. The gradients that it made
     are the graph's memory. They are handed out as they are, or with `copies` as copies.

@@ -12,7 +12,7 @@ from rlbuffers.graphs.outputs import Outputs
 
 
 class Graph:
-    """`launch` runs the recorded call's operators again. Its `outputs` are the result, and then
+    """`launch` runs the captured call's operators again. Its `outputs` are the result, and then
     the value of each store.
 
     `repeats` says that the latest replay has left everything as the next one needs it.
@@ -26,8 +26,11 @@ class Graph:
         gradients: Gradients,
         stores: list[Store],
     ) -> None:
-        self._launch, self._inputs, self._outputs = launch, inputs, outputs
-        self.gradients, self._stores = gradients, stores
+        self._launch = launch
+        self._inputs = inputs
+        self._outputs = outputs
+        self.gradients = gradients
+        self._stores = stores
         self._settles = gradients.settles and not stores and not inputs.tensors
         self.repeats = False
 
@@ -43,7 +46,7 @@ class Graph:
         return self._outputs.hand_out([])[0]
 
     def finish(self, tensors: list[Tensor]) -> Any:
-        """What follows the operators, which on the CPU have also run in the recorded call."""
+        """What follows the operators, which on the CPU have also run in the captured call."""
         self.gradients.apply()
         result, *stored = self._outputs.hand_out(tensors)
         for store, value in zip(self._stores, stored, strict=False):

@@ -58,7 +58,8 @@ class Optimizers:
     plain step for a smaller gain, only with `fuse`."""
 
     def __init__(self, device: torch.device, fuse: bool) -> None:
-        self._device, self._fuse = device, fuse or device.type == "cuda"
+        self._device = device
+        self._fuse = fuse or device.type == "cuda"
         # For each optimiser, by the number of the group. A group without one has its rate baked in.
         self._rates: weakref.WeakKeyDictionary[Optimizer, dict[int, _Rate]] = (
             weakref.WeakKeyDictionary()
@@ -72,11 +73,11 @@ class Optimizers:
         return list(self._rates)
 
     def meet(self, optimizer: Optimizer) -> None:
-        """For one that the call uses, though it may not step: zero_grad() reads its parameters."""
+        """Notes an optimiser that the call uses and may not step, as in zero_grad()."""
         self._met.add(optimizer)
 
     def changed_settings(self) -> list[Cause]:
-        """After a traced call. A replay steps with the settings that a group has outside."""
+        """The settings that a traced call changed. A replay steps with those from outside."""
         steps, self._steps = self._steps, []
         return [
             Cause(where, CHANGES_SETTING, f"an optimiser's {name}")
@@ -86,12 +87,12 @@ class Optimizers:
         ]
 
     def state_ids(self) -> set[int]:
-        """Of the tensors in their states, which `guards` looks after."""
+        """The ids of the tensors in the optimisers' states, which `guards` looks after."""
         stepped = (each for each in self._rates if not self._is_called_by_replays(each))
         return {id(part) for optimizer in stepped for part in _state_of(optimizer)}
 
     def guards(self, where: str) -> list[Guard]:
-        """For what a graph has baked in, as it is now."""
+        """Guards of the optimisers' states and settings, which a graph has baked in."""
         label = Label("an optimiser's state or a setting", where, advice=_ADVICE)
         guards = [_guard_of_objects(_parameters_of, each, label) for each in self._met]
         for optimizer, rates in self._rates.items():
@@ -109,7 +110,7 @@ class Optimizers:
             rate.set(optimizer.param_groups[number]["lr"])
 
     @contextlib.contextmanager
-    def recordable(self, trace: Trace | None) -> Iterator[None]:
+    def capturable(self, trace: Trace | None) -> Iterator[None]:
         thread = threading.current_thread()
 
         def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -184,7 +185,8 @@ class Optimizers:
 def _guard_of_objects(
     objects_of: Callable[[Any], list[Any]], optimizer: Optimizer, label: Label, within: Any = ()
 ) -> Guard:
-    reference, kept = weakref.ref(optimizer), objects_of(optimizer)
+    reference = weakref.ref(optimizer)
+    kept = objects_of(optimizer)
 
     def are_same() -> bool:
         objects = objects_of(reference())
@@ -198,7 +200,7 @@ def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _state_of(optimizer: Optimizer) -> list[Any]:
-    """With the dicts, so that the guard is within the right ones for as long as it holds."""
+    """The state's values, and its dicts too, so that a guard watches the right ones."""
     dicts = [optimizer.state, *optimizer.state.values(), *step_hooks(optimizer)]
     return [*dicts, *(value for each in dicts for value in each.values())]
 
@@ -214,7 +216,7 @@ def _settings_of(reference: Any, with_rates: set[int], device: torch.device) -> 
 
 
 def make_plain(optimizer: Optimizer) -> None:
-    """For eager steps: not `capturable`, and with its step counts where torch then wants them."""
+    """Prepares for eager steps: not `capturable`, and with its counts where torch wants them."""
     for group in optimizer.param_groups:
         if "capturable" in group:
             group["capturable"] = False

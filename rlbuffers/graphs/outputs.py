@@ -22,10 +22,11 @@ Build = Callable[[list[Tensor], list[Tensor]], Any]
 
 
 class Outputs:
-    """`values` are the recorded call's, which got `inputs` and found the `older` memory."""
+    """`values` are the captured call's, which got `inputs` and found the `older` memory."""
 
     def __init__(self, values: list[Any], inputs: list[Tensor], older: Container[int]) -> None:
-        self._inputs, self._older = inputs, older
+        self._inputs = inputs
+        self._older = older
         self._copied: list[Tensor] = []
         self._places: dict[int, int] = {}  # in `_copied`, by the id of the memory
         self._layouts: dict[int, set[Any]] = {}  # in which the outputs view that memory
@@ -68,7 +69,8 @@ class Outputs:
 
     def _of_tensor(self, tensor: Tensor) -> Build:
         # An alias, so that a tensor which is also the function's state can be seen to be dropped.
-        memory, alias = storage_id(tensor), tensor.detach()
+        memory = storage_id(tensor)
+        alias = tensor.detach()
         if memory in self._older:
             itself = (lambda: None) if is_view(tensor) else weakref.ref(tensor)
             return lambda *_: alias.detach() if (found := itself()) is None else found

@@ -88,8 +88,10 @@ class Trace(TorchDispatchMode):
             yield
 
     def let_go(self) -> None:
-        """Of what it needed only for the length of the call."""
-        self.leaves, self.owners, self._inputs = {}, [], []
+        """Drops what the trace needed only for the length of the call."""
+        self.leaves = {}
+        self.owners = []
+        self._inputs = []
         self.written_memory &= self.older_memory.keys()  # other ids may be used again
 
     def refuse(self, text: str, variable: Any = "", only_on_cpu: bool = False) -> None:
@@ -97,7 +99,7 @@ class Trace(TorchDispatchMode):
         self.causes.setdefault(where, Cause(where, text, str(variable), only_on_cpu))
 
     def refuse_host_work(self, reason: str) -> None:
-        """It explains whatever else is wrong on that line."""
+        """Notes work on the host as a cause, which explains whatever else is wrong on its line."""
         where = locate(inspect.currentframe())
         text = "cannot be replayed: {}"
         self.causes[where] = Cause(where, text, reason, only_on_cpu=self.device.type == "cpu")
@@ -112,7 +114,7 @@ class Trace(TorchDispatchMode):
             self.watch.note_count(owner, what, read)
 
     def note_tensor(self, tensor: Tensor) -> None:
-        """For one that was there before the call, and that the call has not changed yet."""
+        """Notes a tensor that was there before the call, and that the call has not changed yet."""
         if not _is_ordinary(tensor) or self._number(tensor) < 0:
             return
         self.older_tensors[id(tensor)] = weakref.ref(tensor)
@@ -124,7 +126,7 @@ class Trace(TorchDispatchMode):
                 self._passed[memory] = self._numbers[memory] = next(self._grad_numbers)
 
     def note_call(self, name: str, inputs: list[Tensor]) -> None:
-        """For a use of these tensors whose operators are not watched."""
+        """Notes a use of these tensors whose operators are not watched."""
         if not all(map(_is_ordinary, inputs)):
             return self.refuse(_UNUSUAL, name)
         self.sign(name, inputs)
@@ -198,11 +200,11 @@ class Trace(TorchDispatchMode):
             self._used.update(map(self._number, inputs))
             self._check(op, args, inputs, outputs)
         if not self.causes:
-            self._record(op, args, kwargs, result, fresh)
+            self._add_operator(op, args, kwargs, result, fresh)
         return result
 
-    def _record(self, op: Any, args: Any, kwargs: Any, result: Any, fresh: list[int]) -> None:
-        """For a subclass. `fresh` are the places of the result's tensors that are no views."""
+    def _add_operator(self, op: Any, args: Any, kwargs: Any, result: Any, fresh: list[int]) -> None:
+        """Lets a subclass keep an operator. `fresh` are the places of results that are no views."""
 
     def _run_unseen(self, op: Any, args: Any, kwargs: Any) -> Any:
         """What it makes is older memory to the trace, though it may get the id of some freed."""
@@ -305,7 +307,8 @@ class _Functions(TorchFunctionMode):
         self._reads = _RAW_READS + _PRINTS + (_ADDRESS_READS if trace.device.type == "cpu" else ())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        trace, kwargs = self._trace, kwargs or {}
+        trace = self._trace
+        kwargs = kwargs or {}
         if trace.paused:
             return func(*args, **kwargs)
         trace.touch(leaves_of((args, kwargs)))

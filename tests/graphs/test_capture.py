@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from rlbuffers import Field, Prioritized, ReplayBuffer, capture
-from rlbuffers.graphs.captured import MAX_RECORDS, Captured
+from rlbuffers.graphs.captured import MAX_GRAPHS, Captured
 from tests.gpu_tools import keep_busy, profiled
 from tests.ops.conftest import run_python
 
@@ -83,7 +83,7 @@ def test_an_update_follows_its_schedule_and_its_optimizer_saves_as_a_plain_one(d
 @pytest.mark.parametrize(
     "change", ["state", "betas", "optimizer", "model", "weights", "tensor", "layer"]
 )
-def test_whatever_is_replaced_is_recorded_anew(device, change):
+def test_whatever_is_replaced_is_captured_anew(device, change):
     def program(wrap):
         model, scale = network(device), torch.ones((), device=device)
         optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)
@@ -277,7 +277,7 @@ class Scaler(nn.Module):
         return x * self.scale
 
 
-def test_each_instance_and_each_copy_has_its_own_records():
+def test_each_instance_and_each_copy_has_its_own_graphs():
     first, second, one = Scaler(2.0), Scaler(3.0), torch.ones(())
     assert [(first.scaled(one), second.scaled(one)) for _ in range(6)] == [(2, 3)] * 6
     assert first.scaled.captured
@@ -286,13 +286,13 @@ def test_each_instance_and_each_copy_has_its_own_records():
         assert (twin.scaled(one), first.scaled(one)) == (5, 2)
 
 
-def test_ever_new_shapes_and_values_stay_right_with_few_records(device):
+def test_ever_new_shapes_and_values_stay_right_with_few_graphs(device):
     function = capture(lambda x, scale: x.sum() * scale, device=device)
     for _ in range(6):
         function(np.ones(1), 7)
     with pytest.warns(RuntimeWarning, match="32 different shapes") as caught:
         assert all(function(np.ones(n), n / 2) == n * n / 2 for n in range(200))
-    assert (len(caught), len(function._variants), function.captured) == (1, MAX_RECORDS, False)
+    assert (len(caught), len(function._caches), function.captured) == (1, MAX_GRAPHS, False)
     assert (function(np.ones(1), 7), function.captured) == (7, True)
 
 
@@ -351,7 +351,7 @@ ON_ANY = "item,mask,numpy,counter,rebind,host storage,add,in place,grad,schedule
         ),
     ],
 )
-def test_what_cannot_be_recorded_runs_as_the_plain_function_and_says_why(kind, name):
+def test_what_cannot_be_captured_runs_as_the_plain_function_and_says_why(kind, name):
     def outcome(wrap):
         torch.manual_seed(0)
         reason, function = obstacles(torch.device(kind))[name]

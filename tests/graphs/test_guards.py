@@ -258,7 +258,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_a_value_that_changes_is_recorded_anew_wherever_it_lives(device, place):
+def test_a_value_that_changes_is_captured_anew_wherever_it_lives(device, place):
     (read, put), one = PLACES[place](), torch.ones((), device=device)
     function = capture(lambda: one * read(), device=device, strict=True)
     for value in (1.0, 3.0, 0.25):
@@ -353,7 +353,7 @@ def test_a_config_argument_is_guarded_and_a_numpy_number_is_an_input(device):
     "change",
     ["dropout", "list", "dict", "forward", "class", "hook", "pre-hook", "global", "grad", "step"],
 )
-def test_a_changed_module_or_a_new_hook_is_recorded_anew(device, change):
+def test_a_changed_module_or_a_new_hook_is_captured_anew(device, change):
     def program(wrap):
         model = network(device, nn.Dropout(0.1))
         listed, named = [nn.Linear(3, 3).to(device)], {"a": nn.Tanh()}
@@ -546,7 +546,7 @@ def test_an_input_may_be_the_state_that_the_function_writes(device, first_call):
     stays_eager(program, device, "in place")
 
 
-def test_a_number_that_changes_its_type_is_recorded_anew(device):
+def test_a_number_that_changes_its_type_is_captured_anew(device):
     settings, count = Plain(), torch.ones((), dtype=torch.int64, device=device)
     function = capture(lambda: count * settings.value, device=device, strict=True)
     for settings.value, dtype in [(2, torch.int64), (2.0, torch.float32)]:
@@ -713,7 +713,7 @@ def test_a_value_that_never_settles_is_named_and_takes_bounded_memory(device):
     with pytest.warns(RuntimeWarning, match="schedule.epsilon, which keeps changing") as caught:
         for schedule.epsilon in map(float, range(1000)):
             assert function().item() == schedule.epsilon
-            assert sum(len(each.records) for each in function._variants.values()) <= 3
+            assert sum(len(each.entries) for each in function._caches.values()) <= 3
     assert (len(caught), function.captured) == (1, False)
     assert ({function().item() for _ in range(1000)}, function.captured) == ({999}, True)
 

@@ -43,9 +43,9 @@ def test_torch_runs_where_it_is_faster(stand_in):
     assert run() == "torch: 9.0 us forward, against 10.0 us for cuDNN's best plans"
 
 
-@pytest.mark.parametrize(("host", "eager"), [(240, "cudnn:"), (250, "torch:")])
+@pytest.mark.parametrize(("host", "eager"), [(20, "cudnn:"), (990, "torch:")])
 def test_an_eager_call_counts_the_host_and_a_captured_one_does_not(stand_in, host, eager):
-    stand_in.host_microseconds = host  # counts 4 times, plus 10, against 98% of torch's 1,000
+    stand_in.host_microseconds = host  # on the GPU, cuDNN takes 10 and torch 1,000
     assert run().startswith(eager)
     stand_in.launched.clear()
     assert run().startswith(eager)

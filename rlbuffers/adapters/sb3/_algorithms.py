@@ -98,7 +98,8 @@ class SAC(CapturedAlgorithm, sb3.SAC):
             partial(_q_values, self.critic, samples.observations, samples.actions),
             shared=self.policy,
         )
-        log_prob, logged = log_prob.reshape(-1, 1), {"ent_coef": ent_coef}
+        log_prob = log_prob.reshape(-1, 1)
+        logged = {"ent_coef": ent_coef}
         if learned is not None and self.ent_coef_optimizer is not None:
             gap = log_prob.detach() + float(self.target_entropy)
             logged["ent_coef_loss"] = _step(self.ent_coef_optimizer, -(learned * gap).mean())

@@ -30,7 +30,8 @@ class _Graphs:
     """They hold their model weakly, so that dropping it frees its buffer at once."""
 
     def __init__(self, model: Any, *methods: Any) -> None:
-        self.model, self.device = weakref.ref(model), resolve_device(model.device)
+        self.model = weakref.ref(model)
+        self.device = resolve_device(model.device)
         bound: list[Any] = [types.MethodType(m.__func__, weakref.proxy(model)) for m in methods]
         names = [f"{type(model).__name__}.{part}" for part in ("train", "train", "predict")]
         self.learn, self.draw_and_learn, self.act = (
@@ -55,7 +56,7 @@ class CapturedAlgorithm(OwnsBuffer):
 
     @abstractmethod
     def _update_variant(self, gradient_step: int) -> bool:
-        """What `_captured_update` does only in some steps is done in this one."""
+        """Whether this step does the part of `_captured_update` that only some steps do."""
 
     @abstractmethod
     def _captured_update(
@@ -81,7 +82,8 @@ class CapturedAlgorithm(OwnsBuffer):
         return rollout
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        graphs, buffer = self._captured_graphs, self.replay_buffer
+        graphs = self._captured_graphs
+        buffer = self.replay_buffer
         if not _samples_as_ours(buffer) or not is_standard(self._vec_normalize_env):
             self._warn_of_sb3_speed(
                 self._why_not_replaced() or f"its buffer is a {type(buffer).__name__}"
@@ -92,7 +94,8 @@ class CapturedAlgorithm(OwnsBuffer):
         assert isinstance(buffer, ArenaReplayBuffer)
         self._log_queued_losses()
         self._update_learning_rate(self._stepped_optimizers())
-        arena, env = buffer.arena, self._vec_normalize_env
+        arena = buffer.arena
+        env = self._vec_normalize_env
         normalization = None if env is None else Normalization.of(env)
         for gradient_step in range(gradient_steps):
             self._n_updates += 1
@@ -155,7 +158,8 @@ class CapturedAlgorithm(OwnsBuffer):
         episode_start: Any = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, Any]:
-        policy, space = self.policy, self.action_space
+        policy = self.policy
+        space = self.action_space
         batched = _is_batched(observation, self.observation_space)
         if batched is None or not _predicts_as_sb3(policy):
             return policy.predict(observation, state, episode_start, deterministic)

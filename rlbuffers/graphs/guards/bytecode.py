@@ -32,7 +32,7 @@ class Attribute(NamedTuple):
 
 
 class NamedAttribute(NamedTuple):
-    """As `getattr` gives it."""
+    """An attribute whose name is a value, as in a call of `getattr`."""
 
     of: "Expression"
     name: "Expression"
@@ -121,7 +121,8 @@ class _Stack:
             self._pop("escape")
 
     def _run_variable(self, instruction: dis.Instruction) -> bool:
-        op, name = instruction.opname, instruction.argval
+        op = instruction.opname
+        name = instruction.argval
         if op in ("LOAD_CONST", "LOAD_SMALL_INT"):
             self._push(Constant(name))
         elif op in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -152,7 +153,9 @@ class _Stack:
         return True
 
     def _run_operator(self, instruction: dis.Instruction) -> bool:
-        op, name, depth = instruction.opname, instruction.argval, len(self._entries)
+        op = instruction.opname
+        name = instruction.argval
+        depth = len(self._entries)
         called = op == "LOAD_METHOD" or "NULL" in instruction.argrepr
         self.accesses.any_name |= op == "MATCH_CLASS"
         if op in ("LOAD_ATTR", "LOAD_METHOD") and depth:
@@ -176,7 +179,8 @@ class _Stack:
             self._note(Item(self._take(), key), "store")
             return False
         elif op in ("BINARY_OP", "COMPARE_OP") and depth >= 2:
-            right, symbol = self._take(), instruction.argrepr.removeprefix("bool(").rstrip(")")
+            right = self._take()
+            symbol = instruction.argrepr.removeprefix("bool(").rstrip(")")
             self._push(Operation(symbol, (self._take(), right)))
         elif op.endswith(_TRUTH_TESTS) and depth:
             self._push(Operation("bool", (self._take(),)))

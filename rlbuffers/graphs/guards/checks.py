@@ -57,7 +57,7 @@ class Guard(NamedTuple):
 
     @classmethod
     def of(cls, read: Callable[[], Any], label: Label, within: Sequence[Any] = ()) -> "Guard":
-        """For the value that `read` gives now."""
+        """A guard that holds while `read` gives the value that it gives now."""
         return cls(read, read(), True, label, within)
 
 
@@ -78,7 +78,8 @@ class Guards:
         self._checker: list[_Checker] = []  # one, until a death
         self._references: list[weakref.ref[Any]] = []
         kept: list[Any] = []  # so that their ids stay their own
-        lists, checks = [self._checker, kept, *holding], []
+        lists = [self._checker, kept, *holding]
+        checks = []
 
         def watch(value: Any, label: Label) -> None:
             bury = functools.partial(_bury, self.dead, label._replace(is_mode=False), lists)
@@ -158,7 +159,7 @@ class _Checker:
         self._types = list(map(type, self._values))
 
     def _always_hold(self) -> bool:
-        """As `_all_hold`, without a Python call for each."""
+        """Checks as `_all_hold` does, without a Python call for each guard."""
         try:
             same = list(map(id, map(operator.call, self._read_same))) == self._ids
             values = list(map(operator.call, self._read_equal))

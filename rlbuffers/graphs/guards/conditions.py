@@ -50,7 +50,8 @@ class Number(NamedTuple):
 
     @classmethod
     def combined(cls, symbol: str, operands: list["Number"]) -> "Number":
-        function, reads = OPERATORS[symbol], [operand.read for operand in operands]
+        function = OPERATORS[symbol]
+        reads = [operand.read for operand in operands]
 
         def read() -> Any:
             try:

@@ -66,12 +66,13 @@ def _escape(scope: Scope, found: Found, any_name: bool, seen: dict[int, Any]) ->
     for part in _contents(scope, found):
         _escape(scope, part, any_name, seen)
     for part in _loose_attributes(scope, found, any_name):
-        _escape(scope, part, any_name and _is_record(part.value), seen)
+        _escape(scope, part, any_name and _is_only_data(part.value), seen)
 
 
 def _contents(scope: Scope, found: Found) -> Iterable[Found]:
     value, variable, _ = found
-    slots, is_lasting = scope.reads.slots, scope.reads.is_lasting(value)
+    slots = scope.reads.slots
+    is_lasting = scope.reads.is_lasting(value)
     if is_lasting and (read := random_state(value)):
         scope.open(slots.summary(value, "random", read), variable)
     elif _is_too_large(value):
@@ -96,7 +97,8 @@ def _contents(scope: Scope, found: Found) -> Iterable[Found]:
 
 
 def _entries(scope: Scope, found: Found) -> list[Found]:
-    mapping, slots = found.value, scope.reads.slots
+    mapping = found.value
+    slots = scope.reads.slots
     keys = functools.partial(tuple, dict.keys(mapping))
     scope.guard(slots.summary(mapping, "keys", keys, mapping), found.variable)
     names = list(keys())
@@ -106,7 +108,7 @@ def _entries(scope: Scope, found: Found) -> list[Found]:
 
 
 def _other_contents(scope: Scope, found: Found) -> list[Found]:
-    """Those that are in no slot of their own."""
+    """The parts of a value that are in no slot of their own."""
     value, variable, _ = found
     reads = scope.reads
     if is_a(value, Tensor):
@@ -128,7 +130,9 @@ def _other_contents(scope: Scope, found: Found) -> list[Found]:
 
 
 def _loose_attributes(scope: Scope, found: Found, any_name: bool) -> list[Found]:
-    value, line, own = found.value, scope.line, attributes_of(found.value)
+    value = found.value
+    line = scope.line
+    own = attributes_of(found.value)
     is_class = is_a(value, type)
     if is_trusted_class(value if is_class else type(value)) and (is_class or own is None):
         return []
@@ -157,7 +161,8 @@ def _loose_attributes(scope: Scope, found: Found, any_name: bool) -> list[Found]
 
 
 def _wants_only_parameters(scope: Scope) -> bool:
-    """Of an optimiser's groups. Such code is common, and must not make a schedule a guard."""
+    """Whether the frame reads only the parameters of an optimiser's groups. Such code is common,
+    and must not make a schedule a guard."""
     keys = _texts_in(scope.frame.f_code)
     return scope.trusted or ("params" in keys and "lr" not in keys)
 
@@ -167,7 +172,7 @@ def _texts_in(code: types.CodeType) -> set[str]:
     return {part for part in code.co_consts if isinstance(part, str)}.union(*inner)
 
 
-def _is_record(value: Any) -> bool:
+def _is_only_data(value: Any) -> bool:
     """Whether it is only data, as a part of a nested config is."""
     public = (each for each in dir(type(value)) if not each.startswith("_"))
     return not any(callable(getattr(type(value), name, None)) for name in public)

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 def outcome_of(watch: Watch, trace: Trace, start: str) -> Outcome:
-    """After the call. `start` is the function's own line."""
+    """Sums up a watched call once it has returned. `start` is the function's own line."""
     slots = [slot for slot in watch.reads.slots if id(slot.owner) not in watch.reads.parameters]
     changed = [slot for slot in slots if slot.has_changed()]
     stored = [s for s in changed if s.write and any(map(trace.is_new, tensors_held(s.now())))]

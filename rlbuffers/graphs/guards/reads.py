@@ -71,7 +71,7 @@ class Reads:
             self.keep(part, variable)
 
     def keep_generator(self, generator: Any, variable: str) -> None:
-        """For one that code may draw from without naming it."""
+        """Keeps the state of a generator that code may draw from without naming it."""
         self.keep(generator, variable)
         if read := random_state(generator):
             self.slots.summary(generator, "random", read).variable = variable

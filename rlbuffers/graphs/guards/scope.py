@@ -68,7 +68,9 @@ class Scope:
     """
 
     def __init__(self, reads: Reads, frame: FrameType, accesses: Accesses) -> None:
-        self.reads, self.frame, self.any_name = reads, frame, accesses.any_name
+        self.reads = reads
+        self.frame = frame
+        self.any_name = accesses.any_name
         self.trusted = is_trusted(module_of(frame))
         self.loose = dict(accesses.loose)
         self.escaping: list[tuple[Found, int | None]] = []
@@ -93,7 +95,8 @@ class Scope:
 
     def open(self, slot: Slot, variable: str) -> Found:
         if not slot.where:
-            slot.variable, slot.where = variable, self.where
+            slot.variable = variable
+            slot.where = self.where
         value = slot.now() if slot.write else slot.value
         is_shared = is_a(slot.owner, type | types.ModuleType)
         if value is slot.value and (is_shared or self.reads.is_lasting(slot.owner)):
@@ -117,7 +120,8 @@ class Scope:
         return self.use(self.open(slot, variable), "identity")
 
     def attribute(self, found: Found, name: str) -> Found:
-        owner, slots = found.value, self.reads.slots
+        owner = found.value
+        slots = self.reads.slots
         variable = found.variable if name in MODULE_MEMBERS else f"{found.variable}.{name}"
         if owner is None or is_constant(owner):
             return _INERT
@@ -158,7 +162,9 @@ class Scope:
         return None if is_users(self.frame) else locate(self.frame)
 
     def _find_cells(self) -> dict[str, Slot]:
-        code, slots, cells = self.frame.f_code, self.reads.slots, dict[str, Slot]()
+        code = self.frame.f_code
+        slots = self.reads.slots
+        cells = dict[str, Slot]()
         if (functions := self.reads.functions_of(code, self._variables)) is None:
             self.refuse(_HIDDEN_CLOSURE)
         is_editable = is_users(self.frame)  # as by a notebook that reloads a module
@@ -189,7 +195,8 @@ class Scope:
                 how: Any = "store" if use == "store" else "call" if called else "read"
                 return self._member(self._value(of), LooseName(name, how))
             case NamedAttribute(of, named):
-                owner, given = self._value(of), self._value(named).value
+                owner = self._value(of)
+                given = self._value(named).value
                 if is_a(given, str):
                     return self._member(owner, LooseName(given, "look for"))
                 self.any_name = True
@@ -248,7 +255,8 @@ class Scope:
         return Found(value, variable)
 
     def _own_attributes(self, found: Found) -> Found:
-        own, variable = attributes_of(found.value), f"vars({found.variable})"
+        own = attributes_of(found.value)
+        variable = f"vars({found.variable})"
         if own is None or not self.may_read_whole(found.value):
             return _UNKNOWN
         if self.reads.is_lasting(found.value):
@@ -256,7 +264,9 @@ class Scope:
         return Found(own, variable)
 
     def _item(self, found: Found, key: Found) -> Found:
-        container, index, slots = found.value, key.value, self.reads.slots
+        container = found.value
+        index = key.value
+        slots = self.reads.slots
         if container is None or is_a(container, Tensor):
             self.use(key, "escape")
             return _INERT

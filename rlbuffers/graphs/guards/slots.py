@@ -59,7 +59,7 @@ class Slot:
 
     @property
     def safe_read(self) -> Read:
-        """It gives `MISSING` for an empty slot."""
+        """A read that gives `MISSING` for an empty slot, and does not raise."""
         return self.read if self.mapping is not None else partial(_try, self.read)
 
     def now(self) -> Any:
@@ -130,8 +130,9 @@ class Slots:
         return len(self._slots)
 
     def entry(self, owner: Any, mapping: dict[Any, Any], key: Any) -> Slot:
-        """Of a dict that is the owner, or that holds the owner's attributes."""
-        read, write = partial(dict.get, mapping, key, MISSING), partial(mapping.__setitem__, key)
+        """The slot of a key in a dict that is the owner, or that holds the owner's attributes."""
+        read = partial(dict.get, mapping, key, MISSING)
+        write = partial(mapping.__setitem__, key)
         return self._slot(owner, (id(mapping), key), read, write, mapping)
 
     def element(self, sequence: list[Any] | deque[Any], index: int) -> Slot:
@@ -152,7 +153,7 @@ class Slots:
         return self._slot(owner, (id(owner), "member", name), read, write)
 
     def summary(self, owner: Any, what: str, read: Read, mapping: Any = None) -> Slot:
-        """If it is of a dict's entries, that is the `mapping`."""
+        """A slot for what `read` derives from the owner. `mapping` is the dict it reads, if any."""
         return self._slot(owner, (id(owner), "summary", what), read, None, mapping)
 
     def size(self, container: Any) -> Slot:
@@ -212,7 +213,7 @@ PEEK = Slots(lambda owner: False)  # for a look that leaves no slot behind
 
 
 def hidden_state(value: Any) -> Read | None:
-    """For an object whose contents are in no slot of Python's: a function that copies them."""
+    """A function that copies an object's contents, where those are in no slot of Python's."""
     if is_a(value, np.ndarray):
         return partial(np.ndarray.tobytes, value)
     if is_a(value, _BYTES):
@@ -225,7 +226,7 @@ def hidden_state(value: Any) -> Read | None:
 
 
 def random_state(value: Any) -> Read | None:
-    """For a generator of Python's or NumPy's: a function that copies its state."""
+    """A function that copies the state of a generator of Python's or NumPy's; else None."""
     if is_a(value, random.Random) and not is_a(value, random.SystemRandom):
         return partial(random.Random.getstate, value)
     if is_a(value, np.random.RandomState):

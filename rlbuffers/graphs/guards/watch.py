@@ -118,7 +118,7 @@ class Watch:
                 self._ignored = None
 
     def note_count(self, owner: Any, what: str, read: Callable[[], Any]) -> None:
-        """For a count of the buffer's, unless the user's line only compares it."""
+        """Guards a count of the buffer's, unless the user's line only compares it."""
         frame = sys._getframe()  # noqa: SLF001
         while frame.f_back and module_of(frame).startswith(("rlbuffers.", "torch.")):
             frame = frame.f_back
@@ -147,7 +147,8 @@ class Watch:
             self._refuse(frame, UNWATCHABLE, repr(error))
 
     def _on_call(self, frame: FrameType) -> None:
-        module, code = module_of(frame), frame.f_code
+        module = module_of(frame)
+        code = frame.f_code
         names, effect = _EFFECTS.get(module, ((), ""))
         if code.co_name in names:
             self._refuse(frame, effect, "logging" if module == "logging" else f"{code.co_name}()")
@@ -172,7 +173,8 @@ class Watch:
         return frame.f_back in self._scopes and not module.startswith(_NEVER_FOLLOWED)
 
     def _enter(self, frame: FrameType, module: str) -> None:
-        code, reads = frame.f_code, self.reads
+        code = frame.f_code
+        reads = self.reads
         if len(reads.slots) > _MOST_SLOTS:
             return self._refuse(None, f"reads over {_MOST_SLOTS:,} Python values. Use tensors.")
         accesses = accesses_of(code, code.co_firstlineno)
@@ -197,7 +199,8 @@ class Watch:
                 follow_escapes(caller)
 
     def _on_c_call(self, frame: FrameType, function: Any) -> None:
-        owner, name = function.__self__, function.__name__
+        owner = function.__self__
+        name = function.__name__
         if is_a(owner, types.ModuleType):
             acts = owner.__name__ in _SYSTEM_MODULES and name not in ("getpid", "fspath")
             acts |= function is print or function is input
