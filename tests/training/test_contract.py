@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from rlbuffers.agents import DQN, SAC, TD3
-from rlbuffers.graphs.record import Record
+from rlbuffers.graphs.cache import CacheEntry
 from rlbuffers.training import load_policy
 from rlbuffers.training.config.schema import checked_config, resolved
 from tests.training import outside
@@ -38,8 +38,8 @@ def test_a_python_number_that_on_step_sets_reaches_the_update(run, tmp_path, dev
 
 @pytest.mark.parametrize(("kind", "repeats"), [("Steady", True), ("ThreeOptimizers", False)])
 def test_only_an_agent_that_declares_itself_steady_skips_the_guards(run, kind, repeats):
-    real = Record.repeat
-    with mock.patch.object(Record, "repeat", autospec=True, side_effect=real) as repeat:
+    real = CacheEntry.repeat
+    with mock.patch.object(CacheEntry, "repeat", autospec=True, side_effect=real) as repeat:
         run(*agent(kind), "env.num_envs=1", "replay_ratio=1")
     assert (repeat.call_count > 100) if repeats else not repeat.called
     assert (DQN.steady, outside.Diverging.steady) == (True, False)

@@ -256,7 +256,7 @@ def test_loss_adjusted_and_the_huber_loss_share_a_threshold(run, monkeypatch, cl
         seen.add(threshold)
         return losses.huber(error, threshold)
 
-    monkeypatch.setattr("rlbuffers.agents.dqn.huber", huber)
+    monkeypatch.setattr("rlbuffers.agents.values.huber", huber)
     run("buffer/sampler=loss_adjusted", f"env.clip_rewards={clipped}", "capture=false")
     assert seen == {least}
 
