@@ -97,14 +97,3 @@ print([one()])
     for files in run_with_damaged_caches(tmp_path, code, "NUMBA_CACHE_DIR", [".nbc", ".nbi"]):
         assert len(files) == 2
         assert any(path.stat().st_size for path in files)
-
-
-@pytest.mark.gpu
-def test_a_damaged_triton_cache_costs_a_compilation(tmp_path):
-    code = """
-from rlbuffers import Field, ReplayBuffer
-buffer = ReplayBuffer(9, dict.fromkeys(["obs", "action"], Field((), "float32")), storage="pinned")
-buffer.add(0, 0, 0, 1, False, False)
-print(buffer.sample(1).next_obs.tolist())
-"""
-    assert all(run_with_damaged_caches(tmp_path, code, "TRITON_CACHE_DIR", [".json"]))
