@@ -134,6 +134,7 @@ def _run(overrides: list[str]) -> tuple[dict[str, Any], dict[str, list[tuple[int
         return result, {
             tag: [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors(tag)]
             for tag in events.Tags()["tensors"]
+            if not tag.startswith("_hparams_")
         }
 
 

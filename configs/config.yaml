@@ -1,4 +1,5 @@
 defaults:
+  - base
   - _self_
   - env: gymnasium
   - agent: dqn
@@ -19,14 +20,10 @@ batch_size: ${oc.select:agent_defaults.batch_size,64}
 replay_ratio: ${oc.select:agent_defaults.replay_ratio,0.25}
 final_beta: 1.0
 prefill: null
-init_from: null
 
 capture: true
 overlap: true
-overlap_add: false
 threads: 1
-matmul_precision: null
-logger: tensorboard
 log_every: 1_000
 rank_timeout: 120
 
@@ -39,20 +36,7 @@ eval:
   final_episodes: null
   num_envs: 10
   max_episode_steps: 30_000
-  epsilon: 0.0
-  env:
-    kwargs: {}
-    wrappers: null
   video: null
-
-actors:
-  count: 0
-  address: null
-  sync_every: 100
-  chunk_steps: 32
-  chunks_ahead: 2
-  max_failures: 3
-  timeout: 300
 
 checkpoint:
   every_steps: null

@@ -12,9 +12,4 @@ storage: auto
 directory: null
 store: null
 compress: false
-# null leaves the choice to the trainer, which knows whether the environments give tensors.
-writer: null
-finite: null
-on_bad_step: null
-missing_final: null
 frame_stack: ${oc.select:env.frame_stack,1}

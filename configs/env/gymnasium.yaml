@@ -1,9 +1,2 @@
 id: CartPole-v1
 num_envs: 4
-vectorization: sync
-frame_stack: 1
-action_repeat: null
-clip_rewards: false
-life_loss: false
-kwargs: {}
-wrappers: []

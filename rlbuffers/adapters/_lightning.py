@@ -5,7 +5,8 @@ has a module that joins these to its own.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import gymnasium as gym
@@ -13,9 +14,10 @@ import torch
 
 from rlbuffers.adapters._buffer_files import STATE_KEY, BufferFiles
 from rlbuffers.checks import whole_number
-from rlbuffers.envs.rollout import Rollout, episode_charts, seed_for
+from rlbuffers.envs.collector import Collector, Interval
+from rlbuffers.envs.rollout import ArrayRollout, Rollout, seed_for
 from rlbuffers.envs.spaces import autoreset_of, fields_of, is_batched
-from rlbuffers.envs.tensor_rollout import RandomActions, TensorRollout, device_of
+from rlbuffers.envs.tensor_rollout import TensorRollout, device_of
 from rlbuffers.envs.vector import AsVectorEnv
 from rlbuffers.memory.nest import filled, leaf_values, named_fields
 from rlbuffers.memory.transfer import transfer
@@ -28,24 +30,11 @@ from rlbuffers.replay.buffer import ReplayBuffer
 _TUNERS = {"LearningRateFinder", "BatchSizeFinder"}
 
 
-def batches_before_this(trainer: Any) -> int | None:
-    """The training batches before the current one, over all epochs; None if that is not known.
-
-    Lightning has no public name for this count, so a release may move it. `global_step` is no
-    substitute, since it counts the steps of all optimisers. This is the package's only use of a
-    name that Lightning does not document.
-    """
-    try:
-        return trainer.fit_loop.epoch_loop.total_batch_idx
-    except AttributeError:
-        return None
-
-
 def logs_after_this_batch(trainer: Any) -> bool:
-    """Only then is it worth waiting for the GPU. Without the count of batches it is always true,
-    which is slower but misses nothing."""
-    every, batches = trainer.log_every_n_steps, batches_before_this(trainer)
-    return bool(every) and (batches is None or (batches + 1) % every == 0)
+    """Says whether Lightning logs after this batch. Only then is it worth waiting for the GPU."""
+    # Lightning has no public name for this count. `global_step` counts the steps of all optimisers.
+    batches = trainer.fit_loop.epoch_loop.total_batch_idx + 1
+    return bool(trainer.log_every_n_steps) and batches % trainer.log_every_n_steps == 0
 
 
 class CheckIndices:
@@ -96,13 +85,12 @@ class Collect:
                 f"the buffer is for {buffer.num_envs or 1} with {buffer.autoreset!r}. "
                 f"Make it with ReplayBuffer.for_env."
             )
-        self.buffer, self.env_steps = buffer, 0
-        self._rollout: Rollout | TensorRollout = Rollout(envs)
+        self.buffer = buffer
+        self.env_steps = 0
+        self._rollout: Rollout = ArrayRollout(envs, buffer)
         self._seed = seed
         self._warmup_steps = whole_number(warmup_steps, "warmup_steps", 0)
         self._steps_per_batch = whole_number(steps_per_batch, "steps_per_batch", 1)
-        self._nest = fields_of(envs.single_observation_space, "obs")
-        self._actions = fields_of(envs.single_action_space, "action")
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not callable(getattr(pl_module, "act", None)):
@@ -114,12 +102,14 @@ class Collect:
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._reset_and_warm_up(trainer)
+        policy = _ModulePolicy(trainer, pl_module, self._rollout)
+        self._collector = Collector(self._rollout, policy, ranks=trainer.world_size)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         for step in range(self._steps_per_batch):
-            action = self._act(trainer, pl_module)
             is_logged = step == 0 and logs_after_this_batch(trainer)
-            for name, value in self._step(trainer, action, is_logged).items():  # for monitors
+            charts = self._step(trainer, self._collector, may_wait=is_logged)
+            for name, value in charts.items():  # for monitors
                 pl_module.log(name, value, logger=False, prog_bar=name.endswith("return"))
 
     def state_dict(self) -> dict[str, int]:
@@ -130,68 +120,87 @@ class Collect:
 
     def _reset_and_warm_up(self, trainer: Any) -> None:
         base = int(torch.randint(2**30, (), device="cpu")) if self._seed is None else self._seed
-        envs, seed = self._rollout.envs, seed_for(base, trainer.global_rank, self.env_steps)
+        envs = self._rollout.envs
+        seed = seed_for(base, trainer.global_rank, self.env_steps)
         self._rollout.reset(seed)
-        draw: Callable[[], Any]
-        if device := device_of(self._rollout.obs):
-            draw, self._device = (
-                RandomActions(envs.single_action_space, envs.num_envs, device),
-                device,
-            )
+        if not self._rollout.on_device and (device := device_of(self._rollout.obs)):
             if self.buffer.autoreset is None:
                 raise ValueError("Collect needs environments on tensors to reset themselves.")
-            if isinstance(self._rollout, Rollout):
-                self._rollout = TensorRollout(envs, self.buffer, device)
-                self._rollout.reset(seed)
-        else:
-            # EnvPool's own `action_space` is that of one environment.
-            actions = gym.vector.utils.batch_space(envs.single_action_space, envs.num_envs)
-            actions.seed(seed)
-            draw = actions.sample
-        self.buffer.end_episodes()
+            self._rollout = TensorRollout(envs, self.buffer, device)
+            self._rollout.reset(seed)
+        collector = Collector(self._rollout, _RandomPolicy(self._rollout), ranks=trainer.world_size)
         # A buffer that has begun to evict is as warm as it will get.
-        wanted, first = max(self._warmup_steps, 1), self.buffer.stats().get("dropped", 0)
+        wanted = max(self._warmup_steps, 1)
+        dropped_before = self.buffer.stats().get("dropped", 0)
         while (stats := self.buffer.stats())["size"] < wanted and not stats["full"]:
-            if stats.get("dropped", 0) - first > max(wanted, 100 * envs.num_envs):
+            if stats.get("dropped", 0) - dropped_before > max(wanted, 100 * envs.num_envs):
                 raise ValueError(
                     'Most steps are dropped. With on_bad_step="raise", add() says why.'
                 )
-            self._step(trainer, draw(), False)
+            self._step(trainer, collector, may_wait=False)
 
-    def _act(self, trainer: Any, pl_module: Any) -> Any:
-        values = leaf_values(self._nest, self._rollout.obs, "obs")
-        fields = (field for _, field in named_fields(self._nest, "obs"))
+    def _step(self, trainer: Any, collector: Collector, may_wait: bool) -> dict[str, float]:
+        interval = Interval(self.env_steps)
+        collector.step(interval)
+        if may_wait:
+            collector.flush(interval)
+        self.env_steps = interval.env_steps
+        charts = interval.episodes.get(self.env_steps, {})
+        for logger in trainer.loggers if charts else []:
+            logger.log_metrics(charts, step=self.env_steps)
+        return charts
+
+
+class _RandomPolicy:
+    extras: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(self, rollout: Rollout) -> None:
+        self._rollout = rollout
+
+    def request(self, obs: Any, is_first: Any) -> None:
+        pass
+
+    def wait(self) -> Any:
+        return self._rollout.random_actions()
+
+
+class _ModulePolicy:
+    """Asks the module's `act`, and gives its actions the form that the rollout takes."""
+
+    extras: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(self, trainer: Any, pl_module: Any, rollout: Rollout) -> None:
+        self._trainer = trainer
+        self._module = pl_module
+        self._env_device = device_of(rollout.obs)
+        self._obs_nest = fields_of(rollout.envs.single_observation_space, "obs")
+        self._action_nest = fields_of(rollout.envs.single_action_space, "action")
+
+    def request(self, obs: Any, is_first: Any) -> None:
+        values = leaf_values(self._obs_nest, obs, "obs")
+        fields = (field for _, field in named_fields(self._obs_nest, "obs"))
         tensors = (
             v.to(f.dtype, copy=True)
             if torch.is_tensor(v)
             else torch.tensor(v, dtype=f.dtype, device="cpu")
             for v, f in zip(values, fields, strict=True)
         )
-        precision = trainer.precision_plugin
-        obs = precision.convert_input(transfer(filled(self._nest, tensors), pl_module.device))
+        precision = self._trainer.precision_plugin
+        obs = transfer(filled(self._obs_nest, tensors), self._module.device)
+        obs = precision.convert_input(obs)
         # Under mixed precision the weights are float32, and autocast would only round the actions.
-        is_mixed = trainer.precision.endswith("mixed")
+        is_mixed = self._trainer.precision.endswith("mixed")
         with torch.no_grad(), contextlib.nullcontext() if is_mixed else precision.forward_context():
-            action = pl_module.act(obs)
-        parts = leaf_values(self._actions, action, "action")
-        if isinstance(self._rollout, Rollout):
-            return filled(self._actions, (as_array(part, "action") for part in parts))
-        kinds = zip(parts, named_fields(self._actions, "action"), strict=True)
-        moved = (torch.as_tensor(a, dtype=f.dtype, device=self._device) for a, (_, f) in kinds)
-        return filled(self._actions, moved)
+            self._action = self._module.act(obs)
 
-    def _step(self, trainer: Any, action: Any, may_wait: bool) -> dict[str, float]:
-        if isinstance(rollout := self._rollout, Rollout):
-            charts = episode_charts(rollout.step(action))
-            rollout.add_to(self.buffer)
-        else:
-            rollout.send(action)
-            rollout.store(rollout.receive())
-            charts = rollout.take_charts() if may_wait else {}
-        self.env_steps += self._rollout.envs.num_envs * trainer.world_size
-        for logger in trainer.loggers if charts else []:
-            logger.log_metrics(charts, step=self.env_steps)
-        return charts
+    def wait(self) -> Any:
+        nest, device = self._action_nest, self._env_device
+        parts = leaf_values(nest, self._action, "action")
+        if device is None:
+            return filled(nest, (as_array(part, "action") for part in parts))
+        pairs = zip(parts, named_fields(nest, "action"), strict=True)
+        moved = (torch.as_tensor(a, dtype=f.dtype, device=device) for a, (_, f) in pairs)
+        return filled(nest, moved)
 
 
 class ReplayDataModule:
@@ -242,7 +251,7 @@ class ReplayDataModule:
 
 
 class _Draws:
-    """Lightning reads a loader that has no length one batch ahead, before that step's adds."""
+    """A loader with a length. Lightning reads others one batch ahead, before that step's adds."""
 
     def __init__(self, draw: Callable[[], Batch], count: int) -> None:
         self._draw, self._count = draw, count

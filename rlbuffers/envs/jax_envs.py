@@ -57,6 +57,8 @@ class JaxEnvs(gym.vector.VectorEnv):
     applies to these two functions alone.
     """
 
+    steps_in_halves = True  # a rollout may call `send` and `recv` in place of `step`
+
     def __init__(
         self,
         env: Any,

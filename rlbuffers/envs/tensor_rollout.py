@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rlbuffers.envs.rollout import as_stored, episode_means, step_in_halves
+from rlbuffers.envs.rollout import as_stored, episode_charts, step_in_halves
 from rlbuffers.envs.spaces import autoreset_of, fields_of, leaves_of_space
 from rlbuffers.graphs.captured import Captured
 from rlbuffers.memory.field import kept_as
@@ -20,10 +20,12 @@ from rlbuffers.replay.buffer import ReplayBuffer
 
 
 class TensorRollout:
-    """`obs` and `is_first` are what to act on next. They are rewritten in place.
+    """The `Rollout` for tensors. `store` rewrites `obs` and `is_first` in place.
 
     The environments must reset themselves. With `capture`, adding and counting are one graph.
     """
+
+    on_device = True
 
     def __init__(
         self,
@@ -34,10 +36,13 @@ class TensorRollout:
         clip_rewards: bool = False,
         capture: bool = False,
     ) -> None:
-        self.envs, self._buffer, self._clip_rewards = envs, buffer, clip_rewards
+        self.envs = envs
+        self._buffer = buffer
+        self._clip_rewards = clip_rewards
         self._nest = fields_of(envs.single_observation_space, "obs")
         self._next_step = autoreset_of(envs) == "next_step"
-        self._send, self.receive = step_in_halves(envs)
+        self._send, self._receive = step_in_halves(envs)
+        self._random_actions = _RandomActions(envs.single_action_space, envs.num_envs, device)
         self._store: Callable[..., None] = self._add_and_count
         if capture and buffer.writer == "device":
             self._store = Captured(self._store, device, name="Adding a step")
@@ -56,16 +61,21 @@ class TensorRollout:
         self._ended.zero_()
         self._open.zero_()
         self._open[0] = 1
+        self._buffer.end_episodes()
+
+    def random_actions(self) -> Any:
+        return self._random_actions()
 
     def send(self, action: Any) -> None:
-        """`receive` then gives the result of the step. A simulator may work in between."""
         self._action = action
         # A robot that has exploded gets NaN from its policy, and would never come back from that.
         self._send(pytree.tree_map(torch.nan_to_num, action))
 
-    def store(self, result: tuple[Any, ...], **extras: Any) -> None:
-        """Adds what `receive` gave to the buffer, and moves on to the next observation."""
-        next_obs, *outcome, info = result
+    def receive(self) -> None:
+        self._result = self._receive()
+
+    def store(self, **extras: Any) -> None:
+        next_obs, *outcome, info = self._result
         reward, *flags = (torch.as_tensor(part, device=self.is_first.device) for part in outcome)
         reward = as_stored(reward, self._buffer)
         name = final_name(info)
@@ -74,10 +84,12 @@ class TensorRollout:
         self._store(self._action, next_obs, reward, *flags, finals, extras)
 
     def take_charts(self) -> dict[str, float]:
-        """The means of the episodes that have ended since the last call. It waits for the GPU."""
         totals = self._totals.tolist()
         self._totals.zero_()
-        return episode_means(*totals)
+        return episode_charts(*totals)
+
+    def find_non_finite(self) -> None:
+        """Looking would wait for the GPU. The buffer counts such steps instead."""
 
     @torch.no_grad()
     def _add_and_count(
@@ -118,13 +130,13 @@ class TensorRollout:
 
 
 def device_of(obs: Any) -> torch.device | None:
-    """Where an observation's tensors are; None if it has none."""
+    """Returns the device of an observation's tensors, or None if it has none."""
     parts = list(obs.values()) if hasattr(obs, "keys") else obs  # a TensorDict is no pytree
     leaves = (leaf for leaf in pytree.tree_leaves(parts) if isinstance(leaf, Tensor))
     return next((leaf.device for leaf in leaves), None)
 
 
-class RandomActions:
+class _RandomActions:
     """Uniformly random actions on a device. Where a Box has no bounds, they lie within ±1."""
 
     def __init__(self, space: gym.Space, count: int, device: torch.device) -> None:
@@ -144,13 +156,12 @@ class RandomActions:
 
 
 def _range(space: Any) -> tuple[Any, Any]:
-    """From the first, up to but without the second."""
+    """Returns the lowest action, and a bound that all actions are below."""
     if isinstance(space, spaces.Box):
         low = np.where(space.bounded_below, space.low, np.minimum(space.high, 1) - 2.0)
         high = np.where(space.bounded_above, space.high, np.maximum(space.low, -1) + 2.0)
         return low, high + float(space.dtype.kind != "f")
     if isinstance(space, spaces.MultiBinary):
         return 0, 2
-    return space.start, space.start + (
-        space.n if isinstance(space, spaces.Discrete) else space.nvec
-    )
+    count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return space.start, space.start + count

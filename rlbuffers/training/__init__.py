@@ -5,15 +5,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlbuffers.training.lightning.fit import train
     from rlbuffers.training.policy import load_policy
-    from rlbuffers.training.run import train
 
 __all__ = ["load_policy", "train"]
-_MODULES = {"load_policy": "policy", "train": "run"}
+_MODULES = {"load_policy": "policy", "train": "lightning.fit"}
 
 
 def __getattr__(name: str) -> Any:
-    """Both load Lightning, which an actor's process does without."""
+    """Imports on first use, so that an actor's process and a plain `Run` do without Lightning."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # Lightning's imports make a great many objects and no garbage, so collecting only slows them.

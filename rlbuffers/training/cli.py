@@ -21,9 +21,10 @@ from yaml import YAMLError
 
 from rlbuffers.ops import BadIndexError
 from rlbuffers.training import train
-from rlbuffers.training.checkpoints import run_folder, slurm
+from rlbuffers.training.checkpoints import run_folder
 from rlbuffers.training.config import mistakes, typed
 from rlbuffers.training.errors import RunFailed, UsageError
+from rlbuffers.training.lightning import slurm
 from rlbuffers.training.policy import evaluate
 
 _USAGE_ERRORS = (UsageError, HydraException, OmegaConfBaseException, YAMLError, UnicodeError)
@@ -38,7 +39,9 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
     if "" not in sys.path:
         sys.path.append("")  # an installed command finds the user's modules as a script would
-    given, failures, process = sys.argv, list[int](), os.getpid()
+    given = sys.argv
+    process = os.getpid()
+    failures: list[int] = []
 
     def job(config: DictConfig) -> float:
         """Returns `eval_return`, for Hydra's sweepers. A job that fails gives them the worst."""
@@ -121,8 +124,6 @@ def _open_run(mode: str, path: str, overrides: list[str]) -> float:
         key, _, value = line.lstrip("+").partition("=")
         if key == "debug":
             kept.append(f"++debug.sync={value == 'sync'}")
-        elif key == "eval.episodes" and mode == "evaluate":
-            kept.append(f"eval.final_episodes={value}")
         elif key in choices and value != choices[key]:
             raise UsageError(
                 f"This run has {key}={choices[key]}, so it cannot take {line}. For a new run "

@@ -10,7 +10,7 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from rlbuffers.envs.rollout import Rollout
+from rlbuffers.envs.rollout import ArrayRollout
 from rlbuffers.envs.vector import AsNumpy
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.replay.hindsight import Hindsight, checked_call, goal_leaf
@@ -79,13 +79,12 @@ def relabelling(
     )
     if config.env.clip_rewards:
         hindsight = dataclasses.replace(hindsight, reward_fn=_Clipped(hindsight.reward_fn))
-    rollout = Rollout(envs, clip_rewards=config.env.clip_rewards)
+    rollout = ArrayRollout(envs, steps, clip_rewards=config.env.clip_rewards)
     rollout.reset(seed=0)
-    envs.action_space.seed(0)
     for _ in range(_REAL_STEPS):
-        rollout.step(envs.action_space.sample())
-        rollout.add_to(steps)
-    return _borne_out(hindsight, steps, config, device)
+        rollout.step(rollout.random_actions())
+        rollout.store()
+    return _verified(hindsight, steps, config, device)
 
 
 def on_host(hindsight: Hindsight | None) -> bool:
@@ -115,14 +114,14 @@ def _own_functions(node: dict[str, Any], envs: VectorEnv, name: str) -> Iterator
             )
         yield "reward_fn", _OwnFunction(compute, takes_batches=True)
     if node.get("terminated_fn") == _REACHED:
-        yield "terminated_fn", None  # `_borne_out` makes it from the reward function
+        yield "terminated_fn", None  # `_verified` makes it from the reward function
     elif is_asked_for("terminated_fn"):
         # Gymnasium-Robotics' mazes give one answer for a whole batch.
         compute = method("compute_terminated")
         yield "terminated_fn", compute and _OwnFunction(compute, takes_batches=False)
 
 
-def _borne_out(
+def _verified(
     hindsight: Hindsight, steps: ReplayBuffer, config: RunConfig, device: torch.device
 ) -> Hindsight:
     real = steps.get(steps.keys())

@@ -10,21 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
 from rlbuffers.ops.torch_internals import foreach_copy
-
-
-class RanksStrategy(DDPStrategy):
-    """Lightning's launcher and process group, without the DDP wrapper.
-
-    An agent calls `backward` itself, and then DDP reduces nothing. `average_gradients` does.
-    """
-
-    def configure_ddp(self) -> None:
-        pass
 
 
 def broadcast_weights(agent: nn.Module) -> None:
@@ -58,7 +47,8 @@ class Ranks:
     """Exchanges small values between the ranks, over the CPU. With one process it does nothing."""
 
     def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self._group: Any = None
         self._finished = threading.Event()
         self._watchdog: threading.Thread | None = None
@@ -70,7 +60,7 @@ class Ranks:
         self._watchdog.start()
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every rank's value, in the order of the ranks."""
+        """Returns every rank's value, in the order of the ranks."""
         if self._group is None:
             return [value]
         values = [None] * self.size

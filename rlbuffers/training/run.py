@@ -1,282 +1,345 @@
-"""`train`: puts a run together, and hands it to Lightning."""
+"""`Run`: the state of one training run, which can advance, save and load. It needs no Lightning."""
 
 import contextlib
-import difflib
-import errno
-import json
+import dataclasses
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
 import torch
 from gymnasium.vector import VectorEnv
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Callback, Trainer
-from omegaconf import DictConfig
 
-from rlbuffers.adapters.lightning import CheckIndices
+from rlbuffers.envs.collector import Collector, Interval
 from rlbuffers.envs.rollout import seed_for
-from rlbuffers.envs.spaces import autoreset_of
-from rlbuffers.envs.vector import AsNumpy
-from rlbuffers.graphs.captured import BrokenPromise
-from rlbuffers.ops import check, debug_enabled, set_debug
+from rlbuffers.graphs.optimizers import make_plain
+from rlbuffers.ops import BadIndexError, check
+from rlbuffers.replay.resuming import resume
+from rlbuffers.replay.samplers import beta_of
+from rlbuffers.replay.snapshot import Mismatch
 from rlbuffers.training import actors, goals
-from rlbuffers.training.checkpoints import run_folder, slurm
-from rlbuffers.training.checkpoints.experiment import Experiment
-from rlbuffers.training.checkpoints.folder import CheckpointFolder, load_agent, model_of
-from rlbuffers.training.checkpoints.savable import require_savable
-from rlbuffers.training.checkpoints.saving import Saving
-from rlbuffers.training.config.envs import has_long_episodes, opened, tensor_device
-from rlbuffers.training.config.loggers import log_config
-from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
-from rlbuffers.training.config.trainer_options import strategy_of, trainer_options
-from rlbuffers.training.errors import RunFailed, UsageError
-from rlbuffers.training.evaluations import Evaluations, rehearse
-from rlbuffers.training.loop.collector import Collector
-from rlbuffers.training.loop.evaluator import Evaluator
-from rlbuffers.training.loop.learner import Learner
-from rlbuffers.training.loop.lockstep import Lockstep
-from rlbuffers.training.loop.module import OffPolicy
-from rlbuffers.training.loop.on_device import OnDevice
-from rlbuffers.training.loop.paced import updates_by
-from rlbuffers.training.parts import (
+from rlbuffers.training.build import (
     build_agent,
     build_buffer,
     check_environments,
+    in_steppable_form,
     seed_everything,
     will_capture,
 )
-from rlbuffers.training.ranks import Ranks, RanksStrategy
-from rlbuffers.training.report import Charts, StepBar
+from rlbuffers.training.checkpoints import state
+from rlbuffers.training.checkpoints.folder import (
+    MODEL,
+    CheckpointFolder,
+    buffer_file,
+    model_of,
+    read_model,
+)
+from rlbuffers.training.checkpoints.run_folder import RESULT
+from rlbuffers.training.collect import local_collector
+from rlbuffers.training.config.envs import opened
+from rlbuffers.training.config.schema import RunConfig
+from rlbuffers.training.errors import RunFailed, UsageError
+from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes, rehearse
+from rlbuffers.training.learner import Learner
+from rlbuffers.training.ranks import Ranks
+
+if TYPE_CHECKING:
+    from rlbuffers.training.actors.pool import ActorPool
 
 
-def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
-    """Trains in `folder`, and returns what `result.json` holds.
+class Run:
+    """Builds the parts of one rank's run, which `stack` closes. Only `save` writes to `folder`.
 
-    If `config.resume` is set, it continues from the folder's checkpoints. With "auto", it refuses
-    other settings of how that run learns.
+    Call `load` and `start`, and then `advance` until it has `finished`. With several ranks, all
+    make the same calls.
     """
-    folder, result = Path(folder).resolve(), dict[str, Any]()
-    with contextlib.ExitStack() as stack:
-        with setting_up():
-            trainer, run = _assemble(
-                checked_config(resolved(config)), config, folder, result, stack
-            )
-        try:
-            trainer.fit(run)
-        except BaseException as error:
-            with contextlib.suppress(Exception):
-                check()  # a fault that is still recorded would be blamed on the next run
-            _raise_with_cause(error, run)
-    if not result:
-        raise UsageError("The trainer's limits, such as trainer.max_time, allow no step.")
-    if trainer.is_global_zero:
-        print(json.dumps(result))
-    return result
 
-
-def _raise_with_cause(error: BaseException, run: OffPolicy) -> NoReturn:
-    """Failures that a traceback would not explain become a `RunFailed`."""
-    step, text = f"At step {run.progress.env_steps:,}", str(error).strip()
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
-        error = RunFailed(f"{step}, memory ran out: {text.splitlines()[0] if text else ''}")
-    elif full := _full_disk(error):
-        error = (
-            error
-            if isinstance(error, RunFailed)
-            else RunFailed(f"{step}, a file cannot be written: {full}.")
-        )
-    elif isinstance(error, BrokenPromise):
-        error = RunFailed(f"{step}, {text}\nIts replays may have been wrong. Remove steady = True.")
-    elif isinstance(error, MisconfigurationException) or text.startswith("Early stopping cond"):
-        error = RunFailed(f"{step}: {text}")
-    else:
-        if (suspicion := run.collector.suspicion) and isinstance(error, RunFailed):
-            error.args = (f"{error} {suspicion}",)
-        elif suspicion and isinstance(error, Exception):
-            error.add_note(suspicion)
-        raise error
-    raise error from None
-
-
-def _full_disk(error: BaseException | None) -> OSError | None:
-    """Lightning's loggers wrap it in errors of their own."""
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return error
-    return _full_disk(error.__cause__ or error.__context__) if error else None
-
-
-def _check_monitors(config: RunConfig, callbacks: list[Any]) -> None:
-    for callback in callbacks:
-        tag, name = getattr(callback, "monitor", None), type(callback).__name__
-        if tag == "eval/return" and config.eval.every is None:
-            raise UsageError(f"{name} on {tag} needs evaluations along the way. Set eval.every.")
-        if tag == "eval/return" and getattr(callback, "mode", None) == "min":
-            raise UsageError(f"{name} would take the lowest {tag} for the best. Give it mode:max.")
-        if tag == "val_loss" or difflib.get_close_matches(
-            str(tag), {"eval/return"} - {tag}, 1, 0.8
-        ):
-            raise UsageError(
-                f"{name} monitors {tag}, which is no chart. Use eval/return, mode=max."
-            )
-
-
-@contextlib.contextmanager
-def setting_up() -> Iterator[None]:
-    """Before training, these errors mean that the config asks for something that cannot be."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except (ValueError, MemoryError, OSError, MisconfigurationException) as error:
-        raise UsageError(str(error)) from error
-
-
-def final_episodes(config: RunConfig) -> int:
-    return config.eval.final_episodes or (10 if has_long_episodes(config.env) else 100)
-
-
-def apply_process_settings(config: RunConfig, stack: contextlib.ExitStack) -> None:
-    stack.callback(set_debug, debug_enabled())
-    set_debug(debug_enabled() or config.debug.sync)
-    stack.callback(torch.set_num_threads, torch.get_num_threads())
-    torch.set_num_threads(config.threads or torch.get_num_threads())
-    if config.matmul_precision:
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision(config.matmul_precision)
-
-
-def _assemble(
-    config: RunConfig,
-    given: DictConfig,
-    folder: Path,
-    result: dict[str, Any],
-    stack: contextlib.ExitStack,
-) -> tuple[Trainer, OffPolicy]:
-    if config.eval.video:
-        raise UsageError("eval.video records a saved policy. Use it with evaluate=RUN.")
-    apply_process_settings(config, stack)
-    options = trainer_options(config, folder, stack)
-    # Rank and device decide the seeds and the buffer, so a first, empty trainer finds them.
-    placement = {k: v for k, v in options.items() if k in ("accelerator", "devices", "num_nodes")}
-    probe = Trainer(
-        **placement, strategy=strategy_of(config), logger=False, enable_checkpointing=False
-    )
-    ranks, device = Ranks(probe.global_rank, probe.world_size), probe.strategy.root_device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    experiment = None
-    if ranks.rank == 0:
-        stack.enter_context(run_folder.locked(folder))
-        experiment = Experiment(config, given, folder)
-
-    if config.actors.count:
-        actors.check_config(config, ranks.size)
-    # With actors, the learner needs an environment only for its spaces.
-    envs = stack.enter_context(
-        opened(config.env, 1 if config.actors.count else config.env.num_envs)
-    )
-    envs, on_device = _in_steppable_form(config, envs, device)
-    seed_everything(seed_for(config.seed, ranks.rank))
-    spaces = envs.single_observation_space, envs.single_action_space
-    agent, normalizer = build_agent(config, *spaces, device)
-    require_savable(agent)
-    if config.init_from and ranks.rank == 0 and not CheckpointFolder(folder).newest_first("step"):
-        load_agent(agent, model_of(config.init_from))  # the other ranks get rank 0's weights
-    buffer_seed = seed_for(config.seed, ranks.rank, 0, 0, 0)
-    relabel = goals.relabelling(config, device, stack)
-    buffer = build_buffer(config, agent, envs, device, buffer_seed, on_device, relabel)
-    stack.callback(buffer.close)
-    capture = will_capture(config, agent, device)
-    learner = Learner(agent, buffer, config.batch_size, capture, goals.on_host(relabel))
-    collector: Collector
-    if config.actors.count:
-        collector = actors.collector(config, agent, buffer, learner, normalizer, stack)
-    else:
-        kind = OnDevice if on_device else Lockstep
-        collector = kind(config, agent, buffer, envs, learner, ranks.size, capture, normalizer)
-    run = OffPolicy(config, agent, buffer, learner, collector, ranks, spaces)
-    evaluator = eval_envs = None
-    if ranks.rank == 0:
-        count = min(config.eval.num_envs, max(config.eval.episodes, final_episodes(config)))
-        eval_envs = stack.enter_context(opened(config.env, count, config.eval.env))
-        evaluator = Evaluator(agent, eval_envs, device, capture, config.eval)
-    check_environments(config, envs, eval_envs)
-    if eval_envs is not None:
-        rehearse(config, eval_envs, device)
-    _check_monitors(config, options.get("callbacks", []))
-
-    def report(values: dict[str, Any]) -> None:
-        result.update(values, stopped_by_callback=run.was_stopped_by_callback())
-        if ranks.rank == 0:
-            run_folder.write_result(folder, result)
-
-    enabled = options.pop("enable_checkpointing", True)
-    saving = Saving(run, folder, enabled, slurm.requeue_signal(options.get("plugins")))
-    callbacks = [_Start(run, folder, given, experiment), CheckIndices(), Charts(run)]
-    callbacks += [Evaluations(run, evaluator, final_episodes(config), saving, report), saving]
-    callbacks += [StepBar(run)] if options.get("enable_progress_bar", True) else []
-    callbacks += options.pop("callbacks", [])
-    return Trainer(**options, strategy=strategy_of(config), callbacks=callbacks), run
-
-
-def _in_steppable_form(
-    config: RunConfig, envs: VectorEnv, device: torch.device
-) -> tuple[VectorEnv, bool]:
-    """The environments, and whether their tensors can stay on the device."""
-    if (theirs := tensor_device(config.env, envs)) is None:
-        return envs, False
-    if config.actors.count:
-        raise UsageError(
-            f"{config.env.id} steps on tensors, which needs no actors. Leave them out."
-        )
-    # Resetting some by hand, and counting lives, both need the host to see each step.
-    if theirs == device and autoreset_of(envs) and not config.env.life_loss:
-        return envs, True
-    return AsNumpy(envs, theirs), False
-
-
-class _Start(Callback):
-    """Connects the ranks. Once a resume has been accepted, it writes and logs the config."""
+    collector: "Collector | ActorPool"
 
     def __init__(
-        self, run: OffPolicy, folder: Path, given: DictConfig, experiment: Experiment | None
+        self,
+        config: RunConfig,
+        folder: Path,
+        device: torch.device,
+        stack: contextlib.ExitStack,
+        ranks: Ranks | None = None,
     ) -> None:
-        self._run, self._folder, self._given, self._experiment = run, folder, given, experiment
+        self.config = config
+        self.ranks = ranks = ranks or Ranks(0, 1)
+        self.checkpoints = CheckpointFolder(folder)
+        self.progress = state.Progress()
+        self.stays_ended = False  # a callback has ended the run, and it is only started again
+        self.stop_signal = 0  # set by a signal's handler, to cut short `advance` and `evaluate`
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if isinstance(trainer.strategy, RanksStrategy):
-            self._run.ranks.connect(self._run.config.rank_timeout)
-        ended = self._experiment is not None and self._experiment.stays_ended
-        self._run.stays_ended = self._run.ranks.all_gather(ended)[0]
+        if config.actors.count:
+            actors.check_config(config, ranks.size)
+        # With actors, the learner needs an environment only for its spaces.
+        count = 1 if config.actors.count else config.env.num_envs
+        envs = stack.enter_context(opened(config.env, count))
+        envs, on_device = in_steppable_form(config, envs, device)
+        self._spaces = envs.single_observation_space, envs.single_action_space
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        run = self._run
-        if self._experiment is not None:  # on rank 0
-            self._experiment.record(run.progress.env_steps, will_train=not run.finished)
-            for logger in trainer.loggers:
-                log_config(logger, resolved(run_folder.read_config(self._folder)))
-            if not run.finished:
-                for name in (run_folder.RESULT, run_folder.STOPPED):
-                    (self._folder / name).unlink(missing_ok=True)
-            device = run.buffer.device
-            graphs = device.type == "cuda" and will_capture(run.config, run.agent, device)
-            how = f"{run.buffer.storage} storage" + (", CUDA graphs" if graphs else "")
-            print(f"Training on {run.buffer.device} ({how}) in {self._folder}", flush=True)
-            _tell_of_no_updates(run)
+        seed_everything(seed_for(config.seed, ranks.rank))
+        self.agent, normalizer = build_agent(config, *self._spaces, device)
+        state.require_savable(self.agent)
+        if config.init_from and ranks.rank == 0 and not self.checkpoints.newest_first("step"):
+            state.load_agent(self.agent, model_of(config.init_from))  # the other ranks get these
 
-
-def _tell_of_no_updates(run: OffPolicy) -> None:
-    config, ranks = run.config, run.ranks.size
-    # The updates for a vector step run during the next, except with actors.
-    width = 1 if config.actors.count else config.env.num_envs * ranks
-    last = config.total_steps if config.actors.count else (config.total_steps - 1) // width * width
-    if config.replay_ratio and not updates_by(config, last, ranks):
-        print(
-            f"Warning: this run can make no update, so it learns nothing. Updates come with "
-            f"environment steps, replay_ratio={config.replay_ratio:g} for each one after "
-            f"learning_starts={config.learning_starts:,}, and none is due within "
-            f"total_steps={config.total_steps:,}. Raise total_steps.",
-            file=sys.stderr,
+        seed = seed_for(config.seed, ranks.rank, 0, 0, 0)
+        relabel = goals.relabelling(config, device, stack)
+        self.buffer = build_buffer(config, self.agent, envs, device, seed, on_device, relabel)
+        stack.callback(self.buffer.close)
+        capture = will_capture(config, self.agent, device)
+        self.learner = Learner(
+            self.agent, self.buffer, config.batch_size, capture, goals.on_host(relabel)
         )
+
+        parts = config, self.agent, self.buffer, self.learner, normalizer
+        if config.actors.count:
+            self.collector = actors.open_pool(*parts, stack)
+        else:
+            self.collector = local_collector(*parts, envs, ranks=ranks.size, on_device=on_device)
+        self.evaluator = self._open_evaluator(envs, device, capture, stack)
+
+        self._initial_beta = beta_of(self.buffer.sampler)
+        self._first_settings = state.optimizer_settings(self.agent)
+        self._random_states: list[Any] = []  # of all ranks, as of the latest `save`
+        self._started = perf_counter()
+
+    @property
+    def finished(self) -> bool:
+        return self.stays_ended or self.progress.has_finished(self.config)
+
+    def start(self) -> None:
+        """Begins new episodes, and starts the clock."""
+        for optimizer in self.agent.optimizers():  # a checkpoint of 0.1.0 may say "capturable"
+            make_plain(optimizer)
+        steps = self.progress.env_steps
+        self.collector.start(seed_for(self.config.seed, self.ranks.rank, steps), steps)
+        self._started = perf_counter() - self.progress.seconds
+
+    def advance(self) -> None:
+        """Collects and learns until a chart, an evaluation or a checkpoint is due.
+
+        `interval` then has what there is to chart.
+        """
+        config, progress = self.config, self.progress
+        interval = self.interval = Interval(progress.env_steps)
+        periods = (config.log_every, config.eval.every, config.checkpoint.every_steps)
+        end = min(config.total_steps, *((progress.env_steps // n + 1) * n for n in periods if n))
+        self.learner.guards.clear()  # the caller may have changed anything
+        try:
+            while interval.env_steps < end and not self._must_stop_now():
+                self._anneal_beta()
+                self.collector.step(interval)
+        except Exception:
+            if not self.stop_signal or self.ranks.size > 1:  # the signal may have ended a worker
+                self._check_health()
+                raise
+        finally:
+            progress.env_steps = interval.env_steps
+            progress.updates += interval.updates
+        self.collector.flush(interval)
+        self._check_health()
+        self.update_seconds()
+
+    def crossed(self, period: int | None) -> bool:
+        """Says whether the latest interval passed a multiple of `period` steps."""
+        steps = self.progress.env_steps
+        return period is not None and steps // period > self.interval.first_step // period
+
+    def update_seconds(self) -> float:
+        """Brings the training time up to date, and returns it."""
+        self.progress.seconds = perf_counter() - self._started
+        return self.progress.seconds
+
+    def evaluate(self, final: bool) -> list[float] | None:
+        """Returns the returns of rank 0's episodes, or None if a signal cuts them short."""
+        return self.ranks.all_gather(self._play(final))[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what a checkpoint's model file holds, under the keys of a LightningModule's."""
+        return {
+            "state_dict": self.agent.state_dict(prefix="agent."),
+            "rlbuffers": {
+                "progress": dataclasses.asdict(self.progress),
+                "optimizers": [optimizer.state_dict() for optimizer in self.agent.optimizers()],
+                "first_settings": self._first_settings,
+                "random_states": self._random_states,
+            },
+        }
+
+    def save(
+        self, best: float | None = None, write_model: Callable[[Path], None] | None = None
+    ) -> None:
+        """Writes a checkpoint to resume from, or one without buffers for a `best` return.
+
+        `write_model` is called on every rank, to write a file with `state_dict` and more.
+        """
+        ranks, folder, steps = self.ranks, self.checkpoints, self.progress.env_steps
+        for name, parameter in self.agent.named_parameters():
+            if not parameter.isfinite().all():
+                raise RunFailed(f"At step {steps:,}, {name} is not finite, so it was not saved.")
+        self._random_states = ranks.all_gather(state.random_state(self.buffer.device))
+        try:
+            if ranks.rank == 0:
+                folder.begin()
+            if write_model:
+                write_model(folder.draft / MODEL)
+            elif ranks.rank == 0:
+                torch.save(self.state_dict(), folder.draft / MODEL)
+            ranks.barrier()
+            if best is None:
+                self.buffer.save(buffer_file(folder.draft, ranks.rank))
+            ranks.barrier()
+            if ranks.rank == 0:
+                if best is None:
+                    folder.finish("step", steps, {"ranks": ranks.size})
+                else:
+                    folder.finish("best", steps, {"ranks": ranks.size, "eval_return": best})
+                folder.prune(self.config.checkpoint.keep)
+        except OSError as error:
+            folder.clear_leftovers()
+            raise RunFailed(
+                f"The checkpoint of step {steps:,} cannot be written: {error}. "
+                f"Those before it are whole."
+            ) from None
+
+    def load(self) -> dict[str, Any] | None:
+        """Resumes, if the config asks for that, and returns the model file that it resumed from.
+
+        A run that starts at step 0 takes its `prefill` instead. A refusal changes no file.
+        """
+        config, ranks = self.config, self.ranks
+        # Ranks that were started separately may each have been given another folder.
+        own = self.checkpoints, config.resume is not None
+        self.checkpoints, resuming = ranks.all_gather(own)[0]
+        model = self._restore_newest() if resuming else None
+        if model is None and config.prefill:
+            from rlbuffers.training.datasets.prefill import prefill  # loads Numba
+
+            prefill(self.buffer, config.prefill, ranks, self._spaces, config.env)
+        if ranks.rank == 0:
+            self.checkpoints.clear_leftovers()
+        ranks.barrier()
+        return model
+
+    def _open_evaluator(
+        self, envs: VectorEnv, device: torch.device, capture: bool, stack: contextlib.ExitStack
+    ) -> Evaluator | None:
+        """Only rank 0 evaluates."""
+        config = self.config
+        if self.ranks.rank != 0:
+            check_environments(config, envs, None)
+            return None
+        count = min(config.eval.num_envs, max(config.eval.episodes, final_episodes(config)))
+        eval_envs = stack.enter_context(opened(config.env, count, config.eval.env))
+        evaluator = Evaluator(self.agent, eval_envs, device, capture, config.eval)
+        check_environments(config, envs, eval_envs)
+        rehearse(config, eval_envs, device)
+        return evaluator
+
+    def _anneal_beta(self) -> None:
+        """Moves beta in hundredths of the run, since each change is a transfer to the GPU."""
+        first, final = self._initial_beta, self.config.final_beta
+        if first is not None and final is not None:
+            percent = 100 * self.interval.env_steps // self.config.total_steps
+            if (beta := first + (final - first) * percent / 100) != self.buffer.sampler.beta:
+                self.buffer.sampler.beta = beta
+
+    def _must_stop_now(self) -> bool:
+        """Ranks must take equal numbers of steps, so they stop only between intervals."""
+        return self.ranks.size == 1 and bool(self.stop_signal or self.interval.failure)
+
+    def _check_health(self) -> None:
+        """A bad loss is often the cause of whatever else went wrong, so it is looked for first."""
+        interval = self.interval
+        interval.start_lap()
+        losses = self.learner.mean_losses()
+        interval.lap("wait")
+        interval.charts |= {f"losses/{name}": value for name, value in losses.items()}
+        bad = [f"{name} is {value}" for name, value in losses.items() if not math.isfinite(value)]
+        if bad:
+            raise RunFailed(
+                f"At step {interval.env_steps:,}, {', '.join(bad)}. All was finite at step "
+                f"{interval.first_step:,}, and no checkpoint was written since."
+            ) from None
+        try:
+            check()
+        except BadIndexError:
+            raise
+        except ValueError as error:  # of a step or a draw that the GPU has refused
+            raise RunFailed(f"By step {interval.env_steps:,}: {error}") from None
+
+    def _play(self, final: bool) -> list[float] | None:
+        config, steps = self.config, self.progress.env_steps
+        if self.evaluator is None:
+            return None
+
+        def stop_on_signal(_: Any) -> None:
+            if self.stop_signal:
+                raise InterruptedError
+
+        episodes = final_episodes(config) if final else config.eval.episodes
+        seed = evaluation_seed(config, steps, final)
+        try:
+            return self.evaluator.returns(episodes, seed, stop_on_signal)
+        except Exception as error:
+            if self.stop_signal:  # the signal may have ended an environment's process
+                return None
+            if isinstance(error, RunFailed | BadIndexError):
+                raise
+            raise RunFailed(
+                f"Evaluating on {config.env.id} crashed at step {steps:,}: {error!r}"
+            ) from error
+
+    def _restore_newest(self) -> dict[str, Any] | None:
+        """Takes the newest checkpoint that is whole for every rank, if there is any yet."""
+        ranks, folder = self.ranks, self.checkpoints
+        candidates = ranks.all_gather(folder.newest_first("step"))[0]
+        for position, checkpoint in enumerate(candidates):
+            fault = None
+            try:
+                model = self._restore(checkpoint)
+            except UsageError:
+                raise
+            except Mismatch as error:
+                raise UsageError(f"The overrides change the buffer. {error}") from None
+            except (ValueError, FileNotFoundError) as error:
+                fault = str(error)
+            if fault := next(filter(None, ranks.all_gather(fault)), None):
+                self._tell(f"Passing over {checkpoint.name}: {fault}")
+                continue
+            self._tell(f"Resuming from {checkpoint}.")
+            for damaged in candidates[:position] if ranks.rank == 0 else []:
+                folder.set_aside(damaged)
+            return model
+        if candidates:
+            raise UsageError(f"No checkpoint in {folder.path} is whole. All were left as they are.")
+        if (folder.path.parent / RESULT).exists():
+            raise UsageError("This run has ended and kept no checkpoint, so it cannot be resumed.")
+        self._tell("There is no checkpoint yet, so the run starts at step 0.")
+        return None
+
+    def _restore(self, checkpoint: Path) -> dict[str, Any]:
+        model = read_model(checkpoint)
+        saved, rank = model["rlbuffers"], self.ranks.rank
+        state.load_agent(self.agent, model)
+        beta = beta_of(self.buffer.sampler)  # the config overrides the snapshot
+        random_states = saved["random_states"]
+        files = [buffer_file(checkpoint, number) for number in range(len(random_states))]
+        if kept := resume(self.buffer, files, rank, self.ranks.size):
+            print(kept, file=sys.stderr)
+        if beta is not None:
+            self.buffer.sampler.beta = beta
+        state.load_optimizers(self.agent, saved, self._first_settings)
+        self.progress = state.Progress(**saved["progress"])
+        if rank < len(random_states):  # a new rank goes on from its own seed
+            state.set_random_state(random_states[rank], self.buffer.device)
+        return model
+
+    def _tell(self, message: str) -> None:
+        if self.ranks.rank == 0:
+            print(message, file=sys.stderr)

@@ -50,6 +50,7 @@ def charts(folder):
     return {
         tag: [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors(tag)]
         for tag in events.Tags()["tensors"]
+        if not tag.startswith("_hparams_")
     }
 
 

@@ -12,7 +12,7 @@ import jax
 import torch
 
 from rlbuffers.envs import jax_envs
-from rlbuffers.training.loop.evaluator import Evaluator
+from rlbuffers.training.evaluation import Evaluator
 
 
 class State(NamedTuple):

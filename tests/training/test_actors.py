@@ -23,8 +23,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 from rlbuffers import ReplayBuffer
 from rlbuffers.training import load_policy
+from rlbuffers.training.build import build_agent
 from rlbuffers.training.config.schema import checked_config, resolved
-from rlbuffers.training.parts import build_agent
 from tests.training.conftest import (
     ROOT,
     charts,
@@ -37,7 +37,7 @@ from tests.training.conftest import (
 )
 from tests.training.test_drawing import saved_buffer
 
-remote = pytest.importorskip("rlbuffers.training.actors.remote")
+pool = pytest.importorskip("rlbuffers.training.actors.pool")
 worker = pytest.importorskip("rlbuffers.training.actors.worker")
 
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -238,7 +238,7 @@ def test_an_actor_whose_environment_hangs_ends_its_process(monkeypatch, tmp_path
 
 
 def test_the_charts_give_each_sides_share_of_waiting():
-    found = remote.pace_charts([(10, 3, 0), (20, 1, 12)], {"wait": 1, "add": 2, "learn": 7})
+    found = pool.pace_charts([(10, 3, 0), (20, 1, 12)], {"wait": 1, "add": 2, "learn": 7})
     assert found == {"actors/policy_lag": 15, "actors/waiting": 0.75, "actors/learner_waiting": 0.1}
 
 

@@ -1,7 +1,6 @@
-"""The one undocumented name of Lightning's that the package reads, and what happens without it."""
+"""The plugin reads Lightning's count of batches, which has no public name."""
 
 import importlib
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,25 +45,13 @@ def fit(request):
     return fit
 
 
-def test_lightning_still_counts_batches_where_we_look(fit):
-    counts = []
-    fit(lambda trainer: counts.append(_lightning.batches_before_this(trainer)))
-    assert counts == [0, 1, 2, 3, 4, 5], "Lightning has moved its count. Mend batches_before_this."
-
-
-@pytest.mark.parametrize(
-    ("moved", "checks_so_far"), [(False, [0, 1, 1, 2, 2, 3]), (True, [1, 2, 3, 4, 5, 6])]
-)
-def test_indices_are_checked_at_logged_batches_or_without_the_count_at_every_batch(
-    fit, monkeypatch, moved, checks_so_far
-):
+def test_indices_are_checked_at_logged_batches(fit, monkeypatch):
     checks, counts = [], []
     monkeypatch.setattr(_lightning, "check", lambda: checks.append(None))
 
     def after_batch(trainer):
-        public = SimpleNamespace(log_every_n_steps=trainer.log_every_n_steps)
-        _lightning.CheckIndices().on_train_batch_end(public if moved else trainer)
+        _lightning.CheckIndices().on_train_batch_end(trainer)
         counts.append(len(checks))
 
     fit(after_batch)
-    assert counts == checks_so_far
+    assert counts == [0, 1, 1, 2, 2, 3]

@@ -1,5 +1,6 @@
 """Datasets as people save them."""
 
+import dataclasses
 import warnings
 
 import gymnasium as gym
@@ -12,9 +13,9 @@ from minari.data_collector import EpisodeBuffer
 
 from rlbuffers import ReplayBuffer
 from rlbuffers.envs.spaces import fields_of
-from rlbuffers.training.checkpoints.prefill import prefill
 from rlbuffers.training.checkpoints.run_folder import write_config
-from rlbuffers.training.config.schema import EnvConfig, checked_config, resolved
+from rlbuffers.training.config.schema import checked_config, resolved
+from rlbuffers.training.datasets.prefill import prefill
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
 from tests.replay.support.helpers import transitions
@@ -32,13 +33,18 @@ D4RL = {
     "terminals": np.array([0, 0, 1, 0, 0, 1]),
     "timeouts": np.array([0, 0, 0, 0, 1, 0]),
 }
+CARTPOLE = checked_config(resolved(compose())).env
 DONES = np.array([0, 0, 1, 0, 1, 1])
+
+
+def task(name):
+    return dataclasses.replace(CARTPOLE, id=name)
 
 
 def prefilled(source, action=TORQUE, obs=OBS, ranks=(0, 1), env=None):
     fields = {"obs": fields_of(obs, "obs"), "action": fields_of(action, "action")}
     buffer = ReplayBuffer(4000, fields, device="cpu")
-    prefill(buffer, str(source), Ranks(*ranks), (obs, action), env or EnvConfig("Unknown-v0"))
+    prefill(buffer, str(source), Ranks(*ranks), (obs, action), env or task("Unknown-v0"))
     return buffer
 
 
@@ -277,7 +283,7 @@ def test_other_arrays_of_the_observations_shape_do_no_harm(tmp_path, file):
     ],
 )
 def test_ends_that_may_be_time_limits_need_timeouts(tmp_path, arrays, message):
-    env = EnvConfig("Pendulum-v1")
+    env = task("Pendulum-v1")
     with pytest.raises(UsageError, match=f"{message}.*timeouts"):
         filled(written(tmp_path / "d.npz", arrays), env=env)
     stated = written(tmp_path / "d.npz", arrays, timeouts=0 * arrays["rewards"])
@@ -298,9 +304,9 @@ def test_a_minari_dataset_must_be_of_the_task(tmp_path, monkeypatch):
     episode = EpisodeBuffer(observations=np.zeros((2, 2)), actions=np.zeros((1, 1)), **steps)
     minari.create_dataset_from_buffers("test/car-v0", [episode], env=env)
     source = ("test/car-v0", env.action_space, env.observation_space)
-    assert len(prefilled(*source, env=EnvConfig("module:MountainCarContinuous-v7"))) == 1
+    assert len(prefilled(*source, env=task("module:MountainCarContinuous-v7"))) == 1
     with pytest.raises(UsageError, match=r"env.id is MountainCarContinuous-v0 there, and Boat-v0"):
-        prefilled(*source, env=EnvConfig("Boat-v0"))
+        prefilled(*source, env=task("Boat-v0"))
 
 
 @pytest.mark.parametrize(

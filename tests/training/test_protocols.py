@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlbuffers import ReplayBuffer
-from rlbuffers.envs.rollout import Rollout
+from rlbuffers.envs.rollout import ArrayRollout
 from rlbuffers.training import load_policy, train
 from rlbuffers.training.config.envs import opened
 from rlbuffers.training.config.schema import checked_config, resolved
@@ -90,15 +90,13 @@ def test_a_lost_life_ends_the_bootstrap_but_not_the_game(run, tmp_path, vectoriz
 def test_every_lost_life_of_a_real_game_is_an_end(mode):
     overrides = ["env=atari_100k", "env.id=ALE/Breakout-v5", f"env.kwargs.autoreset_mode={mode}"]
     with opened(checked_config(resolved(compose(*overrides))).env, 2) as envs:
-        rollout, buffer = (
-            Rollout(envs, life_loss=True),
-            ReplayBuffer.for_env(envs, 4000, frame_stack=4, device="cpu"),
-        )
+        buffer = ReplayBuffer.for_env(envs, 4000, frame_stack=4, device="cpu")
+        rollout = ArrayRollout(envs, buffer, life_loss=True)
         rollout.reset(0)
         games = []
         while len(games) < 2:
             games += rollout.step(np.array([1, 1]))
-            rollout.add_to(buffer)
+            rollout.store()
     assert {game.env for game in games} == {0, 1}
     assert buffer.stats()["breaks"] == 0
     assert 10 <= buffer.get(buffer.keys()).terminated.sum() <= 12

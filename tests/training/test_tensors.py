@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rlbuffers import ReplayBuffer
+from rlbuffers.envs.collector import Collector
 from rlbuffers.training import load_policy
-from rlbuffers.training.loop.on_device import OnDevice
 from tests.training.conftest import charts, finish, result_of, start
 
 SMALL = [
@@ -94,22 +94,22 @@ def test_two_ranks_train(tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_host_neither_waits_nor_reads_within_a_stretch(run):
-    step, profiled = OnDevice.step, []
+def test_the_host_neither_waits_nor_reads_within_an_interval(run):
+    step, profiled = Collector.step, []
 
-    def watched(self, progress, stretch):
-        if progress.env_steps != 160:
-            return step(self, progress, stretch)
+    def watched(self, interval):
+        if interval.env_steps != 160:
+            return step(self, interval)
         with torch.profiler.profile() as profile:
             for _ in range(5):
                 with torch.profiler.record_function("step"):
-                    step(self, progress, stretch)
-        assert self._learner.captured and self._rollout._store.captured
+                    step(self, interval)
+        assert self._pacer._learner.captured and self.rollout._store.captured
         events = profile.events()
         end = max(e.time_range.end for e in events if e.name == "step" and e.device_type.value == 0)
         profiled.extend(e.name for e in events if "Memcpy" in e.name or e.time_range.start < end)
 
-    with mock.patch.object(OnDevice, "step", watched):
+    with mock.patch.object(Collector, "step", watched):
         run(*SMALL, PENDULUMS, *on(torch.device("cuda")))
     assert profiled.count("cudaGraphLaunch") == 15  # acting, an update and adding
     assert not [name for name in profiled if "Synchronize" in name or "DtoH" in name]

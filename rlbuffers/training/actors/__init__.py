@@ -2,14 +2,17 @@
 
 import contextlib
 import importlib
+from typing import TYPE_CHECKING
 
 from rlbuffers.agents import Agent, Normalizer
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.config.envs import missing_extra
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
-from rlbuffers.training.loop.collector import Collector
-from rlbuffers.training.loop.learner import Learner
+from rlbuffers.training.learner import Learner
+
+if TYPE_CHECKING:
+    from rlbuffers.training.actors.pool import ActorPool
 
 
 def check_config(config: RunConfig, ranks: int) -> None:
@@ -25,19 +28,19 @@ def check_config(config: RunConfig, ranks: int) -> None:
         raise missing_extra("actors.count", "ray", error) from None
 
 
-def collector(
+def open_pool(
     config: RunConfig,
     agent: Agent,
     buffer: ReplayBuffer,
     learner: Learner,
     normalizer: Normalizer | None,
     stack: contextlib.ExitStack,
-) -> Collector:
+) -> "ActorPool":
     """`stack` stops the actors, and a Ray that was started for them."""
     from rlbuffers.training.actors.cluster import connected
-    from rlbuffers.training.actors.remote import Remote
+    from rlbuffers.training.actors.pool import ActorPool
 
     stack.enter_context(connected(config.actors))
     return stack.enter_context(
-        contextlib.closing(Remote(config, agent, buffer, learner, normalizer))
+        contextlib.closing(ActorPool(config, agent, buffer, learner, normalizer))
     )

@@ -9,10 +9,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from rlbuffers.training.checkpoints import run_folder
 from rlbuffers.training.checkpoints.folder import CheckpointFolder, read_model
+from rlbuffers.training.checkpoints.state import Progress
 from rlbuffers.training.config.roles import Role, as_text, flattened, identity
 from rlbuffers.training.config.schema import ROLES, RunConfig, resolved
 from rlbuffers.training.errors import UsageError
-from rlbuffers.training.loop.collector import Progress
 
 _MOST_LINES = 6
 _ABSENT = "absent"
@@ -31,7 +31,8 @@ class Experiment:
     """
 
     def __init__(self, config: RunConfig, given: DictConfig, folder: Path) -> None:
-        self._given, self._folder = given, folder
+        self._given = given
+        self._folder = folder
         self._saved: DictConfig | None = None
         self._differences: list[Difference] = []
         self.stays_ended = False
@@ -68,7 +69,7 @@ class Experiment:
         run_folder.write_config(self._folder, config)
 
     def _changes(self, saved: dict[str, Any], step: int) -> list[dict[str, Any]]:
-        """An earlier change whose steps have been lost, or that took none, counts from here."""
+        """Lists all changes. One whose steps were lost, or that took none, counts from here."""
         changes = [change for change in saved.get("changes", []) if change["step"] < step]
         undone = [c for c in saved.get("changes", []) if c["step"] >= step]
         merged: dict[str, dict[str, Any]] = {}
@@ -108,7 +109,7 @@ class Experiment:
 
 
 def differences(saved: DictConfig, given: DictConfig) -> list[Difference]:
-    """A setting that only follows another, by the same reference in both, is left out."""
+    """Lists the settings that differ, but none that only follows another by the same reference."""
     before, after = (
         ROLES.absent | {key: each.value for key, each in ROLES.settings(resolved(config)).items()}
         for config in (saved, given)
@@ -122,7 +123,7 @@ def differences(saved: DictConfig, given: DictConfig) -> list[Difference]:
 
 
 def _as_trained(config: DictConfig, step: int) -> DictConfig:
-    """Without the changes that no checkpoint has trained with, since their process ended first."""
+    """Undoes the changes that no checkpoint has trained with, since their process ended first."""
     changes = resolved(config).get("changes", [])
     with open_dict(config):
         for change in reversed([each for each in changes if each["step"] >= step]):

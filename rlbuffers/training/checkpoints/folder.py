@@ -32,7 +32,8 @@ class CheckpointFolder:
 
     def __init__(self, run: Path) -> None:
         self.path = run / "checkpoints"
-        self.draft, self._trash = self.path / ".writing", self.path / ".deleting"
+        self.draft = self.path / ".writing"
+        self._trash = self.path / ".deleting"
 
     def newest_first(self, kind: str) -> list[Path]:
         found = [p for p in self.path.glob(f"{kind}_*") if re.fullmatch(rf"{kind}_\d+", p.name)]
@@ -65,7 +66,7 @@ class CheckpointFolder:
         return final
 
     def prune(self, keep: int) -> None:
-        """What a later release has written is left alone, since this one cannot judge it."""
+        """Removes old checkpoints, but none of a later release, which this one cannot judge."""
         steps, bests = (
             [folder for folder in self.newest_first(kind) if not _is_later(folder)]
             for kind in ("step", "best")
@@ -138,7 +139,7 @@ def read_model(folder: Path) -> dict[str, Any]:
 
 
 def model_of(path: str | Path) -> dict[str, Any]:
-    """That of a run's newest whole checkpoint, or of the checkpoint given."""
+    """Reads the model of a run's newest whole checkpoint, or of the checkpoint given."""
     run, given = run_of(path), Path(path).expanduser().resolve()
     folder = CheckpointFolder(run)
     if given == run:
@@ -154,21 +155,6 @@ def model_of(path: str | Path) -> dict[str, Any]:
         except ValueError as error:
             print(f"Passing over {candidate.name}: {error}", file=sys.stderr)
     raise UsageError(f"{path} has no whole checkpoint to load.")
-
-
-def load_agent(agent: torch.nn.Module, model: dict[str, Any]) -> None:
-    saved = {name.removeprefix("agent."): value for name, value in model["state_dict"].items()}
-    here = agent.state_dict()
-
-    def shape(state: dict[str, Any], name: str) -> Any:
-        return tuple(getattr(state[name], "shape", ())) if name in state else "missing"
-
-    changed = [name for name in saved | here if shape(saved, name) != shape(here, name)]
-    if changed:
-        lines = [f"  {n} was {shape(saved, n)} and is now {shape(here, n)}" for n in changed[:8]]
-        lines += [f"  and {len(changed) - 8} more"] if len(changed) > 8 else []
-        raise UsageError("The saved agent has other shapes than this one:\n" + "\n".join(lines))
-    agent.load_state_dict(saved)
 
 
 def _checksum(folder: Path, manifest: dict[str, Any]) -> str:

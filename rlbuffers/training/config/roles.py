@@ -45,11 +45,14 @@ class Setting(NamedTuple):
 
 
 class Roles:
-    """Reads a schema's annotations, and refuses one in which a setting has no role."""
+    """Reads a schema's annotations, and refuses one in which a setting has no role.
 
-    def __init__(self, schema: type) -> None:
+    `base` has the values of the settings that a config may leave out.
+    """
+
+    def __init__(self, schema: type, base: Mapping[str, Any] | None = None) -> None:
         self._roles: dict[str, Role] = {}
-        self.absent: dict[str, Any] = {}  # by dotted key
+        self.absent = dict(flattened(_canonical(base or {})))  # by dotted key
         self._read(schema, "")
 
     def _read(self, schema: type, prefix: str) -> None:
@@ -77,7 +80,7 @@ class Roles:
         return self._roles.get(key, Role.LEARNING)
 
     def settings(self, config: Mapping[str, Any]) -> dict[str, Setting]:
-        """A plain config by dotted keys, without those that act as their absence does."""
+        """Flattens a config to dotted keys, without those that act as their absence does."""
         return {
             key: Setting(self.of(key), value)
             for key, value in flattened(_canonical(config))
@@ -94,12 +97,12 @@ def flattened(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def identity(value: Any) -> str:
-    """Unlike `==`, this holds NaN equal to itself, and works as the key of a dict."""
+    """Returns text to compare values by. Unlike `==`, it holds NaN equal to itself."""
     return json.dumps(value, sort_keys=True, default=repr)
 
 
 def as_text(value: Any) -> str:
-    """A value on one line, much as a command would give it."""
+    """Writes a value on one line, much as a command would give it."""
     if isinstance(value, str) and value.isprintable():
         return value
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr)

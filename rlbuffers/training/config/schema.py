@@ -1,12 +1,16 @@
-"""The schema of a run's config. `configs/config.yaml` has the defaults; docs/training.md explains.
+"""The types and roles of a run's settings. docs/training.md explains them.
 
-Each setting is annotated with its role. A key that a later release adds needs a default here, which
-must be how earlier runs behaved, so that they still open and compare.
+Their defaults are in `configs/`. A key that a later release adds goes into `base.yaml` there, with
+the value that earlier runs behaved as, so that they still open and compare. The few defaults here
+are for keys that only some configs have.
 """
 
+import copy
 from dataclasses import dataclass, field
+from importlib import resources
 from typing import Annotated, Any, Literal
 
+import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -32,16 +36,16 @@ LoggerName = Literal["tensorboard", "csv", "wandb"]
 @dataclass(frozen=True)
 class EnvConfig:
     id: Task[str]
-    num_envs: Running[int] = 1
-    vectorization: Running[Literal["sync", "async", "native"]] = "sync"
-    frame_stack: Task[int] = 1
-    action_repeat: Task[int | None] = None
-    clip_rewards: Task[bool] = False
-    life_loss: Task[bool] = False
+    num_envs: Running[int]
+    vectorization: Running[Literal["sync", "async", "native"]]
+    frame_stack: Task[int]
+    action_repeat: Task[int | None]
+    clip_rewards: Task[bool]
+    life_loss: Task[bool]
+    kwargs: Task[dict[str, Any]]
+    wrappers: Task[list[Node]]
     total_steps: Watching[int | None] = None  # a protocol's, for the run's default to refer to
     compressible: Watching[bool] = False  # for the Atari experiments' buffer.compress to refer to
-    kwargs: Task[dict[str, Any]] = field(default_factory=dict)
-    wrappers: Task[list[Node]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         _at_least(self, "env.", num_envs=1, frame_stack=1, action_repeat=1)
@@ -49,8 +53,8 @@ class EnvConfig:
 
 @dataclass(frozen=True)
 class EvalEnvConfig:
-    kwargs: Scoring[dict[str, Any]] = field(default_factory=dict)
-    wrappers: Scoring[list[Node] | None] = None
+    kwargs: Scoring[dict[str, Any]]
+    wrappers: Scoring[list[Node] | None]
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,8 @@ class EvalConfig:
     num_envs: Watching[int]
     max_episode_steps: Scoring[int]
     video: Watching[str | None]
-    epsilon: Scoring[float] = 0.0
-    env: EvalEnvConfig = field(default_factory=EvalEnvConfig)
+    epsilon: Scoring[float]
+    env: EvalEnvConfig
 
     def __post_init__(self) -> None:
         _at_least(self, "eval.", every=1, episodes=1, final_episodes=1)
@@ -84,13 +88,13 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class ActorsConfig:
-    count: Running[int] = 0
-    address: Watching[str | None] = None
-    sync_every: Running[int] = 100
-    chunk_steps: Running[int] = 32
-    chunks_ahead: Running[int] = 2
-    max_failures: Watching[int] = 3
-    timeout: Watching[float] = 300
+    count: Running[int]
+    address: Watching[str | None]
+    sync_every: Running[int]
+    chunk_steps: Running[int]
+    chunks_ahead: Running[int]
+    max_failures: Watching[int]
+    timeout: Watching[float]
 
     def __post_init__(self) -> None:
         _at_least(self, "actors.", count=0, sync_every=1, chunk_steps=1, chunks_ahead=1)
@@ -112,11 +116,7 @@ _BUFFER = Keys(
         **dict.fromkeys(["storage", "compress", "writer"], Role.RUNNING),
         "directory": Role.WATCHING,
     },
-    absent={
-        **dict.fromkeys(["writer", "finite", "on_bad_step", "missing_final"]),
-        "compress": False,
-        "sampler.min_priority": 1,
-    },
+    absent={"compress": False, "sampler.min_priority": 1},
 )
 _TRAINER = Keys(
     roles={
@@ -153,14 +153,12 @@ class RunConfig:
     network: Annotated[Node, Role.LEARNING, _NETWORK]
     buffer: Annotated[Node, Role.LEARNING, _BUFFER]
     trainer: Annotated[Node, Role.RUNNING, _TRAINER]
-    init_from: Start[str | None] = None
-    overlap_add: Running[bool] = False
-    matmul_precision: Learning[Literal["highest", "high", "medium"] | None] = None
-    logger: Watching[list[LoggerName] | LoggerName | None] = "tensorboard"
-    agent_defaults: Watching[dict[str, Any]] = field(
-        default_factory=dict
-    )  # that other keys refer to
-    actors: ActorsConfig = field(default_factory=ActorsConfig)
+    init_from: Start[str | None]
+    overlap_add: Running[bool]
+    matmul_precision: Learning[Literal["highest", "high", "medium"] | None]
+    logger: Watching[list[LoggerName] | LoggerName | None]
+    actors: ActorsConfig
+    agent_defaults: Watching[dict[str, Any]] = field(default_factory=dict)  # for keys to refer to
     debug: DebugConfig = field(default_factory=DebugConfig)
     choices: Watching[dict[str, Any]] = field(default_factory=dict)  # of the groups, in a saved run
     changes: Watching[list[dict[str, Any]]] = field(default_factory=list)  # by earlier resumes
@@ -176,7 +174,8 @@ class RunConfig:
             raise UsageError("stop_at_return needs evaluations along the way. Set eval.every.")
 
 
-ROLES = Roles(RunConfig)
+_BASE = yaml.safe_load(resources.files("rlbuffers.configs").joinpath("base.yaml").read_bytes())
+ROLES = Roles(RunConfig, _BASE)
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -188,7 +187,15 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def checked_config(plain: dict[str, Any]) -> RunConfig:
-    return typed.convert(plain, RunConfig, "")
+    return typed.convert(_completed(plain, _BASE), RunConfig, "")
+
+
+def _completed(node: Any, base: Any) -> Any:
+    """Adds the keys of `base` that `node` lacks, in every group."""
+    if not (isinstance(node, dict) and isinstance(base, dict)):
+        return node
+    own = {key: _completed(value, base.get(key)) for key, value in node.items()}
+    return copy.deepcopy(base) | own
 
 
 def _at_least(config: Any, prefix: str, **bounds: int) -> None:

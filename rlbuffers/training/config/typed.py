@@ -58,7 +58,7 @@ def checked_arguments(target: Any, node: Mapping[str, Any], path: str) -> dict[s
 
 
 def parameters(target: Any) -> tuple[dict[str, Any], bool]:
-    """The keywords that `target` takes, with their types, and whether it takes any others too.
+    """Returns the keywords that `target` takes, with their types, and whether it takes others.
 
     `**options` is followed to the base class, and from a class method to the constructor.
     """

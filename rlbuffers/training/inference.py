@@ -1,4 +1,4 @@
-"""`Actor`: asks an agent for actions. Captured, `act` and its copies are one graph."""
+"""`Inference`: asks an agent for actions. Captured, `act` and its copies are one graph."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,14 +16,15 @@ from rlbuffers.memory.field import Field, holds_exactly, kept_as
 from rlbuffers.memory.nest import Nest, checked_nest, filled, leaf_values, named_fields
 from rlbuffers.ops.torch_internals import pytree, storage_id
 from rlbuffers.training.errors import RunFailed, UsageError
+from rlbuffers.training.learner import GuardCache
 
 
-class Actor:
+class Inference:
     """Acts for `count` environments, and carries their recurrent state.
 
     With `report_extras`, `extras` has the latest step's values of the agent's `stored_fields`.
     `observe` gets each batch of observations first, on the device. With `on_device`, observations
-    and actions are tensors there, and nothing waits.
+    and actions are tensors there, and nothing waits. With `guards`, replays may skip their checks.
     """
 
     def __init__(
@@ -38,13 +39,19 @@ class Actor:
         report_extras: bool = False,
         observe: Callable[[Any], None] | None = None,
         on_device: bool = False,
+        guards: GuardCache | None = None,
     ) -> None:
-        self._agent, self._explore, self._observe = agent, explore, observe
+        self._agent = agent
+        self._explore = explore
+        self._observe = observe
+        self._guards = guards
         self._norms_in_eval_mode = dict.fromkeys(running_norms(agent), False)
         self._obs_nest, self._action_nest = map(fields_of, env_spaces, ("obs", "action"))
         self._state = self._initial_state(count, device)
-        self._count, self._device = count, device
-        self._on_device, pin = on_device, device.type == "cuda" and not on_device
+        self._count = count
+        self._device = device
+        self._on_device = on_device
+        pin = device.type == "cuda" and not on_device
 
         fields = {"obs": _batched(self._obs_nest, count), "is_first": Field((count,), "bool")}
         given = Arena(fields, pin=pin)
@@ -71,26 +78,22 @@ class Actor:
         self._act = Captured(self._run, device, name=name) if capture else self._run
         self._done_event = torch.cuda.Event() if pin else None
 
-    @property
-    def captured(self) -> bool:
-        return isinstance(self._act, Captured) and self._act.captured
-
     def reset(self) -> None:
         _copy_state(self._state, self._initial_state(self._count, self._device))
 
-    def request(self, obs: Any, is_first: Any, unchanged: bool = False) -> None:
-        """Queues the work without waiting for a GPU. `unchanged` is as for `Learner`."""
+    def request(self, obs: Any, is_first: Any) -> None:
+        """Queues the work without waiting for a GPU."""
         for target, value in zip(self._targets, [*self._leaves(obs), is_first], strict=True):
             target[...] = value
-        if unchanged and isinstance(self._act, Captured):
-            self._act.repeat_unchecked()
+        if self._guards and isinstance(self._act, Captured):
+            self._guards.call(self._act)
         else:
             self._act()
         if self._done_event is not None:
             self._done_event.record()
 
     def wait(self) -> Any:
-        """The actions as NumPy arrays. It does not wait for work queued after the request.
+        """Returns the actions as arrays. It does not wait for work queued after the request.
 
         With `on_device` they are tensors, which the next request overwrites.
         """
@@ -152,7 +155,7 @@ class Actor:
 
 
 def stored_fields(agent: Agent) -> dict[str, Nest]:
-    """The agent's extras. One that learns from sequences also has its recurrent `state` kept."""
+    """Returns the agent's extra fields, and its recurrent `state` if it learns from sequences."""
     fields = {name: checked_nest(nest, name) for name, nest in agent.extra_fields.items()}
     state = agent.initial_state(1) if agent.sequence_length else None
     taken = {"obs", "action", "reward", "discount"} | ({"state"} if state is not None else set())
@@ -166,7 +169,7 @@ def stored_fields(agent: Agent) -> dict[str, Nest]:
 
 
 def _batched(nest: Nest, count: int, widen: bool = False) -> Nest:
-    """With `widen`, never float16, so that the buffer narrows the value and sees an overflow."""
+    """Adds an axis. `widen` avoids float16, so that the buffer narrows it and sees an overflow."""
     wider = {torch.float16: torch.float32} if widen else {}
     fields = (
         Field((count, *field.shape), wider.get(field.dtype, field.dtype))
@@ -185,7 +188,7 @@ def _copy_state(targets: Any, sources: Any) -> None:
 
 
 def _paired(target: Any, source: Any, name: str) -> list[tuple[Tensor, Tensor]]:
-    """By name within dicts, and by place within lists and tuples."""
+    """Pairs the tensors of two states: by name in dicts, and by place in lists and tuples."""
     if target is None and source is None:
         return []
     if isinstance(target, Tensor) and isinstance(source, Tensor) and target.shape == source.shape:

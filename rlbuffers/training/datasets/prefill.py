@@ -1,8 +1,10 @@
 """`prefill=`: starts a run's buffer with a snapshot, a file of arrays, or a Minari dataset."""
 
 import contextlib
+import dataclasses
 import lzma
 import math
+import re
 import tempfile
 import warnings
 import zipfile
@@ -11,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import Space
 
@@ -18,14 +21,16 @@ from rlbuffers.memory.nest import named_fields
 from rlbuffers.replay.adding.columns import by_name
 from rlbuffers.replay.buffer import ReplayBuffer, add_steps, beside
 from rlbuffers.replay.merging import Adaptation
-from rlbuffers.training.checkpoints import origin
-from rlbuffers.training.checkpoints.array_names import NAMES, read_steps
-from rlbuffers.training.checkpoints.limits import PIECE_BYTES, require_fit
-from rlbuffers.training.config.schema import EnvConfig
+from rlbuffers.training.checkpoints import run_folder
+from rlbuffers.training.config.roles import Role, as_text, flattened, identity
+from rlbuffers.training.config.schema import ROLES, EnvConfig, checked_config, resolved
+from rlbuffers.training.datasets.limits import PIECE_BYTES, require_fit
+from rlbuffers.training.datasets.names import NAMES, read_steps
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
 
 _MINARI_NAMES = {part: names[0] for part, names in NAMES.items()}
+_HARMLESS = ("env.kwargs.max_episode_steps", "env.kwargs.render_mode")  # they change no step
 # Beside OSError, what zipfile and h5py raise for damaged bytes.
 _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
 _HDF5_DAMAGE = (KeyError, RuntimeError)
@@ -34,7 +39,7 @@ _HDF5_DAMAGE = (KeyError, RuntimeError)
 def prefill(
     buffer: ReplayBuffer, source: str, ranks: Ranks, spaces: tuple[Space, Space], env: EnvConfig
 ) -> None:
-    """Ranks take the episodes in turn. A recurrent state that the data lacks is zeros.
+    """Adds `source` to the buffer. Ranks take its episodes in turn, and a missing state is zeros.
 
     `spaces` are one environment's, of observations and of actions. Every rank holds all of the
     data against them, so that all go on or none does. Data that names another task is refused.
@@ -48,13 +53,13 @@ def prefill(
             _add_minari(buffer, source, ranks, spaces, env, adaptation)
         elif opened := _OPENERS.get(path.suffix.lower()):
             with opened(path) as file:
-                dataset = read_steps(file, buffer.fields, origin.time_limit(env))
+                dataset = read_steps(file, buffer.fields, _time_limit(env))
                 require_fit(dataset.steps, spaces, dataset.names)
                 add_steps(buffer, dataset.steps, own_share)
             if dataset.notes and ranks.rank == 0:
                 warnings.warn(f"prefill={source}: {' '.join(dataset.notes)}", stacklevel=2)
         else:
-            origin.require_same_task(path, env)
+            _require_same_task(path, env)
             _add_snapshot(buffer, path, spaces, own_share)
     except FileNotFoundError:
         raise UsageError(
@@ -76,7 +81,7 @@ def _add_minari(
 
     dataset = open_dataset(name)
     if dataset.env_spec:
-        origin.require_same_id(dataset.env_spec.id, env)
+        _require_same_id(dataset.env_spec.id, env)
     for number, (step, extras) in enumerate(read_episodes(dataset)):
         steps = by_name(*step, extras)
         try:
@@ -90,7 +95,7 @@ def _add_minari(
 def _add_snapshot(
     buffer: ReplayBuffer, path: Path, spaces: tuple[Space, Space], how: Adaptation
 ) -> None:
-    """Its rows count its transitions, in the order of `keys`."""
+    """Adds a saved buffer. In a refusal, rows count its transitions in the order of `keys`."""
     saved = ReplayBuffer.load(path, **beside(buffer), relabel=False, sampler=False)
     with contextlib.closing(saved):
         saved.n_step = 1
@@ -99,6 +104,59 @@ def _add_snapshot(
         for start in range(0, len(keys), rows):
             require_fit(dict(saved.get(keys[start : start + rows])), spaces, {}, start)
         add_steps(buffer, saved, how)
+
+
+def _require_same_id(dataset_id: str, env: EnvConfig) -> None:
+    if _unversioned(dataset_id) != _unversioned(env.id):
+        raise ValueError(
+            f"It is from another task: env.id is {dataset_id} there, and {env.id} here. Set "
+            f"env.id, or to use it anyway, prefill from a file that from_minari(...).save() wrote."
+        )
+
+
+def _require_same_task(snapshot: Path, env: EnvConfig) -> None:
+    """Only a snapshot that lies in a run's checkpoint has a known task."""
+    checkpoints = snapshot.resolve().parent.parent
+    if checkpoints.name != "checkpoints" or not (checkpoints.parent / run_folder.CONFIG).is_file():
+        return
+    saved = run_folder.read_config(checkpoints.parent)
+    theirs = checked_config(resolved(saved)).env
+    there, here = _task(theirs), _task(env)
+    written = flattened(run_folder.as_written(saved))
+    ignored = {key for key, value in written if value == "${env.num_envs}"}  # Atari's num_threads
+    ignored.update(_HARMLESS)
+    if _unversioned(theirs.id) == _unversioned(env.id):
+        ignored.add("env.id")
+    if env.clip_rewards:  # the prefill then clips them
+        ignored.add("env.clip_rewards")
+    found = [
+        f"{key} is {as_text(was)} there, and {as_text(now)} here"
+        for key in there | here
+        if key not in ignored
+        and identity(was := there.get(key, "absent")) != identity(now := here.get(key, "absent"))
+    ]
+    if found:
+        raise ValueError(
+            f"It is from another task: {'; '.join(found[:3])}. Give this run the same settings, "
+            f"or to use it anyway, copy the file out of its run's folder."
+        )
+
+
+def _time_limit(env: EnvConfig) -> int | None:
+    """Returns Gymnasium's limit on an episode's steps. A task may have one of its own."""
+    spec = gym.registry.get(env.id.rpartition(":")[2])
+    limit = env.kwargs.get("max_episode_steps") or (spec and spec.max_episode_steps)
+    return math.ceil(limit / (env.action_repeat or 1)) if limit and limit > 0 else None
+
+
+def _task(env: EnvConfig) -> dict[str, Any]:
+    settings = ROLES.settings({"env": dataclasses.asdict(env)})
+    values = ROLES.absent | {key: setting.value for key, setting in settings.items()}
+    return {key: value for key, value in values.items() if ROLES.of(key) is Role.TASK}
+
+
+def _unversioned(env_id: str) -> str:
+    return re.sub(r"^.*:|-v\d+$", "", env_id)
 
 
 @contextlib.contextmanager

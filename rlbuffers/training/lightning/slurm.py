@@ -13,7 +13,7 @@ _MARK = "slurm_job"
 
 
 def requeue_signal(plugins: Any) -> int | None:
-    """SIGUSR1, unless a `SLURMEnvironment` among the trainer's plugins says otherwise."""
+    """Returns SIGUSR1, unless a `SLURMEnvironment` among the trainer's plugins says otherwise."""
     if not SLURMEnvironment.detect():
         return None
     given = plugins if isinstance(plugins, list) else [plugins]
@@ -35,7 +35,7 @@ def mark(folder: Path, overrides: list[str]) -> None:
 
 
 def earlier_run(folder: Path, overrides: list[str]) -> Path | None:
-    """Where this command ran before its job was requeued. That folder has another time in its
+    """Finds where this command ran before its job was requeued. That folder has another time in its
     name, or in a sweep, in its parent's."""
     if not (SLURMEnvironment.detect() and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"):
         return None

@@ -1,8 +1,10 @@
-"""Builds an agent and a buffer from a run's config."""
+"""Builds the parts of a run from its config: the process's settings, the agent and the buffer."""
 
+import contextlib
 import copy
 import math
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -11,20 +13,56 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from rlbuffers.agents import Agent, Normalizer
-from rlbuffers.envs.spaces import fields_of
+from rlbuffers.envs.spaces import autoreset_of, fields_of
+from rlbuffers.envs.vector import AsNumpy
 from rlbuffers.memory.free import require_free
 from rlbuffers.memory.nest import named_fields
-from rlbuffers.ops import debug_enabled
+from rlbuffers.ops import debug_enabled, set_debug
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.replay.samplers import LossAdjusted
 from rlbuffers.training.config import typed
+from rlbuffers.training.config.envs import tensor_device
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
-from rlbuffers.training.loop.actor import stored_fields
-from rlbuffers.training.loop.learner import check_sequences
+from rlbuffers.training.inference import stored_fields
+from rlbuffers.training.learner import check_sequences
 
 _FIXED_COLUMN_BYTES = 50  # keys, flags and the like
 _FOR_TENSORS = {"writer": "device", "finite": True, "on_bad_step": "drop", "missing_final": "raise"}
+
+
+@contextlib.contextmanager
+def setting_up(*also: type[Exception]) -> Iterator[None]:
+    """Before training, these errors mean that the config asks for something that cannot be."""
+    errors: tuple[type[Exception], ...] = (ValueError, MemoryError, OSError, *also)
+    try:
+        yield
+    except UsageError:
+        raise
+    except errors as error:
+        raise UsageError(str(error)) from error
+
+
+def apply_process_settings(config: RunConfig, stack: contextlib.ExitStack) -> None:
+    stack.callback(set_debug, debug_enabled())
+    set_debug(debug_enabled() or config.debug.sync)
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(config.threads or torch.get_num_threads())
+    if config.matmul_precision:
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision(config.matmul_precision)
+
+
+def accelerator_of(config: RunConfig) -> str:
+    asked = config.trainer.get("accelerator") or "auto"
+    if asked not in ("auto", "cpu", "cuda", "gpu"):
+        raise UsageError(f"trainer.accelerator must be auto, cpu or cuda, but is {asked!r}.")
+    if asked in ("cuda", "gpu") and not torch.cuda.is_available():
+        raise UsageError(
+            f"trainer.accelerator={asked} was asked for, but torch {torch.__version__} finds no "
+            f"CUDA GPU. Use trainer.accelerator=cpu, or check the driver and the build of torch."
+        )
+    return "cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu"
 
 
 def seed_everything(seed: int) -> None:
@@ -47,7 +85,7 @@ def build_agent(
     agent_class = typed.locate(config.agent.get("_target_"), "agent._target_")
     names, takes_any_keyword = typed.parameters(agent_class)
     if "network" in names or takes_any_keyword:
-        given["network"] = typed.build(_network_node(config) | {"_partial_": True}, "network")
+        given["network"] = typed.build(config.network | {"_partial_": True}, "network")
     agent = typed.build(config.agent, "agent", **given)
     if not isinstance(agent, Agent):
         raise UsageError(f"{type(agent).__name__} must be a subclass of rlbuffers.agents.Agent.")
@@ -55,19 +93,8 @@ def build_agent(
     return agent, Normalizer(agent, observation_space) if config.network.get("normalize") else None
 
 
-def _network_node(config: RunConfig) -> dict[str, Any]:
-    """A user's network need not know `normalize` while it is false, nor `contrast_init`."""
-    node = dict(config.network)
-    if node.get("normalize") is False:
-        del node["normalize"]
-    names, _ = typed.parameters(typed.locate(node.get("_target_"), "network._target_"))
-    if "contrast_init" not in names:
-        node.pop("contrast_init", None)
-    return node
-
-
 def _with_own_parts(space: gym.Space) -> gym.Space:
-    """A `Normalizer` tells the parts apart by identity, and a space may hold one Box twice."""
+    """Copies each part: a `Normalizer` tells them apart by identity, and a Box may occur twice."""
     own: Any = copy.copy(space)
     if isinstance(space, gym.spaces.Dict):
         own.spaces = {key: _with_own_parts(part) for key, part in space.items()}
@@ -118,6 +145,22 @@ def _buffer_node(config: RunConfig, on_device: bool) -> dict[str, Any]:
     needs_host = node.get("compress") or node.get("storage") in ("host", "disk")
     ours = _FOR_TENSORS | ({"writer": "host"} if needs_host else {})
     return ours | node if on_device else node
+
+
+def in_steppable_form(
+    config: RunConfig, envs: VectorEnv, device: torch.device
+) -> tuple[VectorEnv, bool]:
+    """Returns the environments, and whether their tensors can stay on the device."""
+    if (theirs := tensor_device(config.env, envs)) is None:
+        return envs, False
+    if config.actors.count:
+        raise UsageError(
+            f"{config.env.id} steps on tensors, which needs no actors. Leave them out."
+        )
+    # Resetting some by hand, and counting lives, both need the host to see each step.
+    if theirs == device and autoreset_of(envs) and not config.env.life_loss:
+        return envs, True
+    return AsNumpy(envs, theirs), False
 
 
 def check_environments(config: RunConfig, envs: VectorEnv, eval_envs: VectorEnv | None) -> None:

@@ -28,7 +28,7 @@ class Rows:
 
 
 def fitted(value: Any, nest: Nest, name: str, steps: int) -> Any:
-    """`value` as a nest of `Rows`. `name` is what the file calls it."""
+    """Returns `value` as a nest of `Rows`. `name` is what the file calls it."""
     if isinstance(nest, tuple):
         raise ValueError(f"{name} is a tuple here, which no such file holds. Use a Minari dataset.")
     keys = [] if isinstance(nest, Field) else list(nest)
@@ -58,7 +58,7 @@ def squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def arrays_in(group: Mapping[str, Any], names: list[str]) -> Iterator[tuple[str, Any]]:
-    """The arrays of numbers under these names, with their paths."""
+    """Yields the arrays of numbers under these names, with their paths."""
     for name in names:
         try:
             value = group[name]

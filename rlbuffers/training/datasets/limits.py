@@ -93,7 +93,7 @@ def _limits(space: Any, is_action: bool) -> Limits:
 
 
 def _leaves(space: Any, value: Any, name: str) -> Iterator[tuple[str, Space, Any]]:
-    """The parts that both the space and the value have."""
+    """Yields the parts that both the space and the value have."""
     if isinstance(space, spaces.Dict):
         for key, part in space.items():
             if isinstance(value, Mapping) and key in value:

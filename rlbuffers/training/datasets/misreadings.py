@@ -9,15 +9,15 @@ import numpy as np
 
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.adding.resets import refuse_resets
-from rlbuffers.training.checkpoints.layout import Rows, arrays_in, squeezed
-from rlbuffers.training.checkpoints.limits import PIECE_BYTES
+from rlbuffers.training.datasets.layout import Rows, arrays_in, squeezed
+from rlbuffers.training.datasets.limits import PIECE_BYTES
 
 _NOTES = ("infos", "info", "metadata")  # groups, as D4RL has them, that hold no part of a step
 _IDLE_STEPS = 16  # an agent may stay in a discrete state 0 for fewer steps than this
 
 
 def refuse_unfilled_rows(steps: Mapping[str, Any]) -> None:
-    """A buffer that was saved before it was full ends in rows of zeros."""
+    """Refuses a file that ends in rows of zeros, as a buffer does that was not full."""
     arrays = [leaf for leaf in pytree.tree_leaves(dict(steps)) if leaf is not None]
     count, filled = len(steps["reward"]), 0
     for start in reversed(range(0, count, rows := _piece_rows(arrays))):
@@ -34,7 +34,7 @@ def refuse_unfilled_rows(steps: Mapping[str, Any]) -> None:
 
 
 def refuse_stored_resets(steps: Mapping[str, Any], next_obs: str | None) -> None:
-    """`next_obs` is what the file calls them, if it has them."""
+    """`next_obs` is the file's name for the next observations, if it has them."""
 
     def read(start: int, stop: int) -> dict[str, Any]:
         def rows(part: str, shift: int = 0) -> Any:
@@ -116,7 +116,7 @@ def refuse_time_limits(
 
 
 def _breaks(steps: Mapping[str, Any]) -> np.ndarray:
-    """For each row but the last, whether the following one starts elsewhere than it leads."""
+    """Says for each row but the last whether the following one starts elsewhere than it leads."""
     breaks = np.zeros(len(steps["reward"]) - 1, bool)
     if steps["next_obs"] is None:
         return breaks

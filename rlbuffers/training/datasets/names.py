@@ -9,9 +9,9 @@ import numpy as np
 
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.nest import Nest
-from rlbuffers.training.checkpoints import misreadings
-from rlbuffers.training.checkpoints.layout import LAYOUT, Rows, arrays_in, fitted
-from rlbuffers.training.checkpoints.limits import FLAGS, require_within
+from rlbuffers.training.datasets import misreadings
+from rlbuffers.training.datasets.layout import LAYOUT, Rows, arrays_in, fitted
+from rlbuffers.training.datasets.limits import FLAGS, require_within
 
 # Each part's names, of which D4RL's comes first. If a file has several, the earliest is used.
 NAMES = {
@@ -40,7 +40,7 @@ class Dataset(NamedTuple):
 def read_steps(
     file: Mapping[str, Any], fields: Mapping[str, Nest], time_limit: int | None
 ) -> Dataset:
-    """The steps of `file` in the shapes of `fields`. All but the flags stay in the file."""
+    """Reads the steps of `file` in the shapes of `fields`. All but the flags stay in the file."""
     _refuse_rows_of_observations(file)
     names = _names_in(file)
     arrays = {part: file[name] for part, name in names.items()}

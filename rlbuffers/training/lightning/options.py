@@ -1,6 +1,7 @@
 """Turns `trainer.*` into the arguments of Lightning's `Trainer`, or says why it cannot."""
 
 import contextlib
+import difflib
 import logging
 import os
 import warnings
@@ -8,14 +9,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
 
+from rlbuffers.training.build import accelerator_of
 from rlbuffers.training.config import typed
-from rlbuffers.training.config.loggers import make_loggers
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
-from rlbuffers.training.ranks import RanksStrategy
+from rlbuffers.training.lightning.loggers import make_loggers
+from rlbuffers.training.lightning.module import RanksStrategy
 
 # Settings of Lightning's that would silently do nothing here, and what does their job.
 _UNSUPPORTED = {
@@ -37,20 +38,7 @@ _NOT_OF_THIS_TRAINER = (
     r"Found \d+ module.* in eval mode",
     ".*configure_optimizers` returned `None`",
     "Checkpoint directory .* exists and is not empty",
-    "To copy construct from a tensor",  # LearningRateMonitor, of a rate that is a tensor
 )
-
-
-def accelerator_of(config: RunConfig) -> str:
-    asked = config.trainer.get("accelerator") or "auto"
-    if asked not in ("auto", "cpu", "cuda", "gpu"):
-        raise UsageError(f"trainer.accelerator must be auto, cpu or cuda, but is {asked!r}.")
-    if asked in ("cuda", "gpu") and not torch.cuda.is_available():
-        raise UsageError(
-            f"trainer.accelerator={asked} was asked for, but torch {torch.__version__} finds no "
-            f"CUDA GPU. Use trainer.accelerator=cpu, or check the driver and the build of torch."
-        )
-    return "cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu"
 
 
 def trainer_options(config: RunConfig, folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
@@ -84,11 +72,12 @@ def trainer_options(config: RunConfig, folder: Path, stack: contextlib.ExitStack
             given[key] = typed.convert(given[key], hint, f"trainer.{key}")
     if isinstance(given.get("callbacks"), Callback):
         given["callbacks"] = [given["callbacks"]]
+    _check_monitors(config, given.get("callbacks") or [])
     if given.get("logger", True) is True:
         names = [config.logger] if isinstance(config.logger, str) else config.logger or []
         given["logger"] = make_loggers(list(names), folder, stack) or False
-    if isinstance(stretches := given.get("limit_train_batches"), int):  # of the run, not an epoch
-        given["max_steps"] = min(stretches, given.get("max_steps", stretches))
+    if isinstance(intervals := given.get("limit_train_batches"), int):  # of the run, not an epoch
+        given["max_steps"] = min(intervals, given.get("max_steps", intervals))
     if "LOCAL_WORLD_SIZE" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
         # torchrun has started the processes already, so its counts override the config's.
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -115,3 +104,18 @@ def strategy_of(config: RunConfig) -> Any:
     launched = "TORCHELASTIC_RUN_ID" in os.environ
     timeout = timedelta(seconds=max(config.rank_timeout, 60))  # for ranks that never arrive
     return "auto" if alone and asked == "auto" and not launched else RanksStrategy(timeout=timeout)
+
+
+def _check_monitors(config: RunConfig, callbacks: list[Any]) -> None:
+    for callback in callbacks:
+        tag, name = getattr(callback, "monitor", None), type(callback).__name__
+        if tag == "eval/return" and config.eval.every is None:
+            raise UsageError(f"{name} on {tag} needs evaluations along the way. Set eval.every.")
+        if tag == "eval/return" and getattr(callback, "mode", None) == "min":
+            raise UsageError(f"{name} would take the lowest {tag} for the best. Give it mode:max.")
+        if tag == "val_loss" or difflib.get_close_matches(
+            str(tag), {"eval/return"} - {tag}, 1, 0.8
+        ):
+            raise UsageError(
+                f"{name} monitors {tag}, which is no chart. Use eval/return, mode=max."
+            )

@@ -1,4 +1,4 @@
-"""`Remote`: the collector that asks Ray's actors for chunks.
+"""`ActorPool`: takes the place of a run's `Collector`, and asks Ray's actors for chunks.
 
 The learner asks, and an actor has at most `actors.chunks_ahead` requests, answered or not. So fast
 actors wait for the learner. Each chunk is followed by the updates that it makes due, so a fast
@@ -17,14 +17,13 @@ import torch
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from rlbuffers.agents import Agent, Normalizer
-from rlbuffers.envs.rollout import episode_charts
+from rlbuffers.envs.collector import Interval
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.actors.worker import Delivery, EnvironmentCrashed, Weights, Worker
+from rlbuffers.training.collect import explain_add_error
 from rlbuffers.training.config.schema import RunConfig
-from rlbuffers.training.loop.collector import Progress, Stretch
-from rlbuffers.training.loop.learner import Learner
-from rlbuffers.training.loop.paced import Paced
+from rlbuffers.training.learner import Learner, UpdatePacer
 
 _LONGEST_PAUSE = 60  # seconds before a new attempt; they double up to this
 _CLOSING_SECONDS = 30  # for an environment to end its step and close
@@ -52,7 +51,7 @@ class _Request(NamedTuple):
 def pace_charts(
     delivered: list[tuple[int, float, float]], learner_seconds: dict[str, float]
 ) -> dict[str, float]:
-    """From each chunk's lag in updates, and the seconds that its actor worked and waited."""
+    """`delivered` has each chunk's lag in updates, and its actor's seconds of work and waiting."""
     lag, worked, waited = map(sum, zip(*delivered, strict=True))
     return {
         "actors/policy_lag": lag / len(delivered),
@@ -61,9 +60,7 @@ def pace_charts(
     }
 
 
-class Remote(Paced):
-    suspicion: str | None = None
-
+class ActorPool:
     def __init__(
         self,
         config: RunConfig,
@@ -72,8 +69,13 @@ class Remote(Paced):
         learner: Learner,
         normalizer: Normalizer | None,
     ) -> None:
-        super().__init__(config, agent, learner, world_size=1)
-        self._buffer, self._normalizer, envs = buffer, normalizer, config.env.num_envs
+        self.non_finite: str | None = None
+        self._config = config
+        self._agent = agent
+        self._buffer = buffer
+        self._normalizer = normalizer
+        self._pacer = UpdatePacer(config, learner)
+        envs = config.env.num_envs
         self._chunk_steps = config.actors.chunk_steps * envs
         names = ("fields", "autoreset", "missing_final", "on_bad_step")
         options = {name: getattr(buffer, name) for name in names}
@@ -85,47 +87,47 @@ class Remote(Paced):
         self._requests: dict[Any, _Request] = {}  # the oldest first, so that none is starved
         self._weights: Weights | None = None
         self._failures = 0
-        self._delivered: list[tuple[int, float, float]] = []  # in this stretch
+        self._delivered: list[tuple[int, float, float]] = []  # in this interval
 
     def start(self, seed: int, env_steps: int) -> None:
         self._buffer.end_episodes()
         for slot in self._slots:
             self._await(slot)
 
-    def step(self, progress: Progress, stretch: Stretch) -> None:
+    def step(self, interval: Interval) -> None:
         """Takes one answer, if one comes soon."""
-        self._lap_start = perf_counter()
+        interval.start_lap()
         ready = self._answered()
-        self._lap(stretch, "wait")
+        interval.lap("wait")
         if not ready:
-            return self._check_patience(stretch)
+            return self._check_start_times(interval)
         slot, updates = self._requests.pop(ready[0])
         try:
             delivery = ray.get(ready[0])
         except RayError as error:
-            return self._note_failure(slot, error, progress, stretch)
+            return self._note_failure(slot, error, interval)
         slot.heard_at = perf_counter()
         if updates is None:
             slot.down = None
             for _ in range(self._config.actors.chunks_ahead):
-                self._request(slot, progress)
+                self._request(slot, interval)
             return
         slot.failures = 0
-        self._delivered.append((progress.updates - updates, delivery.seconds, delivery.waited))
-        self._store(slot, delivery, progress, stretch)
-        self._request(slot, progress)
-        self._lap(stretch, "add")
-        self._agent.on_step(progress.env_steps)
-        self._learn(progress, stretch, self._chunk_steps)
-        self._check_patience(stretch)
+        self._delivered.append((self._pacer.updates - updates, delivery.seconds, delivery.waited))
+        self._store(slot, delivery, interval)
+        self._request(slot, interval)
+        interval.lap("add")
+        self._agent.on_step(interval.env_steps)
+        self._pacer.learn(interval, self._chunk_steps)
+        self._check_start_times(interval)
 
-    def flush(self, stretch: Stretch) -> None:
+    def flush(self, interval: Interval) -> None:
         if not self._delivered:
             return
-        stretch.charts = {
+        interval.charts |= {
             "actors/alive": sum(slot.down is None for slot in self._slots),
             "actors/failures": self._failures,
-            **pace_charts(self._delivered, stretch.seconds),
+            **pace_charts(self._delivered, interval.seconds),
         }
         self._delivered.clear()
 
@@ -147,7 +149,7 @@ class Remote(Paced):
                 ray.kill(slot.handle)
 
     def _answered(self) -> list[Any]:
-        """Oldest first, and of each actor only its oldest. `ray.wait` alone may choose any."""
+        """Returns each actor's oldest answer if it is ready, oldest first, unlike `ray.wait`."""
         oldest: dict[int, Any] = {}
         for answer, request in self._requests.items():
             oldest.setdefault(request.slot.number, answer)
@@ -155,13 +157,16 @@ class Remote(Paced):
         ray.wait(answers, timeout=_POLL_SECONDS)
         return ray.wait(answers, num_returns=len(answers), timeout=0)[0]
 
-    def _store(self, slot: _Slot, delivery: Delivery, progress: Progress, stretch: Stretch) -> None:
-        self.suspicion = self.suspicion or delivery.suspicion
-        with self._normalizing(slot.rings), self._adding(progress.env_steps, stretch):
-            self._buffer.extend(delivery.chunk, slot.rings)
-        progress.env_steps += self._chunk_steps
-        if delivery.episodes:
-            stretch.episodes[progress.env_steps] = episode_charts(delivery.episodes)
+    def _store(self, slot: _Slot, delivery: Delivery, interval: Interval) -> None:
+        self.non_finite = self.non_finite or delivery.non_finite
+        with self._normalizing(slot.rings):
+            try:
+                self._buffer.extend(delivery.chunk, slot.rings)
+            except Exception as error:
+                interval.failure = explain_add_error(error, interval.env_steps)
+        interval.env_steps += self._chunk_steps
+        if delivery.episode_charts:
+            interval.episodes[interval.env_steps] = delivery.episode_charts
 
     @contextlib.contextmanager
     def _normalizing(self, rings: range) -> Iterator[None]:
@@ -176,13 +181,16 @@ class Remote(Paced):
         if len(keys := keys[(keys >= 0) & ~torch.isin(keys, before)]):
             self._normalizer.observe(self._buffer.get(keys).obs)
 
-    def _request(self, slot: _Slot, progress: Progress) -> None:
+    def _request(self, slot: _Slot, interval: Interval) -> None:
         weights = self._weights
-        if weights is None or progress.updates >= weights.updates + self._config.actors.sync_every:
+        if (
+            weights is None
+            or self._pacer.updates >= weights.updates + self._config.actors.sync_every
+        ):
             state = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, self._agent.state_dict())
-            weights = self._weights = Weights(progress.updates, ray.put(state))
+            weights = self._weights = Weights(self._pacer.updates, ray.put(state))
         ahead = sum(request.updates is not None for request in self._requests.values())
-        answer = slot.handle.collect.remote(weights, progress.env_steps + ahead * self._chunk_steps)
+        answer = slot.handle.collect.remote(weights, interval.env_steps + ahead * self._chunk_steps)
         self._requests[answer] = _Request(slot, weights.updates)
 
     def _await(self, slot: _Slot) -> None:
@@ -193,18 +201,17 @@ class Remote(Paced):
         self._requests[answer] = _Request(slot, None)
         slot.down = answer, perf_counter() + pause + self._config.actors.timeout
 
-    def _note_failure(
-        self, slot: _Slot, error: RayError, progress: Progress, stretch: Stretch
-    ) -> None:
+    def _note_failure(self, slot: _Slot, error: RayError, interval: Interval) -> None:
         self._buffer.end_episodes(slot.rings)
-        slot.failures, self._failures = slot.failures + 1, self._failures + 1
+        slot.failures += 1
+        self._failures += 1
         raised = error.cause if isinstance(error, RayTaskError) else None
         slot.cause = self._death(slot) if isinstance(error, RayActorError) else str(raised or error)
-        failed = f"Actor {slot.number} failed at step {progress.env_steps:,}"
+        failed = f"Actor {slot.number} failed at step {interval.env_steps:,}"
         if raised is not None and not isinstance(raised, EnvironmentCrashed):
-            stretch.dead_end = f"{failed}: {slot.cause.rstrip('.')}."
+            interval.failure = f"{failed}: {slot.cause.rstrip('.')}."
         elif slot.failures >= self._config.actors.max_failures:
-            stretch.dead_end = f"{failed}, {slot.failures} times in a row: {slot.cause}."
+            interval.failure = f"{failed}, {slot.failures} times in a row: {slot.cause}."
         else:
             print(f"{failed}, and starts afresh: {slot.cause}.", file=sys.stderr)
             return self._await(slot)
@@ -217,8 +224,8 @@ class Remote(Paced):
             return "its process died"
         return f"its process died, or hung for actors.timeout={timeout:g} seconds"
 
-    def _check_patience(self, stretch: Stretch) -> None:
-        """An answer may have come in time, and still be behind others in the queue."""
+    def _check_start_times(self, interval: Interval) -> None:
+        """Fails for an actor that is not up in time. Its answer may be queued behind others."""
         config = self._config.actors
         for slot in self._slots:
             if (
@@ -227,7 +234,7 @@ class Remote(Paced):
                 and ray.wait([slot.down[0]], timeout=0)[1]
             ):
                 before = f" Before that: {slot.cause}." if slot.cause else ""
-                stretch.dead_end = (
+                interval.failure = (
                     f"Actor {slot.number} has not started within actors.timeout={config.timeout:g} "
                     f"seconds. The {config.count} actors need a CPU each, and the cluster has "
                     f"{ray.cluster_resources().get('CPU', 0):g}.{before}"

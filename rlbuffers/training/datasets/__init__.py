@@ -1,0 +1,1 @@
+"""Reads the data that a run starts from, and refuses what it would misread."""

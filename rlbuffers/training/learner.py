@@ -1,0 +1,236 @@
+"""`Learner` draws a batch, updates the agent and writes back by key. `UpdatePacer` says when."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlbuffers.agents import Agent
+from rlbuffers.envs.collector import Interval
+from rlbuffers.graphs.captured import Captured
+from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.replay.batch import Batch
+from rlbuffers.replay.buffer import ReplayBuffer, settings_of
+from rlbuffers.replay.drawing import sequences
+from rlbuffers.replay.layout.draw import Draw
+from rlbuffers.replay.samplers import Prioritized, keeps_priorities, picks
+from rlbuffers.training.config.schema import RunConfig
+from rlbuffers.training.errors import UsageError
+
+
+class GuardCache:
+    """Remembers which captured functions have checked their guards since Python values could last
+    change. Those replay without checking. Whoever may change a value must call `clear`."""
+
+    def __init__(self) -> None:
+        self._checked: set[Captured] = set()
+
+    def clear(self) -> None:
+        self._checked.clear()
+
+    def call(self, function: Captured, /, *args: Any, **kwargs: Any) -> Any:
+        """A call with arguments always checks, since they choose its graph."""
+        has_arguments = bool(args or kwargs)
+        was_captured = function.captured
+        if has_arguments or function not in self._checked:
+            result = function(*args, **kwargs)
+        else:
+            result = function.repeat_unchecked()
+        if not (was_captured and function.captured):  # its own Python may have changed anything
+            self._checked.clear()
+        elif has_arguments:
+            self._checked.discard(function)
+        else:
+            self._checked.add(function)
+        return result
+
+
+class Learner:
+    """With `capture`, each variant of `update` is one graph, with its draw if the buffer allows."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        buffer: ReplayBuffer,
+        batch_size: int,
+        capture: bool,
+        relabels_on_host: bool = False,
+    ) -> None:
+        self.guards = GuardCache()
+        self._agent = agent
+        self._buffer = buffer
+        self._batch_size = batch_size
+        # Draws that work on the CPU stay outside, and the graph gets the batch.
+        self._samples_eagerly = relabels_on_host or not buffer.capturable
+        step: Any = self._learn if self._samples_eagerly else self._sample_and_learn
+        name = f"{type(agent).__name__}.update"
+        self._step = Captured(step, buffer.device, name=name) if capture else step
+        self._has_variants = type(agent).next_variant is not Agent.next_variant
+        self._variant: dict[str, Hashable] = {}  # of the latest update
+        self._drawn_slot = _draw_of(agent, buffer).drawn_slot
+        # For each set of scalars that updates return: their sums, and last the count of updates.
+        self._sums: dict[tuple[str, ...], Tensor] = {}
+        self._one = torch.ones((), device=buffer.device)
+
+    @property
+    def captured(self) -> bool:
+        """Whether the latest update had a graph. Another variant may not have one yet."""
+        return isinstance(self._step, Captured) and self._step.captured
+
+    def update(self, follows_update: bool = False) -> None:
+        """Queues one update. With `follows_update`, nothing else has run since the last."""
+        variant = self._agent.next_variant()
+        if variant != self._variant:
+            if not isinstance(variant, Mapping):
+                raise ValueError(f"next_variant must return a dict of keywords, not {variant!r}.")
+            self._variant = dict(variant)
+            self.guards.clear()  # each variant leaves gradients of its own, which guards may read
+        elif not self._agent.steady and (self._has_variants or not follows_update):
+            self.guards.clear()
+        if self._samples_eagerly:
+            batch = self._sample()
+            self._write_back(batch.key, *self._run_step(batch))
+        else:
+            self._run_step()
+
+    def mean_losses(self) -> dict[str, float]:
+        """Returns each scalar's mean over the updates that have returned it since the last call.
+
+        It waits for the GPU.
+        """
+        totals: dict[str, float] = defaultdict(float)
+        counts: dict[str, float] = defaultdict(float)
+        for names, sums in self._sums.items():
+            *values, count = sums.tolist()
+            sums.zero_()
+            for name, value in zip(names, values, strict=True):
+                totals[name] += value
+                counts[name] += count
+        return {name: total / counts[name] for name, total in totals.items() if counts[name]}
+
+    def _run_step(self, *batch: Batch) -> Any:
+        if isinstance(self._step, Captured):
+            return self.guards.call(self._step, *batch, **self._variant)
+        return self._step(*batch, **self._variant)
+
+    def _sample(self) -> Batch:
+        length = self._agent.sequence_length
+        if length is None:
+            batch = self._buffer.sample(self._batch_size)
+        else:
+            batch = self._buffer.sample_sequences(
+                self._batch_size, length, **self._agent.sequence_options
+            )
+        sampler = self._buffer.sampler
+        if isinstance(sampler, Prioritized) and (sampler.normalize != "batch" or picks(sampler)):
+            # One tiny priority in the buffer would shrink all gradients to below Adam's epsilon.
+            batch.weight /= batch.weight.max()
+        return batch
+
+    def _sample_and_learn(self, /, **variant: Hashable) -> None:
+        batch = self._sample()
+        self._write_back(batch.key, *self._learn(batch, **variant))
+
+    def _learn(self, batch: Batch, /, **variant: Hashable) -> tuple[Tensor | None, dict[str, Any]]:
+        """Returns `td_error`, and the values to write back."""
+        outputs = self._agent.update(copy.copy(batch), **variant)  # it may assign to its batch
+        values = {}
+        if isinstance(outputs, dict) and isinstance(outputs.get("write_back"), dict):
+            outputs = dict(outputs)
+            values = pytree.tree_map_only(Tensor, Tensor.detach, outputs.pop("write_back"))
+        if not isinstance(outputs, dict) or not all(
+            isinstance(v, Tensor) for v in outputs.values()
+        ):
+            raise ValueError(f"update must return a dict of tensors, but returned {outputs!r}.")
+        scalars = {name: value for name, value in outputs.items() if value.dim() == 0}
+        self._accumulate(scalars)
+        td_error = outputs.get("td_error") if keeps_priorities(self._buffer.sampler) else None
+        return None if td_error is None else td_error.detach(), values
+
+    @torch.no_grad()
+    def _accumulate(self, scalars: dict[str, Tensor]) -> None:
+        # Summing on the device needs no wait, and a NaN or an infinity stays in the sum until
+        # `mean_losses` reads it.
+        if not scalars:
+            return
+        names = tuple(scalars)
+        if names not in self._sums:
+            self._sums[names] = self._one.new_zeros(len(names) + 1)
+        self._sums[names].add_(torch.stack([*scalars.values(), self._one]))
+
+    def _write_back(self, keys: Tensor, td_error: Tensor | None, values: dict[str, Any]) -> None:
+        if "reward" in values and keys.dim() == 1 and self._buffer.n_step > 1:
+            raise ValueError(
+                f"update writes back rewards, but its batch has sums of {self._buffer.n_step}, and "
+                f"the buffer keeps single ones. Set buffer.n_step=1."
+            )
+        if values:
+            self._buffer.update(keys, **values)
+        if not keeps_priorities(self._buffer.sampler):
+            return
+        if td_error is None:
+            raise ValueError(
+                f"A prioritised buffer needs td_error from {type(self._agent).__name__}.update. "
+                f"Return it, or use buffer/sampler=uniform."
+            )
+        drawn = keys if keys.dim() == 1 else keys[:, self._drawn_slot]
+        self._buffer.update_priorities(drawn, td_error)
+
+
+class UpdatePacer:
+    """Runs the updates that `replay_ratio` makes due. With `wait`, it also waits for the GPU."""
+
+    def __init__(
+        self, config: RunConfig, learner: Learner, ranks: int = 1, wait: bool = False
+    ) -> None:
+        self.updates = 0  # in this process
+        self._config = config
+        self._learner = learner
+        self._ranks = ranks
+        self._wait = wait
+
+    def learn(self, interval: Interval, new_steps: int) -> None:
+        config, steps, ranks = self._config, interval.env_steps, self._ranks
+        due = updates_by(config, steps, ranks) - updates_by(config, steps - new_steps, ranks)
+        for i in range(due):
+            self._learner.update(follows_update=i > 0)
+            self.updates += 1
+            interval.updates += 1
+        interval.lap("learn")
+        if self._wait:
+            torch.cuda.synchronize()
+            interval.lap("wait")
+
+
+def updates_by(config: RunConfig, env_steps: int, ranks: int) -> int:
+    """Returns how many updates are due by that step. It depends on nothing else, so that ranks and
+    resumed runs agree on it."""
+    learning_steps = max(env_steps - config.learning_starts, 0) / ranks
+    return math.floor(learning_steps * config.replay_ratio + 1e-9)
+
+
+def check_sequences(agent: Agent, buffer: ReplayBuffer, first_steps: float) -> None:
+    """Refuses options that no draw could follow. A ring has `first_steps` at the first update."""
+    name, length = type(agent).__name__, agent.sequence_length
+    if length is None and agent.sequence_options:
+        raise UsageError(f"{name} has sequence_options, so it needs a sequence_length.")
+    try:
+        draw = _draw_of(agent, buffer)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{name}'s sequences cannot be drawn: {error}") from None
+    if draw.full and length is not None and first_steps + draw.drawn_slot < length:
+        raise UsageError(
+            f"{name} draws full sequences of {length}, but learning_starts gives each environment "
+            f"only {first_steps:.0f} steps. Raise it."
+        )
+
+
+def _draw_of(agent: Agent, buffer: ReplayBuffer) -> Draw:
+    spec, length = settings_of(buffer).spec(buffer.device), agent.sequence_length
+    if length is None:
+        return spec.draw
+    return sequences(spec, spec.draw.source, length, **agent.sequence_options)[0]

@@ -1,0 +1,1 @@
+"""Lightning drives a `Run`, so that `trainer.*`, callbacks, loggers and launchers work with it."""

@@ -1,1 +1,0 @@
-"""The training loop: acting, stepping the environments, updating and evaluating."""
