@@ -225,9 +225,11 @@ class ReplayDataModule:
         super().__init__()
         if options and length is None:
             raise ValueError(f"{list(options)} are options of sequences, so they need a length.")
-        self.buffer, self.batch_size = buffer, whole_number(batch_size, "batch_size", 1)
+        self.buffer = buffer
+        self.batch_size = whole_number(batch_size, "batch_size", 1)
         self.steps_per_epoch = whole_number(steps_per_epoch, "steps_per_epoch", 1)
-        self._length, self._options = length, options
+        self._length = length
+        self._options = options
         self._files = BufferFiles(buffer) if save_buffer else None
 
     def setup(self, stage: str) -> None:
@@ -254,7 +256,8 @@ class _Draws:
     """A loader with a length. Lightning reads others one batch ahead, before that step's adds."""
 
     def __init__(self, draw: Callable[[], Batch], count: int) -> None:
-        self._draw, self._count = draw, count
+        self._draw = draw
+        self._count = count
 
     def __len__(self) -> int:
         return self._count

@@ -68,13 +68,15 @@ class JaxEnvs(gym.vector.VectorEnv):
         matmul_precision: str | None = None,
     ) -> None:
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.num_envs, self._env = whole_number(num_envs, "num_envs", 1), env
+        self.num_envs = whole_number(num_envs, "num_envs", 1)
+        self._env = env
         self._episode_length = whole_number(episode_length, "episode_length", 1)
         self._action_repeat = whole_number(action_repeat, "action_repeat", 1)
         self._precision = matmul_precision or jax.config.jax_default_matmul_precision
         on_gpu = jax.default_backend() == "gpu" and torch.cuda.is_available()
         self._jax_device = jax.devices()[torch.cuda.current_device()] if on_gpu else _cpu()
-        self._reset, self._step = jax.jit(self._reset_all), jax.jit(self._step_all)
+        self._reset = jax.jit(self._reset_all)
+        self._step = jax.jit(self._step_all)
 
         obs, _ = self.reset(seed=0)
         self.single_observation_space = _space_of(obs)

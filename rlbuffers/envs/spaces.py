@@ -52,7 +52,7 @@ def _with_extras(fields: dict[str, Any], extras: Mapping[str, Any] | None) -> di
 
 
 def _has_agents(env: Any) -> bool:
-    """Whether it is PettingZoo's."""
+    """Says whether `env` is PettingZoo's."""
     return not isinstance(env, gym.Env | gym.vector.VectorEnv) and hasattr(env, "possible_agents")
 
 

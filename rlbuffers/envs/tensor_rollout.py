@@ -140,7 +140,8 @@ class _RandomActions:
     """Uniformly random actions on a device. Where a Box has no bounds, they lie within ±1."""
 
     def __init__(self, space: gym.Space, count: int, device: torch.device) -> None:
-        self._nest, self._ranges = fields_of(space, "action"), []
+        self._nest = fields_of(space, "action")
+        self._ranges = []
         for _, leaf in leaves_of_space(space, "action"):
             low, high = (
                 torch.as_tensor(x, dtype=torch.float64, device=device) for x in _range(leaf)

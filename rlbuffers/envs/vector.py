@@ -15,7 +15,8 @@ class AsVectorEnv(gym.vector.VectorEnv):
     """A batched `gymnasium.Env`, such as Isaac Lab's, as the `VectorEnv` that it is."""
 
     def __init__(self, env: gym.Env) -> None:
-        self._env, self.metadata = env, {"autoreset_mode": autoreset_mode_of(env)}
+        self._env = env
+        self.metadata = {"autoreset_mode": autoreset_mode_of(env)}
         self.single_observation_space, self.single_action_space, self.num_envs = batched_parts(env)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)

@@ -53,7 +53,7 @@ class Batchable(gym.Wrapper):
 
 
 class InOwnProcess(gym.Wrapper):
-    """For an environment that is alone in a worker process."""
+    """Seeds the worker process that an environment is alone in, and lets it outlast signals."""
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         # A fork copies the global generators, so environments that use them would all play alike.
@@ -100,7 +100,8 @@ class KeepScore(gym.Wrapper):
 
     def step(self, action: Any) -> Step:
         step = self.env.step(action)
-        self.score, self.has_ended = self.score + np.asarray(step[1]), step[2] or step[3]
+        self.score = self.score + np.asarray(step[1])
+        self.has_ended = step[2] or step[3]
         return step
 
 

@@ -46,7 +46,7 @@ def group_runs(runs: list[Run]) -> tuple[list[Group], list[tuple[Run, Run]]]:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    """Those for speed count too, since the curves by seconds are there to compare them."""
+    """Returns the settings that split groups. Those for speed do, to be compared by seconds."""
     config = run.config
     can_stop = config.get("stop_at_return") is not None or config["trainer"].get("callbacks")
     settings = {
@@ -69,7 +69,7 @@ def _choices(runs: list[Run]) -> dict[str, Any]:
 
 
 def _kinds(rows: list[dict[str, Any]], keys: list[str]) -> int:
-    """How many of the rows these keys tell apart."""
+    """Counts the rows that these keys tell apart."""
     return len({identity({key: row[key] for key in keys if key in row}) for row in rows})
 
 
@@ -79,7 +79,7 @@ def _differing(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def _telling_keys(settings: list[dict[str, Any]], choices: list[dict[str, Any]]) -> list[str]:
-    """Just enough keys to tell the groups apart.
+    """Picks just enough keys to tell the groups apart.
 
     Choices come first: two agents differ in dozens of settings, which `agent=sac` says in a word.
     """

@@ -36,7 +36,7 @@ class Run:
 
 
 def find_runs(roots: Iterable[Path]) -> list[Path]:
-    """Each run once, however many roots or links lead to it."""
+    """Lists each run once, however many roots or links lead to it."""
 
     def fail(error: OSError) -> None:
         raise error

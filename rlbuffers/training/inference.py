@@ -57,7 +57,8 @@ class Inference:
         given = Arena(fields, pin=pin)
         self._inputs = given.to(device) if device.type == "cuda" else given
         self._given = given = self._inputs if on_device else given
-        self._obs, self._is_first = self._inputs["obs"], self._inputs["is_first"]
+        self._obs = self._inputs["obs"]
+        self._is_first = self._inputs["is_first"]
         # No queued copy can be reading the arrays when they are written, since `wait` comes between
         # each request and the next.
         views = [*self._leaves(given["obs"]), given["is_first"]]

@@ -244,13 +244,15 @@ def test_a_config_that_is_cut_off_anywhere_gets_one_line(command, tmp_path):
         assert (code, "is damaged or cut off" in output, len(output.splitlines())) == (2, True, 1)
 
 
-def test_a_full_disk_under_the_charts_is_named(tmp_path):
+def test_a_full_disk_under_the_charts_gets_a_short_message(tmp_path):
     limit = f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (20_000, 20_000))"
     program = f"from rlbuffers.training.cli import main; {limit}; main()"
     steps = ["total_steps=4000", "eval.every=null", f"hydra.run.dir={tmp_path}"]
     launcher = ("-c", f"import sys; del sys.argv[1]; {program}")
     output = finish(start(*steps, launcher=launcher), 1)
-    assert "a file cannot be written" in output.splitlines()[-1], output
+    assert "a file cannot be written" in output
+    ours = [line for line in output.splitlines() if "[HYDRA]" not in line]  # others' log records
+    assert len(ours) == 2, output
 
 
 def test_a_checkpoint_of_a_later_format_is_never_pruned(command, tmp_path):

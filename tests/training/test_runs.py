@@ -57,7 +57,7 @@ def test_every_agent_sets_priorities(run, tmp_path, experiment, sampler):
     if sampler == "prioritized":
         assert [beta for _, beta in charts(tmp_path)["buffer/beta"]] == pytest.approx(
             [0.6, 0.8, 1],
-            abs=0.03,  # as of a stretch's last step
+            abs=0.03,  # as of an interval's last step
         )
 
 

@@ -81,8 +81,8 @@ def test_variants_learn_with_graphs_what_they_do_without(command, tmp_path, devi
         found = charts(folder)
         assert (found["losses/always"][0][1], found["losses/seldom"][0][1]) == (2, 5)
         records = {call.args[0] for call in run.call_args_list}
-        # Acting has one, and so has each variant.
-        assert sum(record.replays > 30 for record in records) == (3 if capture else 0)
+        replayed = [each.callee.start for each in records if each.replays > 30]
+        assert sum("learner.py" in start for start in replayed) == (2 if capture else 0)
     assert (kept[True]["captured"], kept[True]["weights"]["steps"]) == (True, 60)
     torch.testing.assert_close(kept[True]["weights"], kept[False]["weights"], rtol=0, atol=1e-5)
 

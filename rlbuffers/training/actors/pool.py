@@ -61,6 +61,8 @@ def pace_charts(
 
 
 class ActorPool:
+    """Has a `Collector`'s `start`, `step`, `flush` and `non_finite`. Each actor runs a real one."""
+
     def __init__(
         self,
         config: RunConfig,

@@ -83,7 +83,7 @@ def _close(envs: VectorEnv) -> None:
 def make_envs(
     config: EnvConfig, count: int, scoring: EvalEnvConfig | None = None, **more: Any
 ) -> VectorEnv:
-    """With `scoring` they are for evaluation: whole episodes, and the task's own rewards."""
+    """With `scoring`, the environments give whole episodes and the task's own rewards."""
     spec, kwargs = find_spec(config.id), dict(config.kwargs)
     on_purpose = scoring is not None and scoring.wrappers is not None
     nodes, path = config.wrappers, "env.wrappers"
@@ -126,7 +126,7 @@ def make_envs(
 
 
 def tensor_device(config: EnvConfig, envs: VectorEnv) -> torch.device | None:
-    """Where the environments' observations are, if they are tensors. It may reset them."""
+    """Returns the device of the observations, if they are tensors. It may reset `envs`."""
     may_be = config.vectorization == "native" and not is_ale(envs.unwrapped)
     return device_of(envs.reset(seed=0)[0]) if may_be else None
 

@@ -55,7 +55,7 @@ def require_headers(runtime: Any) -> None:
 
 
 def _require_headers_on_the_command_line() -> None:
-    """For a config that Hydra could not compose, so that it cannot say which files it chose."""
+    """Checks the files that the command names, where Hydra has failed before it listed them."""
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--config-dir", "-cd", action="append", default=[])
     options, overrides = parser.parse_known_args(sys.argv[1:])

@@ -17,7 +17,9 @@ class Rows:
     chunks = None  # tells `as_columns` to leave it in its file
 
     def __init__(self, array: Any, shape: tuple[int, ...]) -> None:
-        self._array, self.shape, self.dtype = array, shape, array.dtype
+        self._array = array
+        self.shape = shape
+        self.dtype = array.dtype
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -197,7 +197,9 @@ class _Unpacked(Mapping[str, Any]):
     """
 
     def __init__(self, archive: zipfile.ZipFile, folder: str, group: str = "") -> None:
-        self._archive, self._folder, self._group = archive, folder, group
+        self._archive = archive
+        self._folder = folder
+        self._group = group
         self._members = {
             member.removeprefix(group).removesuffix(".npy"): member
             for member in archive.namelist()

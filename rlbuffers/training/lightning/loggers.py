@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import secrets
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,14 @@ def flush(logger: Logger) -> None:
 def _tensorboard(folder: Path, stack: contextlib.ExitStack) -> Logger:
     if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
         time.sleep(1)  # TensorBoard reads files by name, so a resume's needs a later second
+
+    def quiet(failure: Any) -> None:
+        # Its writer raises a full disk again at the next write, where it is reported.
+        if type(failure.thread).__module__.partition(".")[0] != "tensorboard":
+            earlier(failure)
+
+    earlier, threading.excepthook = threading.excepthook, quiet
+    stack.callback(setattr, threading, "excepthook", earlier)
     return TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
 
 
