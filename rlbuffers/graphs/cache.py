@@ -164,6 +164,7 @@ class CacheEntry:
         later = [count for count in _EARLY_AUDITS if count > self.replays]
         self._next_audit = later[0] if later else self.replays + _AUDIT_EVERY
         self.graph.repeats = False
+        self.graph.gradients.put_back()
         inputs = Inputs(arguments.tensors, self.callee.device)
         pairs = list(zip(arguments.tensors, inputs.tensors, strict=True))
         trace = Trace(self.callee.device, pairs, self._latest.trace.signature)

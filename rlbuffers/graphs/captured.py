@@ -146,6 +146,8 @@ class Captured(Generic[R]):
                 return self._callee().warm_up(arguments)
             cache.add(entry := CacheEntry(self._callee(), cache.copies_grads))
         if arguments.tensors and entry.writes_to(arguments.tensors):
+            if entry.graph is not None:
+                entry.graph.gradients.put_back()
             raise CannotCapture(Cause(entry.callee.start, _WRITES_INPUT))
         return self._run(entry, cache, arguments)
 

@@ -63,22 +63,32 @@ class Gradients:
         self._grads = [leaf.grad for leaf in self._made if leaf.grad is not None]
         self._storages = list(map(storage_id, self._grads))
         self._users: list[int] = []
+        self._moved: list[Leaf] = []
         self._borrowed: list[tuple[Tensor, Tensor, bool]] = []
 
     def are_held(self) -> bool:
-        """Whether the caller still holds a gradient that the next replay would overwrite."""
+        """Whether the caller still holds a gradient that the next replay would overwrite.
+
+        It may leave the graph's gradients in the leaves. If no replay follows, call `put_back`.
+        """
         if self._copies or not self._users:
             return False
         # The counts are those of when each gradient is in its place, which zero_grad() may change.
         pairs = zip(map(operator.call, self._tensors), self._grads, strict=True)
-        moved = [Leaf.of(tensor) for tensor, grad in pairs if tensor.grad is not grad]  # type: ignore[arg-type,union-attr]
+        self._moved = [Leaf.of(tensor) for tensor, grad in pairs if tensor.grad is not grad]  # type: ignore[arg-type,union-attr]
         del pairs
-        if moved:
+        if self._moved:
             self._hand_out(self._grads)
         held = any(map(operator.gt, self._count_users(), self._users))
-        for leaf in moved if held or self._read else ():
-            leaf.restore()
+        if held or self._read:
+            self.put_back()
         return held
+
+    def put_back(self) -> None:
+        """Gives the leaves the gradients that `are_held` found there."""
+        for leaf in self._moved:
+            leaf.restore()
+        self._moved = []
 
     def prepare(self) -> None:
         """Puts the gradients that the graph adds to, or steps with, where it reads them."""
@@ -93,6 +103,7 @@ class Gradients:
                 foreach_copy(own, given)
 
     def apply(self) -> None:
+        self._moved = []
         if self._borrowed:
             borrowed, self._borrowed = self._borrowed, []
             with torch.no_grad():

@@ -502,6 +502,24 @@ def test_a_gradient_that_the_caller_keeps_stays_as_it_was(device, keep, zeroes):
     both(program, device, **ROUNDING)
 
 
+@pytest.mark.parametrize("period", [1, 3])
+def test_an_audit_finds_the_gradients_as_the_caller_has_left_them(device, period):
+    def program(wrap):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 1).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        backward = wrap(lambda x: model(x).square().mean().backward())
+        for call in range(1, 121):
+            backward(torch.randn(4, 2).to(device))
+            if call % period == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model.state_dict()
+
+    captured = program(functools.partial(capture, device=device, strict=True))
+    torch.testing.assert_close(captured, program(lambda function: function), **ROUNDING)
+
+
 def test_gradients_add_up_in_the_callers_own_tensor(device):
     def program(wrap):
         weight, sums = torch.ones(2, device=device, requires_grad=True), []
