@@ -22,11 +22,6 @@ _NO_ENTRY_POINTS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 def _sources_digest() -> str:
     """Numba renews a cached kernel when its own file changes, not when one that it uses does."""
     paths = sorted(Path(__file__).parent.rglob("*.py"))
-    paths = [
-        p
-        for p in paths
-        if b"replay.jit" in p.read_bytes() or "layout" in str(p) or p.stem == "outcome"
-    ]  # DEV
     return f"_{zlib.crc32(b''.join(path.read_bytes() for path in paths)):08x}"
 
 

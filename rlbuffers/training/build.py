@@ -85,12 +85,21 @@ def build_agent(
     agent_class = typed.locate(config.agent.get("_target_"), "agent._target_")
     names, takes_any_keyword = typed.parameters(agent_class)
     if "network" in names or takes_any_keyword:
-        given["network"] = typed.build(config.network | {"_partial_": True}, "network")
+        given["network"] = typed.build(_network_node(config) | {"_partial_": True}, "network")
     agent = typed.build(config.agent, "agent", **given)
     if not isinstance(agent, Agent):
         raise UsageError(f"{type(agent).__name__} must be a subclass of rlbuffers.agents.Agent.")
     agent.to(device)
     return agent, Normalizer(agent, observation_space) if config.network.get("normalize") else None
+
+
+def _network_node(config: RunConfig) -> dict[str, Any]:
+    """Saved runs have `normalize` and `contrast_init` beside a user's network that lacks them."""
+    names, _ = typed.parameters(typed.locate(config.network.get("_target_"), "network._target_"))
+    unused = {"contrast_init"} - set(names)
+    if config.network.get("normalize") is False:
+        unused.add("normalize")
+    return {key: value for key, value in config.network.items() if key not in unused}
 
 
 def _with_own_parts(space: gym.Space) -> gym.Space:

@@ -91,7 +91,7 @@ class CpuEngine(Engine):
                 values = self._copies.payload[: whole_rows * self._arena.shape[1]].reshape(
                     whole_rows, -1
                 )
-                self.rows.put(self._arena, journal.targets[:whole_rows], 0, values)
+                self.rows.put(self.arena, journal.targets[:whole_rows], 0, values)
             if copies:
                 self.rows.make_copies(self._copies, copies)
         if self.spec.prioritized:
@@ -169,7 +169,7 @@ class CpuEngine(Engine):
         for leaf, rows, values in parts:
             table, offset = self._column(leaf)
             memory = self.rows if table is self.arena else Rows()
-            memory.put(table.numpy(), rows, offset, values)
+            memory.put(table, rows, offset, values)
 
     def _plan_and_prefetch(
         self, draw: Draw, block: np.ndarray, keys: np.ndarray, sized: SizedLayout

@@ -71,8 +71,8 @@ class DiskRows(Rows):
             for at in range(start - start % mmap.PAGESIZE, stop, _LARGEST_REQUEST):
                 _madvise(at, min(stop - at, _LARGEST_REQUEST), mmap.MADV_WILLNEED)
 
-    def put(self, arena: np.ndarray, rows: np.ndarray, offset: int, values: np.ndarray) -> None:
-        start, row_bytes = arena.ctypes.data + offset, arena.shape[1]
+    def put(self, arena: Tensor, rows: np.ndarray, offset: int, values: np.ndarray) -> None:
+        start, row_bytes = arena.data_ptr() + offset, arena.shape[1]
         if values.shape[1] == row_bytes:  # through the mapping, the old rows would be read first
             for first, end in _runs(np.diff(rows) != 1) if len(rows) else ():
                 self._write(start + int(rows[first]) * row_bytes, values[first:end].ravel().data)

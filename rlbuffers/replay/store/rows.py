@@ -57,9 +57,9 @@ class Rows:
 
     # The CPU engine writes through these. The GPU engine has kernels for it.
 
-    def put(self, arena: np.ndarray, rows: np.ndarray, offset: int, values: np.ndarray) -> None:
+    def put(self, arena: Tensor, rows: np.ndarray, offset: int, values: np.ndarray) -> None:
         """arena[rows[i], offset : offset + bytes] = values[i], where `values` is [n, bytes]."""
-        arena[rows, offset : offset + values.shape[1]] = values
+        arena.numpy()[rows, offset : offset + values.shape[1]] = values
 
     def make_copies(self, copies: Copies, count: int) -> None:
         make_copies(copies.payload, copies.table, count)
