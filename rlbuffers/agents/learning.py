@@ -115,7 +115,6 @@ class Delay(nn.Module):
         self.calls.fill_(self.count)
         super()._save_to_state_dict(*args)
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        self.calls.fill_(self.count)  # the count stays if the state lacks the key
-        super()._load_from_state_dict(*args)
-        self.count = int(self.calls)
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *args)
+        self.count = int(state.get(f"{prefix}calls", self.count))

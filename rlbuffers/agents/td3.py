@@ -172,4 +172,4 @@ class TD3(ActorCritic):
 
 @functools.cache
 def _takes_step_actor(update: Any) -> bool:
-    return "step_actor" in inspect.signature(update).parameters
+    return "step_actor" in inspect.signature(update, follow_wrapped=False).parameters

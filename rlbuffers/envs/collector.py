@@ -39,7 +39,7 @@ class Interval:
         self._lap_start = now
 
 
-class Policy(Protocol):
+class ActionSource(Protocol):
     @property
     def extras(self) -> Mapping[str, Any]:
         """The values to store beside the latest actions."""
@@ -77,7 +77,7 @@ class Collector:
     def __init__(
         self,
         rollout: Rollout,
-        policy: Policy,
+        policy: ActionSource,
         *,
         pacer: Pacer | None = None,
         on_step: Callable[[int], None] | None = None,

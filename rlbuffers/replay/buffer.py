@@ -21,7 +21,7 @@ from rlbuffers.replay import drawer, hindsight, snapshot
 from rlbuffers.replay import keys as by_key
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.codecs import codec_for
-from rlbuffers.replay.guard import CHANGES, DRAWS, LOOKS, SAVES, Guard, guarded
+from rlbuffers.replay.guard import CHANGES, DRAWS, LOOKS, SAVES, CallGuard, guarded
 from rlbuffers.replay.hindsight import Hindsight
 from rlbuffers.replay.layout.chunk import Chunk
 from rlbuffers.replay.layout.index import filled_rows
@@ -107,11 +107,11 @@ class ReplayBuffer:
         with torch.inference_mode(False):
             name = storage_for(writer, storage, codec)
             self._storage = open_storage(name, codec, directory, faults)
-            self._writer: HostWriter = open_writer(writer, settings, self._storage)
+            self._writer = open_writer(writer, settings, self._storage)
         engine = self._storage.engine
         weakref.finalize(engine, faults.retire)
         self._drawer = drawer.Drawer(self._writer)
-        self._guard = Guard(engine)
+        self._guard = CallGuard(engine)
         # These can be read even once the buffer is closed.
         self._writer_name = writer
         self._storage_name = self._storage.rows.name
@@ -120,13 +120,14 @@ class ReplayBuffer:
         self._fixed_bytes = self._storage.fixed_bytes
 
         self._storage.seed(seed)
-        self.n_step, self.gamma = settings.n_step, settings.gamma
+        self._assign("n_step", settings.n_step)
+        self._assign("gamma", settings.gamma)
         if settings.priorities is not None:
             for name, value in formula_of(settings.priorities)._asdict().items():
-                self._set(name, value)
+                self._assign(name, value)
             watch_beta(settings.priorities, self._set_beta)
         if relabel:
-            self._set("relabel_ratio", relabel.ratio)
+            self._assign("relabel_ratio", relabel.ratio)
         engine.wait()
         settings.warn_of_short_rings()
 
@@ -781,7 +782,7 @@ def reseed(buffer: ReplayBuffer, seed: int) -> None:
 
 def scratch_options(buffer: ReplayBuffer) -> dict[str, Any]:
     """The options that place a passing buffer that may be as large as this one."""
-    storage = "disk" if buffer.directory else "host"
+    storage = "host" if buffer.directory is None else "disk"
     return {"device": "cpu", "storage": storage, "directory": buffer.directory}
 
 

@@ -64,7 +64,7 @@ def single_steps(batch: Batch) -> Batch:
 
 
 class Drawer:
-    """Its calls take a draw, a batch size or keys, and for sequences their length."""
+    """Makes batches from a `Draw`, a batch size or keys, and for sequences their length."""
 
     def __init__(self, writer: HostWriter) -> None:
         self._writer = writer

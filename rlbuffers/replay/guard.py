@@ -39,7 +39,7 @@ _MAY_INTERRUPT = {
 }
 
 
-class Guard:
+class CallGuard:
     def __init__(self, engine: Engine) -> None:
         self.pid = os.getpid()
         self.lock = threading.RLock()
@@ -101,7 +101,7 @@ def guarded(
         def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
             if torch.compiler.is_compiling():
                 return torch.compiler.disable(call)(self, *args, **kwargs)
-            guard: Guard = self._guard
+            guard: CallGuard = self._guard
             if guard.pid != os.getpid():
                 raise RuntimeError(
                     "This buffer was made in another process, and a fork holds only a stale copy "

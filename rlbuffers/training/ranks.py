@@ -17,9 +17,11 @@ from rlbuffers.ops.torch_internals import foreach_copy
 
 
 def broadcast_weights(agent: nn.Module) -> None:
-    for tensor in agent.state_dict().values():
+    state = agent.state_dict()
+    for tensor in state.values():
         if isinstance(tensor, torch.Tensor):
             dist.broadcast(tensor, 0)
+    agent.load_state_dict(state)  # some of it may be kept in Python, as a `Delay`'s count is
 
 
 def average_gradients(optimizers: Iterable[Optimizer]) -> None:

@@ -138,6 +138,9 @@ def test_a_handler_finds_and_leaves_the_buffer_before_or_after(
 
 
 def signal_at_every_line(storage, name, held, tmp_path, monkeypatch):
+    if name == "update_priorities" and held and storage not in ("host", "staged", "disk"):
+        for module in ("store.gpu", "draw.gpu.priorities"):  # so that it takes several launches
+            monkeypatch.setattr(f"rlbuffers.replay.{module}.ONE_PROGRAM", 2)
     if name == "long extend":  # it takes several journals
         monkeypatch.setattr("rlbuffers.replay.store.engine.journal_steps", lambda spec: 2)
         name = "extend"

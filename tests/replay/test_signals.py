@@ -1,3 +1,4 @@
+import faulthandler
 import signal
 import threading
 
@@ -54,3 +55,16 @@ def test_a_block_in_another_thread_holds_nothing_back(calls):
     assert calls == [signal.SIGUSR2]
     done.set()
     thread.join()
+
+
+def test_a_handler_in_c_outlasts_the_block(calls, tmp_path):
+    with open(tmp_path / "stack", "w") as file:
+        faulthandler.register(signal.SIGUSR2, file, all_threads=False, chain=True)
+        with deferred_signals():
+            pass
+        signal.raise_signal(signal.SIGUSR2)
+        faulthandler.unregister(signal.SIGUSR2)
+    assert (calls, "outlasts_the_block" in (tmp_path / "stack").read_text()) == (
+        [signal.SIGUSR2],
+        True,
+    )

@@ -2,9 +2,11 @@ import socket
 
 import pytest
 import torch
+from gymnasium.spaces import Box
 
+from rlbuffers.agents import TD3
 from rlbuffers.agents.learning import gradient_step
-from rlbuffers.training.ranks import average_gradients
+from rlbuffers.training.ranks import average_gradients, broadcast_weights
 from tests.training.conftest import charts, checkpoints, finish, result_of, start, steps_of
 from tests.training.outside import callback
 
@@ -98,6 +100,16 @@ def test_all_ranks_save_when_one_has_no_room(tmp_path):
     for node in start_nodes(*arguments):
         assert "no room for step 80: Nothing is free. Continue with resume=" in finish(node, 1)
     assert checkpoints(tmp_path) == [120]
+
+
+def test_a_rank_takes_the_count_of_a_delayed_actor_with_the_weights(monkeypatch):
+    space = Box(-1, 1, (1,))
+    first, second = TD3(space, space), TD3(space, space)
+    first.next_variant()
+    sent = iter(first.state_dict().values())
+    monkeypatch.setattr(torch.distributed, "broadcast", lambda tensor, _: tensor.copy_(next(sent)))
+    broadcast_weights(second)
+    assert second.next_variant() == first.next_variant() == {"step_actor": True}
 
 
 def test_it_is_the_mean_gradient_that_is_clipped(monkeypatch):

@@ -43,7 +43,7 @@ class ActionScale:
         return (action - both[0]) / both[1]
 
     def unscale_stored(self, arena: ReplayBuffer) -> None:
-        """For an arena that holds scaled actions."""
+        """Rewrites the scaled actions in an arena as the environment's."""
         for keys in arena.keys().split(_KEYS_AT_ONCE) if self._scales else ():
             actions = self.unscaled(arena.get(keys).action.numpy(force=True))
             rewrite(arena, keys, {"action": actions})

@@ -193,7 +193,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
     # For the algorithms of this package
 
     def configure(self, sampler: AnySampler | None, drops_unslid_steps: bool) -> None:
-        """Before the first use."""
+        """Is called before the arena's first use."""
         self._check_options(sampler=sampler)
         self._drops_unslid_steps = drops_unslid_steps
 
@@ -213,7 +213,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             self.arena.n_step, self.arena.gamma = n_steps, gamma
 
     def draw(self, batch_size: int, normalization: Normalization | None) -> tuple[Weighted, Tensor]:
-        """With the keys."""
+        """Draws a batch as SB3 has it, and returns its keys too."""
         arena = self.arena
         normalization = (normalization or Normalization()).to(arena.device)
         if arena.n_step == 1 or normalization.return_deviation is None:

@@ -24,7 +24,7 @@ EPISODES = tl.constexpr(ix.EPISODES)
 
 
 def shared(function: Callable[..., Any]) -> Any:
-    """For plain arithmetic that Numba compiles too.
+    """Compiles plain arithmetic that Numba compiles too.
 
     The interpreter runs a plain function as it is, and asks that any other sees Triton's language.
     """

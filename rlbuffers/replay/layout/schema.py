@@ -120,7 +120,7 @@ class Schema:
 
 
 def without(fields: Mapping[str, Nest], *switches: str) -> dict[str, Nest]:
-    """For comparing fields, apart from switches such as "compress"."""
+    """The fields with these switches off, so that they can be compared apart from those."""
     off: dict[str, Any] = dict.fromkeys(switches, False)
     leaves = (field for name, nest in fields.items() for _, field in named_fields(nest, name))
     return filled(fields, (dataclasses.replace(field, **off) for field in leaves))

@@ -84,7 +84,7 @@ class _Episodes:
         self._latest = np.empty(0, _STEP)  # of the chunks so far
 
     def check(self, steps: np.ndarray) -> None:
-        """They come in the file's order, a chunk at a time."""
+        """Checks the next transitions, which come in the file's order."""
         if not len(self._latest):
             self._firsts.append(steps[:1].copy())
         steps = np.concatenate([self._latest, steps])
@@ -114,7 +114,7 @@ class _Episodes:
 
 
 def _equal_ages(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """As a record holds them, in 32 bits."""
+    """Compares ages in the 32 bits that a record has for them."""
     return first.astype(np.int32) == second.astype(np.int32)
 
 

@@ -128,7 +128,7 @@ class _ScratchFile(io.FileIO):
 
 
 def _file_system(directory: str) -> int:
-    """Its type, which is the first member of a `struct statfs`; or 0."""
+    """The file system's type, which is the first member of a `struct statfs`; or 0."""
     members = (ctypes.c_long * 32)()
     return members[0] if _libc.statfs(os.fsencode(directory), members) == 0 else 0
 

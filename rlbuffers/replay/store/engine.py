@@ -49,7 +49,10 @@ def changes_on_host() -> None:
 
 
 class Engine(ABC):
-    """A change of the index goes through `journal` and `commit`. Calls act in stream order."""
+    """What `CpuEngine` and `GpuEngine` share. Their calls act in stream order.
+
+    A change of the index goes through `journal` and `commit`, which calls `apply`.
+    """
 
     capturable: bool  # a graph can hold its draws, so its kernels check the keys that they get
     arena: Tensor  # [rows, the codec's row_bytes] uint8
@@ -133,18 +136,18 @@ class Engine(ABC):
 
     @abstractmethod
     def batch(self, draw: Draw, batch_shape: tuple[int, ...], keys: Tensor | None = None) -> Batch:
-        """The shape is (samples,) or (samples, length).
+        """Makes a batch, whose shape is (samples,) or (samples, length).
 
         `keys`, if given, must name live transitions, unless the engine is `capturable`.
         """
 
     @abstractmethod
     def empty_batch(self, draw: Draw, batch_shape: tuple[int, ...]) -> Batch:
-        """For a draw with nothing to draw: zeros, with key -1, and a fault."""
+        """Makes zeros with key -1, and reports that there was nothing to draw."""
 
     @abstractmethod
     def set_priorities(self, keys: Tensor, errors: Tensor) -> None:
-        """Both are 1-D: int64, and float32 or float64."""
+        """Sets priorities from errors. Both are 1-D: int64, and float32 or float64."""
 
     @abstractmethod
     def rewrite(self, rewrites: list[Rewrite]) -> None:
@@ -152,7 +155,7 @@ class Engine(ABC):
 
     @abstractmethod
     def key_at(self, env: Tensor, age: Tensor) -> Tensor:
-        """As `Index.key_at`. Both are contiguous int64, of one shape."""
+        """Finds keys as `Index.key_at` does. Both arguments are contiguous int64, of one shape."""
 
     @abstractmethod
     def decode(self, stored: np.ndarray, frame_bytes: int) -> np.ndarray:
@@ -177,7 +180,7 @@ class Engine(ABC):
         """Returns once the host can read and write the tensors."""
 
     def send_index(self) -> None:  # noqa: B027
-        """To be called after `index` was rewritten without a journal."""
+        """Copies all of `index` to `words`."""
 
     def fetch_rewards(self) -> None:  # noqa: B027
         """Brings the rewards that `rewrite` has changed into `index`."""

@@ -5,13 +5,14 @@ queues a kernel that applies it, so the stream orders it against samples, graph 
 included, and it need not wait for them.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlbuffers.memory.graph_safety import reads_memory_of
+from rlbuffers.memory.graph_safety import capturing, reads_memory_of
 from rlbuffers.memory.layout import pack, round_up
 from rlbuffers.ops import view_bytes
 from rlbuffers.ops.faults import Faults, register
@@ -21,7 +22,7 @@ from rlbuffers.replay.draw.gpu.gather import ONE_LAUNCH_PROGRAMS, Gather, decode
 from rlbuffers.replay.draw.gpu.jobs import SEGMENT_BYTES
 from rlbuffers.replay.draw.gpu.pick import KeyAt
 from rlbuffers.replay.draw.gpu.plan import Plan, transition_plan
-from rlbuffers.replay.draw.gpu.priorities import Priorities
+from rlbuffers.replay.draw.gpu.priorities import ONE_PROGRAM, Priorities
 from rlbuffers.replay.draw.gpu.sequences import sequence_plan
 from rlbuffers.replay.layout.block import BlockLayout
 from rlbuffers.replay.layout.index import HEADER_WORDS, SAMPLER_STATE
@@ -183,7 +184,12 @@ class GpuEngine(Engine):
             bad = (~errors.isfinite() & (keys.cpu() >= 0)).nonzero()
             if len(bad):
                 raise not_finite(int(bad[0]), float(errors[bad[0]]), skipped=False)
-        self.priorities.set(self._moved(keys), self._moved(errors))
+        keys, errors = self._moved(keys), self._moved(errors)
+        if len(keys) <= ONE_PROGRAM or capturing():
+            self.priorities.set(keys, errors)
+        else:  # it takes several launches, between which the tree is not whole
+            self.pending = functools.partial(self.priorities.set, keys, errors)
+            self.commit()
         self.faults.poll(self.spec.device)  # afterwards, so that an old fault costs this nothing
 
     def rewrite(self, rewrites: list[Rewrite]) -> None:

@@ -1,6 +1,7 @@
 """`Storage`: everything that a buffer holds, and what is done with it alike on every engine."""
 
 import functools
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,8 +11,11 @@ from rlbuffers.replay.layout import index as ix
 from rlbuffers.replay.layout import tree
 from rlbuffers.replay.layout.chunk import Received
 from rlbuffers.replay.store.codec import Codec
-from rlbuffers.replay.store.engine import Engine
+from rlbuffers.replay.store.cpu import CpuEngine
 from rlbuffers.replay.store.rows import Rows
+
+if TYPE_CHECKING:
+    from rlbuffers.replay.store.gpu import GpuEngine  # loads Triton
 
 _MAX_PRIORITY_WORD = ix.word_of(ix.SAMPLER_STATE, "max_priority")
 
@@ -19,7 +23,7 @@ _MAX_PRIORITY_WORD = ix.word_of(ix.SAMPLER_STATE, "max_priority")
 class Storage:
     """`rows` is where the arena lives, `codec` what its bytes are, and `engine` has the kernels."""
 
-    def __init__(self, rows: Rows, codec: Codec, engine: Engine) -> None:
+    def __init__(self, rows: Rows, codec: Codec, engine: "CpuEngine | GpuEngine") -> None:
         self.rows = rows
         self.codec = codec
         self.engine = engine
@@ -76,7 +80,7 @@ class Storage:
         self.engine.state.view(torch.float64)[_MAX_PRIORITY_WORD] = 1.0
 
     def index_changed(self) -> None:
-        """To be called after `index` was rewritten without a journal."""
+        """Tells the engine that `index` was rewritten without a journal."""
         self.renewals += 1
         self.engine.send_index()
 

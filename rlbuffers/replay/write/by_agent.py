@@ -20,9 +20,11 @@ class ByAgent:
         self._agents = agents
         self._fields = schema.fields
         self._latest: list[np.ndarray] | None = None  # the leaves of the open episode's next_obs
+        self._proposed: list[np.ndarray] | None = None  # the same, after the step that is under way
 
     def stacked(self, step: Step) -> Step:
         """The step with arrays, whose first axis is for the agents. One that has those stays."""
+        self._proposed = None
         if not isinstance(step.reward, Mapping):
             return step
         fields, flags = self._fields, Field((len(self._agents),), FLAG.dtype)
@@ -39,13 +41,17 @@ class ByAgent:
         # An agent's time limit truncates the episode for all, so that no return runs past it.
         acted = self._among(step.action) if isinstance(step.action, Mapping) else alive
         obs, next_obs = self._observations(step.obs, step.next_obs)
+        terminated = not alive.any()
+        truncated = (alive & cut & acted).any() or not (alive & ~cut).any()
+        if not (terminated or truncated):
+            self._proposed = leaf_values(fields["obs"], next_obs, "next_obs")
         return step._replace(
             obs=obs,
             action=self._stacked(step.action, fields["action"], "action"),
             reward=self._stacked(step.reward, fields["reward"], "reward"),
             next_obs=next_obs,
-            terminated=not alive.any(),
-            truncated=(alive & cut & acted).any() or not (alive & ~cut).any(),
+            terminated=terminated,
+            truncated=truncated,
             discount=checked_array(discount, flags, "discount", flags.shape) * alive,
             extras={
                 name: self._stacked(value, fields[name], name)
@@ -55,13 +61,12 @@ class ByAgent:
             },
         )
 
-    def note_added(self, given: Step, stacked: Step) -> None:
-        goes_on = stacked is not given and not (stacked.terminated or stacked.truncated)
-        nest = self._fields["obs"]
-        self._latest = leaf_values(nest, stacked.next_obs, "next_obs") if goes_on else None
+    def note_added(self) -> None:
+        """Notes that the latest step of `stacked` has been accepted."""
+        self._latest = self._proposed
 
     def _observations(self, obs: Any, next_obs: Any) -> tuple[Any, Any]:
-        """Both as arrays, in which absent agents neither break the episode nor a stack's slide."""
+        """Makes arrays, in which absent agents neither break the episode nor a stack's slide."""
         nest = self._fields["obs"]
         before = leaf_values(nest, self._stacked(obs, nest, "obs"), "obs")
         after = leaf_values(nest, self._stacked(next_obs, nest, "next_obs"), "next_obs")

@@ -14,8 +14,8 @@ from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.signals import deferred_signals
 from rlbuffers.replay.store.storage import Storage
 from rlbuffers.replay.write import kernels_cpu
-from rlbuffers.replay.write.judge_cpu import StagedSteps
 from rlbuffers.replay.write.kernels_cpu import FILLED, OpenChunk
+from rlbuffers.replay.write.step import Step
 from rlbuffers.replay.write.writer import Writer
 
 _FEW_CHUNKS = 16  # fewer are not warned of
@@ -40,6 +40,12 @@ class ChunkWriter(Writer):
     def steps(self) -> int:
         return int(self._chunk.filled["steps"][0])
 
+    def add(self, step: Step) -> None:
+        envs = self._stage(self._with_arrays(step))
+        tables = (self._with_room(len(envs)), self._rings, self._newest_rows)
+        options = (self._autoreset, self._writes_around_faults)
+        self._review(envs, kernels_cpu.record_steps(*tables, self._staging.steps, envs, *options))
+
     def end_episodes(self, envs: np.ndarray) -> None:
         kernels_cpu.record_ends(self._with_room(len(envs)), self._rings, envs)
 
@@ -58,12 +64,6 @@ class ChunkWriter(Writer):
         )
         self._chunk.filled[0] = (number + 1, 0, 0, 0)  # at once, so that no step is sent twice
         return chunk
-
-    def _write(
-        self, steps: StagedSteps, envs: np.ndarray, autoreset: int, drop_bad: bool
-    ) -> kernels_cpu.Written:
-        tables = (self._with_room(len(envs)), self._rings, self._newest_rows)
-        return kernels_cpu.record_steps(*tables, steps, envs, autoreset, drop_bad)
 
     def _with_room(self, steps: int) -> OpenChunk:
         entries, rows, filled = self._chunk

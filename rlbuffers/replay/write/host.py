@@ -33,6 +33,13 @@ class HostWriter(Writer):
         self._tables = (storage.index.words, storage.index.rings, storage.newest_rows)
         self._extender = Extender(settings, storage)
 
+    def add(self, step: Step) -> None:
+        envs = self._stage(self._with_arrays(step))
+        written = self._write(
+            self._staging.steps, envs, self._autoreset, self._writes_around_faults
+        )
+        self._review(envs, written)
+
     def _write(
         self, steps: StagedSteps, envs: np.ndarray, autoreset: int, drop_bad: bool
     ) -> kernels_cpu.Written:

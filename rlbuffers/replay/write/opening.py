@@ -1,11 +1,14 @@
 """Chooses a buffer's writer from its argument `writer`, and the storage that suits it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.store.codec import Codec
 from rlbuffers.replay.store.storage import Storage
 from rlbuffers.replay.write.host import DeferringWriter, HostWriter
+
+if TYPE_CHECKING:
+    from rlbuffers.replay.write.device.writer import DeviceWriter
 
 
 def storage_for(writer: Any, storage: Any, codec: Codec) -> Any:
@@ -16,7 +19,7 @@ def storage_for(writer: Any, storage: Any, codec: Codec) -> Any:
         return storage
     for leaf in codec.format.encoded:
         raise ValueError(
-            f"{leaf.name} has compress=True, and frames are encoded on the host. Use "
+            f"{leaf.name} has a codec, as with compress=True, and that encodes on the host. Use "
             f'writer="host", or leave compress out.'
         )
     if codec.spec.device.type != "cuda":  # a program for a GPU simulator also runs without a GPU
@@ -28,7 +31,7 @@ def storage_for(writer: Any, storage: Any, codec: Codec) -> Any:
     return storage
 
 
-def open_writer(writer: str, settings: Settings, storage: Storage) -> HostWriter:
+def open_writer(writer: str, settings: Settings, storage: Storage) -> "HostWriter | DeviceWriter":
     if writer == "host":
         return HostWriter(settings, storage)
     if not storage.engine.capturable:

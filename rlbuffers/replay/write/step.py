@@ -202,7 +202,7 @@ def _has_finals(info: Any) -> bool:
 
 
 def refuse_finals(step: Step, is_a_guess: bool) -> None:
-    """For a buffer under next-step autoreset. If that mode was not declared, `info` counts too."""
+    """Refuses final observations under next-step autoreset; if that is a guess, in `info` too."""
     if step.final_obs is not None:
         raise _resets_within_a_step("final_obs")
     if is_a_guess and _has_finals(step.info):

@@ -1,7 +1,6 @@
-"""`Writer`: the `add` that a buffer and a recorder share."""
+"""`Writer`: the parts of `add` that a buffer and a recorder share."""
 
 import warnings
-from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from rlbuffers.checks import stacklevel_of_user
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.write.by_agent import ByAgent
-from rlbuffers.replay.write.judge_cpu import AUTORESETS, StagedSteps
+from rlbuffers.replay.write.judge_cpu import AUTORESETS
 from rlbuffers.replay.write.kernels_cpu import Written
 from rlbuffers.replay.write.staging import Staging
 from rlbuffers.replay.write.step import (
@@ -25,8 +24,8 @@ _FEW_STEPS = 16  # too few to warn of
 _NEARLY_ALL = 0.9
 
 
-class Writer(ABC):
-    """Stages a step on the host, has a subclass write it to `rings`, and raises or warns."""
+class Writer:
+    """A subclass's `add` stages a step, has a kernel write it to `rings`, and reviews that."""
 
     autoreset_is_a_guess = False  # `for_env` met a vector environment that declares no mode
 
@@ -37,48 +36,45 @@ class Writer(ABC):
         self._staging = Staging(self._arguments, settings.envs, settings.num_envs is not None)
         self._by_agent = ByAgent(settings.agents, settings.schema) if settings.agents else None
         self._all_envs = np.arange(settings.envs, dtype=np.int64)
+        self._autoreset = AUTORESETS[settings.autoreset]
         self._drops_bad_steps = settings.on_bad_step == "drop"
         self._writes_around_faults = self._drops_bad_steps
         self._warned_of: set[str] = set()
 
-    def add(self, step: Step) -> None:
+    def _with_arrays(self, step: Step) -> Step:
+        """Returns the step with arrays in the place of any dicts by agent."""
         may_contradict = step.final_obs is not None or self.autoreset_is_a_guess
         if may_contradict and self.settings.autoreset == "next_step":
             refuse_finals(step, self.autoreset_is_a_guess)
-        if self._by_agent is None:
-            return self._add(step)
-        stacked = self._by_agent.stacked(step)
-        self._add(stacked)
-        self._by_agent.note_added(step, stacked)
+        return step if self._by_agent is None else self._by_agent.stacked(step)
 
-    def _add(self, step: Step) -> None:
-        staging, autoreset = self._staging, self.settings.autoreset
+    def _stage(self, step: Step) -> np.ndarray:
+        """Puts the step in `_staging`, and returns its environments."""
+        staging = self._staging
         envs = self._all_envs if step.env_ids is None else self.checked_envs(step.env_ids)
         staging.fill(envs, step)
-        if resets_within(step, autoreset):
+        if resets_within(step, self.settings.autoreset):
             missing = staging.take_final_observations(envs, step)
             if missing and self.settings.missing_final == "raise":
                 self._refuse(no_final(envs[missing[0]]))
                 staging.leave_out(missing)
-        faulty, is_suspect = self._write(
-            staging.steps, envs, AUTORESETS[autoreset], self._writes_around_faults
-        )
-        error = staging.error(faulty, envs, autoreset) if faulty >= 0 else None
-        staging.release()
+        return envs
+
+    def _review(self, envs: np.ndarray, written: Written) -> None:
+        """Raises or warns of what a kernel has found in the staged step."""
+        faulty, is_suspect = written
+        error = self._staging.error(faulty, envs, self.settings.autoreset) if faulty >= 0 else None
+        self._staging.release()
         if error and not self._drops_bad_steps:
             self._refuse(error)
         elif error:
             self.warn_of_drops(self._rings, f" The latest: {error}")
+        if self._by_agent is not None:
+            self._by_agent.note_added()
         if is_suspect:
             if "breaks" not in self._warned_of:
                 self.warn_of_breaks(self._rings["breaks"].sum(), self._rings["added"].sum())
             self.warn_of_fillers(self._rings)
-
-    @abstractmethod
-    def _write(
-        self, steps: StagedSteps, envs: np.ndarray, autoreset: int, drop_bad: bool
-    ) -> Written:
-        """Launches the kernel. `autoreset` is one of `AUTORESETS`."""
 
     def _refuse(self, error: ValueError) -> None:
         raise error

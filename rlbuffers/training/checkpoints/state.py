@@ -26,7 +26,7 @@ from rlbuffers.training.errors import UsageError
 _MOST_OBJECTS = 100_000  # an agent may refer to something huge, such as a dataset
 _CLOSED = (type, types.ModuleType, types.FunctionType, Tensor, Optimizer, Captured)
 
-Settings = list[list[dict[str, Any]]]  # the plain values of each group of each optimiser
+GroupOptions = list[list[dict[str, Any]]]  # the plain values of each group of each optimiser
 
 
 @dataclass
@@ -59,7 +59,7 @@ def load_agent(agent: torch.nn.Module, model: dict[str, Any]) -> None:
     agent.load_state_dict(saved)
 
 
-def optimizer_settings(agent: Agent) -> Settings:
+def optimizer_settings(agent: Agent) -> GroupOptions:
     return [
         [
             {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
@@ -69,7 +69,7 @@ def optimizer_settings(agent: Agent) -> Settings:
     ]
 
 
-def load_optimizers(agent: Agent, saved: dict[str, Any], first_settings: Settings) -> None:
+def load_optimizers(agent: Agent, saved: dict[str, Any], first_settings: GroupOptions) -> None:
     """`first_settings` are this run's before any step, as `saved` has those of the saved run."""
     if len(saved["optimizers"]) != len(first_settings):
         raise UsageError("The agent now has another number of optimisers than the saved one.")

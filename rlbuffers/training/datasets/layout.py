@@ -11,7 +11,7 @@ from rlbuffers.memory.nest import Nest
 LAYOUT = "Save each array with one row for each step, episode after episode."
 
 
-class Rows:
+class FileArray:
     """An array in a file, with axes of length 1 added or removed. It is read only when sliced."""
 
     chunks = None  # tells `as_columns` to leave it in its file
@@ -30,7 +30,7 @@ class Rows:
 
 
 def fitted(value: Any, nest: Nest, name: str, steps: int) -> Any:
-    """Returns `value` as a nest of `Rows`. `name` is what the file calls it."""
+    """Returns `value` as a nest of `FileArray`. `name` is what the file calls it."""
     if isinstance(nest, tuple):
         raise ValueError(f"{name} is a tuple here, which no such file holds. Use a Minari dataset.")
     keys = [] if isinstance(nest, Field) else list(nest)
@@ -52,7 +52,7 @@ def fitted(value: Any, nest: Nest, name: str, steps: int) -> Any:
                 f"are next_observations."
             )
         raise ValueError(f"{name} has shape {shape}, but {needed} was expected. {remedy}")
-    return Rows(value, needed)
+    return FileArray(value, needed)
 
 
 def squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.write.datasets.resets import refuse_resets
-from rlbuffers.training.datasets.layout import Rows, arrays_in, squeezed
+from rlbuffers.training.datasets.layout import FileArray, arrays_in, squeezed
 from rlbuffers.training.datasets.limits import PIECE_BYTES
 
 _NOTES = ("infos", "info", "metadata")  # groups, as D4RL has them, that hold no part of a step
@@ -69,7 +69,7 @@ def _sounds_like_next_obs(name: str) -> bool:
     return bool(marks) and (rest in ("", "s", "o") or rest.startswith(("ob", "state")))
 
 
-def _may_follow(array: Any, obs: Rows, ended: np.ndarray) -> bool:
+def _may_follow(array: Any, obs: FileArray, ended: np.ndarray) -> bool:
     """An array of the shape of `obs` may hold its next values, unless its own values show not."""
     if len(array) != len(obs) or squeezed(array.shape[1:]) != squeezed(obs.shape[1:]):
         return False

@@ -10,7 +10,7 @@ import numpy as np
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.nest import Nest
 from rlbuffers.training.datasets import misreadings
-from rlbuffers.training.datasets.layout import LAYOUT, Rows, arrays_in, fitted
+from rlbuffers.training.datasets.layout import LAYOUT, FileArray, arrays_in, fitted
 from rlbuffers.training.datasets.limits import FLAGS, require_within
 
 # Each part's names, of which D4RL's comes first. If a file has several, the earliest is used.
@@ -117,6 +117,6 @@ def _plain(name: str) -> str:
     return re.sub(r"[-_ ](?=.)", "", name.lower())
 
 
-def _flags(array: Rows, name: str) -> np.ndarray:
+def _flags(array: FileArray, name: str) -> np.ndarray:
     require_within(array, FLAGS, name)
     return array[:] != 0

@@ -33,7 +33,7 @@ def random_bits(state: np.ndarray, number: int) -> Any:
 
 @inlined
 def random_fraction(state: np.ndarray, number: int) -> float:
-    """From 0 up to 1."""
+    """That number of the stream, as a float from 0 up to 1."""
     return (random_bits(state, number) >> 10) * 2.0**-53
 
 

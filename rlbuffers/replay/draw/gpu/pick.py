@@ -50,7 +50,7 @@ def random_bits(state_ptr: tl.tensor, number: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def random_fraction(state_ptr: tl.tensor, number: tl.tensor) -> tl.tensor:
-    """From 0 up to 1."""
+    """That number of the stream, as a float from 0 up to 1."""
     return (random_bits(state_ptr, number) >> 10).to(tl.float64) * (2.0**-53)
 
 
@@ -99,7 +99,7 @@ def candidates(index_ptr: tl.tensor, DRAW: tl.constexpr) -> tl.tensor:
 def row_of(
     index_ptr: tl.tensor, rank: tl.tensor, bits: tl.tensor, DRAW: tl.constexpr, length: tl.tensor
 ) -> tl.tensor:
-    """For a vector of candidates' ranks, or of zeros. Within an episode, `bits` chooses."""
+    """The rows of a vector of candidates' ranks, or of zeros. Within an episode, `bits` chooses."""
     count, steps = candidates(index_ptr, DRAW), queue_of(index_ptr, TRANSITIONS)
     if DRAW.source == _BY_EPISODE:
         episodes = queue_of(index_ptr, EPISODES)
@@ -217,7 +217,7 @@ class KeyAt:
         self._index, self._launch = index, Launcher(_key_at, index.device, TILE=_TILE)
 
     def __call__(self, env: Tensor, age: Tensor) -> Tensor:
-        """Both are contiguous int64, of one shape."""
+        """Finds the keys. Both arguments are contiguous int64, of one shape."""
         keys = torch.empty_like(env)
         if count := keys.numel():
             self._launch(programs_for(count, _TILE), self._index, env, age, keys, count)

@@ -27,10 +27,9 @@ from rlbuffers.replay.layout.gpu import (
     word_of,
 )
 from rlbuffers.replay.samplers import not_finite
-from rlbuffers.replay.signals import deferred_signals
 
 _TILE = 256
-_ONE_PROGRAM = 2 * _TILE  # up to this many entries, barriers in one launch beat a launch a phase
+ONE_PROGRAM = 2 * _TILE  # up to this many entries, barriers in one launch beat a launch a phase
 
 
 def _describe(position: int, bits: int, _: int) -> ValueError:
@@ -200,11 +199,7 @@ class Priorities:
 
     def set(self, keys: Tensor, errors: Tensor) -> None:
         """An error that is not finite is skipped, and reported."""
-        launch, count = self._launchers[errors.dtype], len(keys)
-        if count <= _ONE_PROGRAM:
-            return self._run(launch, keys, errors, count)
-        with deferred_signals():  # between two phases, the tree is not whole
-            self._run(launch, keys, errors, count)
+        self._run(self._launchers[errors.dtype], keys, errors, len(keys))
 
     def reset(self, touched: Tensor, count: int) -> None:
         """`touched` has the int64 words of a journal's. A row of -1 is skipped."""
@@ -217,7 +212,7 @@ class Priorities:
 
     def _run(self, launch: Launcher, keys: Tensor, errors: Tensor, count: int) -> None:
         arguments = (*self._tables, keys, errors, self._fault, _NOT_FINITE.number, count)
-        if count <= _ONE_PROGRAM:
+        if count <= ONE_PROGRAM:
             launch(1, *arguments, 0, self._phases)
         else:
             for phase in range(self._phases):

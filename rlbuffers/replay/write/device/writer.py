@@ -104,6 +104,14 @@ class DeviceWriter(DeferringWriter):
         self._report = engine.faults.report_for(self._site, device)
         self._foreign: deque[tuple[torch.cuda.Event, list[Tensor]]] = deque()
 
+    def add(self, step: Step) -> None:
+        try:
+            self._poll()
+        finally:  # an earlier call's error costs this one nothing
+            self._add(self._with_arrays(step))
+            if self._by_agent is not None:
+                self._by_agent.note_added()
+
     def _add(self, step: Step) -> None:
         arguments, device = self._arguments, self._device
         batch_shape, shapes, envs = self._batch_shape, self._shapes, None
