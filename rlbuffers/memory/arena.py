@@ -119,7 +119,7 @@ class Arena:
             targets = self._targets[name] = self._views(name)
         elif self._pinned_by:
             self._padded()
-        if this_thread.recorder:
+        if this_thread.tracer:
             works_on_host("Assigning to an Arena", "Assign before the call.")
         nest, leaves = self._layout.nests[name], self._layout.leaves[name]
         if type(nest) is Field:  # as the other branch, in half the time
@@ -139,7 +139,7 @@ class Arena:
         """A snapshot on `device`, made with one copy. A copy to a GPU does not wait for it."""
         device, block = resolve_device(device), self._padded()
         queued = device.type == "cuda"
-        if this_thread.recorder or (queued and capturing()):
+        if this_thread.tracer or (queued and capturing()):
             reads_memory_of(self)
             self._captured_on |= {device} if queued else set()
             block = block.to(device, non_blocking=queued, copy=True)

@@ -651,6 +651,11 @@ class ReplayBuffer:
         with deferred_signals():
             self._assign(name, value)
 
+    @guarded(CHANGES, "setattr")
+    def _take_beta(self, beta: float) -> None:
+        """The sampler holds back signals meanwhile."""
+        self._assign("beta", beta)
+
     def _assign(self, name: str, value: float) -> None:
         self._storage.set(name, value)
         if name in ("n_step", "gamma"):
@@ -659,7 +664,7 @@ class ReplayBuffer:
     def _set_beta(self, beta: float) -> None:
         """The sampler calls this with each new beta."""
         if self._guard.engine is not None and self._storage.index.header["beta"] != beta:
-            self._set("beta", beta)
+            self._take_beta(beta)
 
     # The guarded parts of the calls that run the user's code between them
 

@@ -12,8 +12,6 @@ _SIGNALS = sorted(_signal.valid_signals())
 _sigaction = ctypes.CDLL(None).sigaction
 _Action = ctypes.c_char * 256  # room for any system's `struct sigaction`
 
-_is_deferring = False
-
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[None]:
@@ -21,21 +19,21 @@ def deferred_signals() -> Iterator[None]:
 
     Handlers run only in the main thread, so in another there is nothing to do.
     """
-    global _is_deferring
-    if _is_deferring or threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
     handlers: dict[int, Callable[..., Any]] = {
         number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))
     }
     arrived: dict[int, FrameType | None] = {}
+    is_deferring = False
     # Setting a Python handler also replaces one in C, such as faulthandler's, so those are kept.
     actions = {number: _Action() for number in handlers}
     for number, action in actions.items():
         _sigaction(number, None, action)
 
     def receive(number: int, frame: FrameType | None) -> None:
-        if _is_deferring:
+        if is_deferring:
             arrived[number] = frame
         else:  # a handler that raised has kept this function from being taken out again
             handlers[number](number, frame)
@@ -43,7 +41,7 @@ def deferred_signals() -> Iterator[None]:
     try:
         for number in handlers:
             _signal.signal(number, receive)
-        _is_deferring = True
+        is_deferring = True
         yield
     finally:
         try:
@@ -51,7 +49,7 @@ def deferred_signals() -> Iterator[None]:
                 _signal.signal(number, handler)
                 _sigaction(number, actions[number], None)
         finally:
-            _is_deferring = False
+            is_deferring = False
             if arrived:
                 with contextlib.ExitStack() as stack:  # each runs, even if another raises
                     for number, frame in reversed(arrived.items()):

@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 import torch
-from rlbuffers.graphs.record import Record
 
+from rlbuffers.graphs.cache import CacheEntry
 from rlbuffers.graphs.captured import Captured
 from rlbuffers.training import load_policy
 from rlbuffers.training.learner import GuardCache
@@ -73,15 +73,15 @@ def test_variants_learn_with_graphs_what_they_do_without(command, tmp_path, devi
         settings += ["log_every=1000", "eval.every=null", f"trainer.accelerator={device.type}"]
         settings += [callback("Keep", folder=folder), f"hydra.run.dir={folder}"]
         with mock.patch.object(
-            Record, "__call__", autospec=True, side_effect=Record.__call__
+            CacheEntry, "__call__", autospec=True, side_effect=CacheEntry.__call__
         ) as run:
             code, output = command(*agent("Delayed"), *settings, f"capture={capture}")
         assert code == 0, output
         kept[capture] = torch.load(folder / "kept_0.pt")
         found = charts(folder)
         assert (found["losses/always"][0][1], found["losses/seldom"][0][1]) == (2, 5)
-        records = {call.args[0] for call in run.call_args_list}
-        replayed = [each.callee.start for each in records if each.replays > 30]
+        entries = {call.args[0] for call in run.call_args_list}
+        replayed = [each.callee.start for each in entries if each.replays > 30]
         assert sum("learner.py" in start for start in replayed) == (2 if capture else 0)
     assert (kept[True]["captured"], kept[True]["weights"]["steps"]) == (True, 60)
     torch.testing.assert_close(kept[True]["weights"], kept[False]["weights"], rtol=0, atol=1e-5)

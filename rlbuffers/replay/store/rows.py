@@ -40,7 +40,7 @@ class Rows:
                 cause = f"the request failed ({error})"
         where = "host memory" if self.place == _CPU else f"memory on {self.place}"
         raise MemoryError(
-            f"The buffer's frames need {readable(nbytes)} more of {where}, but {cause}. "
+            f"The buffer's compressed frames need {readable(nbytes)} more of {where}, but {cause}. "
             f"Lower the capacity, or keep the rows on a disk."
         )
 

@@ -19,7 +19,7 @@ def storage_for(writer: Any, storage: Any, codec: Codec) -> Any:
         return storage
     for leaf in codec.format.encoded:
         raise ValueError(
-            f"{leaf.name} has a codec, as with compress=True, and that encodes on the host. Use "
+            f"{leaf.name} has compress=True, and codecs encode on the host. Use "
             f'writer="host", or leave compress out.'
         )
     if codec.spec.device.type != "cuda":  # a program for a GPU simulator also runs without a GPU
