@@ -98,7 +98,7 @@ def test_the_host_neither_waits_nor_reads_within_an_interval(run):
     step, profiled = Collector.step, []
 
     def watched(self, interval):
-        if interval.env_steps != 160:
+        if interval.env_steps != 176:  # after the first audit of each variant
             return step(self, interval)
         with torch.profiler.profile() as profile:
             for _ in range(5):
