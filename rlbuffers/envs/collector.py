@@ -67,7 +67,8 @@ class Collector:
     on_step: is called with the count of steps, before each vector step.
     ranks: how many processes step in lock-step. Steps count over all of them.
     random_steps: up to this count, random actions take the place of the policy's.
-    overlap_add: stores a step of arrays only while the environments take the next.
+    overlap_add: stores a step of arrays only while the environments take the next, and so after
+        the updates of that one.
     chart_each_step: charts episodes of arrays at their own step, and not as one mean in `flush`.
     check_finite: warns of the first observation that is not finite, and keeps it in `non_finite`.
     on_env_error: raises what an exception of the environments is to become.
@@ -98,13 +99,13 @@ class Collector:
         self._random_steps = random_steps
         self._overlap_add = overlap_add and not rollout.on_device
         # A simulator with a stream of its own must have its actions, to work beside the updates.
-        # With `overlap_add` the updates follow the late add, so that they draw from the same steps.
-        self._sends_before_learning = rollout.on_device or overlap_add
+        self._sends_before_learning = rollout.on_device
         self._chart_each_step = chart_each_step and not rollout.on_device
         self._check_finite = check_finite
         self._on_env_error = on_env_error
         self._on_add_error = on_add_error
         self._unstored: tuple[int, Mapping[str, Any]] | None = None  # a step's number and extras
+        self._has_begun = False  # the next step, by `work_ahead`
 
     def start(self, seed: int, env_steps: int) -> None:
         """Begins new episodes, at the start of a run and after a resume."""
@@ -116,12 +117,9 @@ class Collector:
         alone, so a GPU learns while the environments step."""
         rollout, policy, steps = self.rollout, self._policy, interval.env_steps
         interval.start_lap()
-        if self._on_step:
-            self._on_step(steps)
-        policy.request(rollout.obs, rollout.is_first)
-        interval.lap("act")
-        if self._pacer and not self._sends_before_learning:
-            self._pacer.learn(interval, self._new_steps)
+        if not self._has_begun:
+            self._begin(interval)
+        self._has_begun = False
         action = policy.wait()
         if steps < self._random_steps:
             action = rollout.random_actions()
@@ -145,12 +143,30 @@ class Collector:
             interval.episodes[interval.env_steps] = charts
         interval.lap("add")
 
+    def work_ahead(self, interval: Interval) -> None:
+        """Begins the next step, if `flush` would otherwise store the last one before its updates.
+
+        So what a run learns does not depend on where its intervals end.
+        """
+        if self._unstored:
+            self._begin(interval)
+            self._has_begun = True
+
     def flush(self, interval: Interval) -> None:
         """Ends an interval: stores its last step and charts its episodes. It may wait for a GPU."""
         self._store_late(interval)
         if charts := self.rollout.take_charts():
             interval.episodes[interval.env_steps] = charts
         interval.lap("wait")
+
+    def _begin(self, interval: Interval) -> None:
+        """Queues a step's actions, and the updates that need not wait for those."""
+        if self._on_step:
+            self._on_step(interval.env_steps)
+        self._policy.request(self.rollout.obs, self.rollout.is_first)
+        interval.lap("act")
+        if self._pacer and not self._sends_before_learning:
+            self._pacer.learn(interval, self._new_steps)
 
     def _in_envs(self, env_steps: int, call: Callable[..., Any], *arguments: Any) -> None:
         try:

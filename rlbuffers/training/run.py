@@ -134,6 +134,10 @@ class Run:
             while interval.env_steps < end and not self._must_stop_now():
                 self._anneal_beta()
                 self.collector.step(interval)
+            goes_on = interval.env_steps < config.total_steps and not self._must_stop_now()
+            if config.overlap_add and goes_on:
+                self._anneal_beta()
+                self.collector.work_ahead(interval)
         except Exception:
             if not self.stop_signal or self.ranks.size > 1:  # the signal may have ended a worker
                 self._check_health()

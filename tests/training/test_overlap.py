@@ -51,11 +51,11 @@ def test_the_emulators_run_during_add(run, monkeypatch):
 
 
 @pytest.mark.parametrize("sampler", ["uniform", "prioritized"])
-def test_neither_it_nor_how_a_run_is_watched_changes_the_weights(tmp_path, device, sampler):
+def test_how_a_run_is_watched_does_not_change_the_weights(tmp_path, device, sampler):
     common = ["overlap_add=true", f"buffer/sampler={sampler}", f"trainer.accelerator={device.type}"]
     others = ["seed=0", "log_every=12", "eval.every=28", "checkpoint.every_steps=52"]
     weights = []
-    for i, other in enumerate([*others, "overlap_add=false"]):
+    for i, other in enumerate(others):
         train(compose(*common, other), tmp_path / str(i))
         weights.append(load_policy(tmp_path / str(i)).agent.state_dict())
-    torch.testing.assert_close(weights[1:], weights[:1] * 4, rtol=0, atol=0)
+    torch.testing.assert_close(weights[1:], weights[:1] * 3, rtol=0, atol=0)

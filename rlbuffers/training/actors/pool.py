@@ -61,7 +61,7 @@ def pace_charts(
 
 
 class ActorPool:
-    """Has a `Collector`'s `start`, `step`, `flush` and `non_finite`. Each actor runs a real one."""
+    """Has the methods of a `Collector`, and its `non_finite`. Each actor runs a real one."""
 
     def __init__(
         self,
@@ -122,6 +122,9 @@ class ActorPool:
         self._agent.on_step(interval.env_steps)
         self._pacer.learn(interval, self._chunk_steps)
         self._check_start_times(interval)
+
+    def work_ahead(self, interval: Interval) -> None:
+        """Actors store no step late."""
 
     def flush(self, interval: Interval) -> None:
         if not self._delivered:
