@@ -105,6 +105,7 @@ class Collector:
         self._on_env_error = on_env_error
         self._on_add_error = on_add_error
         self._unstored: tuple[int, Mapping[str, Any]] | None = None  # a step's number and extras
+        self._has_stored = False
         self._has_begun = False  # the next step, by `work_ahead`
 
     def start(self, seed: int, env_steps: int) -> None:
@@ -134,7 +135,7 @@ class Collector:
         interval.lap("env")
 
         self._look_for_non_finite(steps + self._new_steps)
-        if self._overlap_add:
+        if self._overlap_add and self._has_stored:  # the next updates need something to draw
             self._unstored = steps, pytree.tree_map(torch.clone, policy.extras)
         else:
             self._store(interval, steps, policy.extras)
@@ -186,6 +187,7 @@ class Collector:
             return
         try:
             self.rollout.store(**extras)
+            self._has_stored = True
         except Exception as error:
             interval.failure = self._on_add_error(error, env_steps)
 

@@ -47,7 +47,7 @@ def test_the_emulators_run_during_add(run, monkeypatch):
 
     note(AtariVectorEnv, "send"), note(AtariVectorEnv, "recv"), note(ReplayBuffer, "add")
     run(*ATARI.split(), "total_steps=8")
-    assert "send recv send add recv send add recv send add recv add" in " ".join(calls)
+    assert "send recv add send recv send add recv send add recv add" in " ".join(calls)
 
 
 @pytest.mark.parametrize("sampler", ["uniform", "prioritized"])
