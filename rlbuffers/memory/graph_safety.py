@@ -14,7 +14,7 @@ import torch
 held_for_graphs: set[Any] = set()
 
 
-class Recorder(Protocol):
+class Tracer(Protocol):
     def refuse_host_work(self, reason: str) -> None: ...
 
     def note_count(self, owner: Any, what: str, read: Callable[[], Any]) -> None: ...
@@ -23,7 +23,7 @@ class Recorder(Protocol):
 
 
 class _ThisThread(threading.local):
-    recorder: Recorder | None = None  # while `capture` watches or records a call
+    tracer: Tracer | None = None  # while `capture` watches or records a call
 
 
 this_thread = _ThisThread()
@@ -36,26 +36,26 @@ def capturing() -> bool:
 
 def is_recorded() -> bool:
     """Whether this call is being captured, or watched by `capture` beforehand."""
-    return this_thread.recorder is not None or capturing()
+    return this_thread.tracer is not None or capturing()
 
 
 def works_on_host(what: str, remedy: str) -> None:
     """To be called before work that no graph can replay. It raises during a CUDA capture."""
     if capturing():
         raise RuntimeError(f"{what} works on the host, which a CUDA graph cannot record. {remedy}")
-    if this_thread.recorder is not None:
-        this_thread.recorder.refuse_host_work(f"{what} works on the host. {remedy}")
+    if this_thread.tracer is not None:
+        this_thread.tracer.refuse_host_work(f"{what} works on the host. {remedy}")
 
 
 def reads_count_of(owner: Any, what: str, count: Callable[[Any], Any]) -> None:
     """To be called where Python gets `count(owner)`, which changes by itself. `what` names it."""
-    if this_thread.recorder is not None:
-        this_thread.recorder.note_count(owner, what, functools.partial(count, weakref.proxy(owner)))
+    if this_thread.tracer is not None:
+        this_thread.tracer.note_count(owner, what, functools.partial(count, weakref.proxy(owner)))
 
 
 def reads_memory_of(owner: Any) -> None:
     """To be called by work that a graph can replay only while `owner` lives."""
-    if this_thread.recorder is not None:
-        this_thread.recorder.depend_on(owner)
+    if this_thread.tracer is not None:
+        this_thread.tracer.depend_on(owner)
     elif capturing():
         held_for_graphs.add(owner)

@@ -10,27 +10,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
 from rlbuffers.ops.torch_internals import foreach_copy
 
 
-class RanksStrategy(DDPStrategy):
-    """Lightning's launcher and process group, without the DDP wrapper.
-
-    An agent calls `backward` itself, and then DDP reduces nothing. `average_gradients` does.
-    """
-
-    def configure_ddp(self) -> None:
-        pass
-
-
 def broadcast_weights(agent: nn.Module) -> None:
-    for tensor in agent.state_dict().values():
+    state = agent.state_dict()
+    for tensor in state.values():
         if isinstance(tensor, torch.Tensor):
             dist.broadcast(tensor, 0)
+    agent.load_state_dict(state)  # some of it may be kept in Python, as a `Delay`'s count is
 
 
 def average_gradients(optimizers: Iterable[Optimizer]) -> None:
@@ -58,7 +49,8 @@ class Ranks:
     """Exchanges small values between the ranks, over the CPU. With one process it does nothing."""
 
     def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self._group: Any = None
         self._finished = threading.Event()
         self._watchdog: threading.Thread | None = None
@@ -70,7 +62,7 @@ class Ranks:
         self._watchdog.start()
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every rank's value, in the order of the ranks."""
+        """Returns every rank's value, in the order of the ranks."""
         if self._group is None:
             return [value]
         values = [None] * self.size
