@@ -12,10 +12,12 @@ from torch import Tensor
 from rlbuffers.graphs.arguments import Arguments, Inputs
 from rlbuffers.graphs.calls import Callee
 from rlbuffers.graphs.causes import CannotCapture, Cause
+from rlbuffers.graphs.compiling import CannotCompile, CompilableGraph
 from rlbuffers.graphs.cpu_graph import CpuGraph
 from rlbuffers.graphs.gradients import Gradients, Leaf
 from rlbuffers.graphs.graph import Graph
 from rlbuffers.graphs.guards.checks import Guards, Label
+from rlbuffers.graphs.guards.stores import tensors_held
 from rlbuffers.graphs.observation import Observation, observe
 from rlbuffers.graphs.outputs import Outputs
 from rlbuffers.graphs.trace import Trace
@@ -56,6 +58,7 @@ class CacheEntry:
         self.graph: Graph | None = None
         self.causes: list[Cause] = []
         self.is_refused = self.is_idle = self.is_verified = False
+        self.is_compiled = False
         self.replays = 0
         self._next_audit = _EARLY_AUDITS[0]
         self._is_warm = False
@@ -77,6 +80,13 @@ class CacheEntry:
         self.replays += 1
         self.callee.optimizers.read_rates()
         return self.graph.replay(arguments.tensors)
+
+    def compile(self) -> None:
+        """Makes later replays use compiled code, or raises `CannotCompile`."""
+        if not isinstance(trace := self._latest.trace, CompilableGraph):
+            raise CannotCompile(f"it runs on {self.callee.device}, and only the CPU is supported")
+        trace.compile()
+        self.is_compiled = True
 
     def writes_to(self, tensors: list[Tensor]) -> bool:
         """Whether one of these inputs is also state that the function writes. A graph reads its
@@ -110,6 +120,9 @@ class CacheEntry:
         self._verify(earlier, changed)
         if self.is_verified and isinstance(trace := self._latest.trace, CpuGraph):
             self.graph = self._graph_of(trace.replay, inputs, result, before)
+            if isinstance(trace, CompilableGraph):
+                trace.keep(tensors_held([store.read() for store in self._latest.stores]))
+                trace.keep(leaf.grad for leaf in self._leaves() if leaf.grad is not None)
         else:
             inputs.give_way(arguments.tensors)
         return result
@@ -189,6 +202,7 @@ class Cache:
         self.refusal: CannotCapture | None = None
         self.is_warm = False
         self.copies_grads = False
+        self.has_lost_compiled_code = False  # to a guard that changed
         self._rest = self._idle_calls = 0
         self._next_rest = _FIRST_REST
         self._misses = 0.0
@@ -226,6 +240,7 @@ class Cache:
         ]
         if failures and all(failures):
             self._misses += 1
+            self.has_lost_compiled_code |= any(entry.is_compiled for entry in self.entries)
             self._changes.update(set(sorted(failures, key=len)[0]))
         stale = [entry for entry, failed in zip(self.entries, failures, strict=True) if failed]
         stale.sort(key=lambda entry: bool(entry.guards.dead))

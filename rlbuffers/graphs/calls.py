@@ -32,9 +32,12 @@ def start_of(function: Callable[..., Any]) -> str:
 class Callee:
     """All its calls run on the stream of the capture, with optimisers that a graph can replay."""
 
-    def __init__(self, function: Callable[..., Any], device: torch.device, fuse: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], device: torch.device, fuse: bool, compiles: bool
+    ) -> None:
         self.function = function
         self.device = device
+        self.compiles = compiles
         self.start = start_of(function)
         self.optimizers = Optimizers(device, fuse)
 

@@ -15,6 +15,7 @@ from rlbuffers.graphs.arguments import Arguments
 from rlbuffers.graphs.cache import AuditFailed, Cache, CacheEntry
 from rlbuffers.graphs.calls import Callee, start_of
 from rlbuffers.graphs.causes import CannotCapture, Cause
+from rlbuffers.graphs.compiling import CannotCompile
 from rlbuffers.graphs.optimizers import return_counts
 from rlbuffers.memory.graph_safety import capturing
 from rlbuffers.memory.pinning import resolve_device
@@ -23,6 +24,7 @@ R = TypeVar("R")
 
 MAX_GRAPHS = 32
 _CHECK_REPEATS_EVERY = 64
+_REPLAYS_BEFORE_RECOMPILING = 2000  # once a guard has changed, since it may soon change again
 _TOO_MANY = (
     f"has had {MAX_GRAPHS} different shapes, values or modes, last through {{}}. Pass a number "
     f"that changes as a tensor or np.float32, or pass only what depends on it, such as a flag."
@@ -44,13 +46,20 @@ _this_thread = _ThisThread()
 
 @overload
 def capture(
-    function: Callable[..., R], /, *, device: Any = None, strict: bool = False
+    function: Callable[..., R],
+    /,
+    *,
+    device: Any = None,
+    strict: bool = False,
+    compile: bool = False,
 ) -> "Captured[R]": ...
 @overload
 def capture(
-    *, device: Any = None, strict: bool = False
+    *, device: Any = None, strict: bool = False, compile: bool = False
 ) -> Callable[[Callable[..., R]], "Captured[R]"]: ...
-def capture(function: Any = None, /, *, device: Any = None, strict: bool = False) -> Any:
+def capture(
+    function: Any = None, /, *, device: Any = None, strict: bool = False, compile: bool = False
+) -> Any:
     """Makes a function or method replay a graph of itself, after a few eager calls.
 
     Calls have the plain function's results and effects. The Python values that it reads are guards,
@@ -60,12 +69,15 @@ def capture(function: Any = None, /, *, device: Any = None, strict: bool = False
 
     A function that changes Python values, or waits for the GPU, stays eager after one warning that
     lists the causes. With `strict`, it raises `RuntimeError`.
+
+    With `compile`, torch's Inductor fuses the operators of a function on the CPU. If that fails,
+    the plain graph serves, after one warning.
     """
     if function is None:
-        return functools.partial(capture, device=device, strict=strict)
+        return functools.partial(capture, device=device, strict=strict, compile=compile)
     if not callable(function):
         raise ValueError(f'capture takes a function, not {function!r}. For a device: device="cpu".')
-    return Captured(function, device, strict)
+    return Captured(function, device, strict, compile=compile)
 
 
 class Captured(Generic[R]):
@@ -78,6 +90,7 @@ class Captured(Generic[R]):
         strict: bool = False,
         name: str | None = None,
         fuse: bool = False,
+        compile: bool = False,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.captured = False
@@ -85,6 +98,7 @@ class Captured(Generic[R]):
         self._named_device = device
         self._strict = strict
         self._fuse = fuse
+        self._compiles = compile  # until that has failed
         self._name = name or getattr(function, "__qualname__", type(function).__name__)
         self._attribute: str | None = None  # under which instances keep their own, for a method
         self._caches: dict[Any, Cache] = {}
@@ -149,7 +163,29 @@ class Captured(Generic[R]):
             if entry.graph is not None:
                 entry.graph.gradients.put_back()
             raise CannotCapture(Cause(entry.callee.start, _WRITES_INPUT))
+        if self._compiles and entry.graph is not None and not entry.is_compiled:
+            self._compile_if_due(entry, cache)
         return self._run(entry, cache, arguments)
+
+    def _compile_if_due(self, entry: CacheEntry, cache: Cache) -> None:
+        """It comes before the call's own work, so that a Ctrl-C meanwhile loses nothing."""
+        assert entry.graph is not None
+        if cache.has_lost_compiled_code and entry.replays < _REPLAYS_BEFORE_RECOMPILING:
+            return
+        try:
+            entry.compile()
+        except CannotCompile as cause:
+            self._compiles = False
+            message = f"{self._name} is captured, but not compiled: {cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        except BaseException:
+            entry.graph.gradients.put_back()
+            raise
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the graph of the latest call has compiled code."""
+        return self.captured and self._latest is not None and self._latest.is_compiled
 
     def _run(self, entry: CacheEntry, cache: Cache, arguments: Arguments) -> Any:
         was_verified = entry.is_verified
@@ -220,7 +256,7 @@ class Captured(Generic[R]):
         return cache
 
     def _callee(self) -> Callee:
-        return Callee(self._function, self._device, self._fuse)
+        return Callee(self._function, self._device, self._fuse, self._compiles)
 
     def _has_room(self) -> bool:
         return sum(len(each.entries) or 1 for each in self._caches.values()) < MAX_GRAPHS
@@ -247,7 +283,7 @@ class Captured(Generic[R]):
         bound = vars(instance).get(attribute)
         if bound is None or bound.__wrapped__.__self__ is not instance:  # a copy has its original's
             method = types.MethodType(self._function, instance)
-            bound = _Bound(method, self._named_device, self._strict)
+            bound = _Bound(method, self._named_device, self._strict, compile=self._compiles)
             vars(instance)[attribute] = bound
         return bound
 
@@ -255,7 +291,8 @@ class Captured(Generic[R]):
         """A copy has no graphs."""
         if isinstance(self._function, types.FunctionType):
             return self._function.__qualname__  # by name, as the function that it stands for
-        return Captured, (self._function, self._named_device, self._strict, self._name, self._fuse)
+        options = (self._strict, self._name, self._fuse, self._compiles)
+        return Captured, (self._function, self._named_device, *options)
 
 
 class _Bound(Captured[R]):

@@ -27,9 +27,12 @@ class CpuGraph(Trace):
         self._grad_enabled = False
 
     def replay(self) -> None:
+        self._run(self._nodes)
+
+    def _run(self, nodes: list[Callable[[], Any]]) -> None:
         # Autocast has chosen the traced types already.
         with torch.no_grad(), below_autograd(), _without_autocast():
-            for node in self._nodes:
+            for node in nodes:
                 node()
 
     def add_call(self, call: Callable[[], Any]) -> None:

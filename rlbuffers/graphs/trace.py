@@ -194,6 +194,8 @@ class Trace(TorchDispatchMode):
         if op is aten.lift_fresh.default:
             self._check_constant(result)
         elif only_views or only_checks:  # a view shows in the operators that use it
+            if only_views:
+                self._add_view(op, args, kwargs, result)
             return result
         else:
             self._append(entry)
@@ -205,6 +207,9 @@ class Trace(TorchDispatchMode):
 
     def _add_operator(self, op: Any, args: Any, kwargs: Any, result: Any, fresh: list[int]) -> None:
         """Lets a subclass keep an operator. `fresh` are the places of results that are no views."""
+
+    def _add_view(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Lets a subclass keep an operator that only makes views."""
 
     def _run_unseen(self, op: Any, args: Any, kwargs: Any) -> Any:
         """What it makes is older memory to the trace, though it may get the id of some freed."""
