@@ -216,11 +216,11 @@ def storage_id(tensor: Tensor) -> int:
 def compile_operators(function: Callable[..., Any], tensors: list[Tensor]) -> Callable[..., Any]:
     """Has Inductor compile a function of aten's operators, for tensors laid out like these.
 
-    The code draws the random numbers that the operators would, and is cached on disk.
+    The code is cached on disk.
     """
     from torch._inductor import compile  # it takes seconds to import
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         graph = make_fx(function, tracing_mode="fake")(*tensors)
-        return compile(graph, [*tensors], {"fallback_random": True})
+        return compile(graph, [*tensors])

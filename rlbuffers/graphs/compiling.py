@@ -52,8 +52,9 @@ class Operator(NamedTuple):
     def can_be_compiled(self) -> bool:
         if self.op is None or self.op.namespace != "aten":
             return False
-        has_generator = any(isinstance(x, torch.Generator) for x in self.kwargs.values())
-        return not has_generator and not any(word in self.op.name() for word in _LEFT_PLAIN)
+        if torch.Tag.nondeterministic_seeded in self.op.tags:  # Inductor may change their order
+            return False
+        return not any(word in self.op.name() for word in _LEFT_PLAIN)
 
 
 class CompilableGraph(CpuGraph):
@@ -107,7 +108,7 @@ class CompilableGraph(CpuGraph):
         ]
         if op is aten.lift_fresh.default:  # torch.tensor(...), which may be changed in place next
             self._note(aten.clone.default, (result.clone(),), {}, result, nodes)
-        elif torch.Tag.inplace_view not in op.tags:
+        elif len(self._nodes) > first:  # else it only allocates, or changes a view in place
             self._note(op, args, kwargs, result, nodes)
 
     def _note(self, op: Any, args: Any, kwargs: Any, result: Any, nodes: list[Node]) -> None:
