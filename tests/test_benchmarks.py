@@ -63,6 +63,66 @@ def test_compressed_frames_are_judged_against_the_peers_and_against_raw_ones():
     assert found == {"ratio": (1.3, False), "gain": (40, False), "over raw": (4, True)}
 
 
+def verdicts(record):
+    return {name: (cell.value, cell.holds) for name, cell in targets.cells(record).items()}
+
+
+def test_a_compiled_update_is_judged_against_the_faster_graph_made_by_hand():
+    figures = {"captured": 600, "compiled": 250, "by hand": 300, "by hand, fused Adam": 200}
+    found = verdicts(record("update", figures, device="cuda", precision="high"))
+    assert found == {"gain over captured": (2.4, True), "gain over by hand": (0.8, False)}
+
+
+@pytest.mark.parametrize(
+    ("name", "holds"), [("SAC, Ant", False), ("SAC, Ant, 32 updates at once", True)]
+)
+def test_the_compiled_classes_are_judged_against_sbx(name, holds):
+    figures = {"SB3": 100, "SBX": 400, "ours": 700, "ours, compiled": 1000}
+    race = record("sbx", figures, name=name, batch=None, device="cuda")
+    assert verdicts(race) == {"gain over SBX": (2.5, holds)}
+
+
+def test_the_row_says_why_a_peer_is_left_out():
+    race = record("sbx", {"SB3": 100, "ours, compiled": 1000}, device="cuda")
+    race["left out"] = {"SBX": "not importable"}
+    assert "| 100 ±0 | 1,000 ±0 | not importable |" in report.markdown([race])
+
+
+def test_only_the_second_start_has_a_target_for_compiling():
+    run = record("compile", {"not compiled": 200, "compiled": 300}, device="cuda")
+    run |= {"first start": 40, "second start": 8}
+    assert verdicts(run) == {"second start": (8, True)}
+    assert f"| 1.50{targets.TIMES} | 40.0 s | 8.0 s |" in report.markdown([run])
+
+
+SIDES = """
+import os, time
+from benchmarks.harness import sides
+
+def absent():
+    raise sides.Unavailable("not installed")
+
+makers = {"works": lambda: sides.Side(lambda steps: steps, 7), "absent": absent}
+makers |= {"raises": lambda: 1 / 0, "dies": lambda: os._exit(1)}
+try:
+    with sides.prepared({("race", name): make for name, make in makers.items()}) as races:
+        print(list(races.speeds("race", 0.001)), races.notes("race"))
+except RuntimeError as error:
+    print(error)
+with sides.prepared({("race", "hangs"): lambda: time.sleep(1000)}, patience=0.1):
+    pass
+"""
+
+
+def test_sides_that_fail_are_named_after_the_others_have_raced():
+    command = [sys.executable, "-c", SIDES]
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    reasons = {"absent": "not installed", "raises": "ZeroDivisionError: division by zero"}
+    notes = {"warm-up": {"works": 7.0}, "left out": reasons | {"dies": "its process died"}}
+    assert f"['works'] {notes}\nThese sides failed: race: raises; race: dies.\n" in run.stdout
+    assert run.stderr.endswith("These sides failed: race: hangs.\n")
+
+
 def test_the_report_names_a_miss_and_has_its_charts(tmp_path):
     records = [pinned(5e6, 100, 10), record("cpu", {"SB3": 3, "ours": 1}), pong(0, 40)]
     assert "| 0 of 1 | Atari 32 |" in report.markdown(records)

@@ -2,6 +2,7 @@
 
 import faulthandler
 import multiprocessing
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -16,6 +17,11 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(_finished, function, *arguments).result()
+
+
+def forbid_fallbacks() -> None:
+    """Makes it an error in this process that a function is not captured, or not compiled."""
+    warnings.filterwarnings("error", ".* not (captured|compiled)", RuntimeWarning)
 
 
 def _finished(function: Callable[..., Any], *arguments: Any) -> Any:

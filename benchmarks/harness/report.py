@@ -1,6 +1,7 @@
 """The suite's records as Markdown tables."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +31,18 @@ _TITLES = {
     "simulator-memory": "Bytes for each step, against FastTD3's layout",
     "disk": "Sampling from a disk, in microseconds",
     "plugin": "With one import or two lines changed: steps a second",
+    "update": "An update alone, in microseconds",
+    "sbx": "Against SBX: steps a second",
     "plugin-learning": "Learning with our classes for SB3",
     "moving": "Moving tensors to the GPU, in microseconds",
     "layers": "An eager training step after `replace_layers`, in microseconds",
     "first-step": "The first such step, with a warm plan cache, in microseconds",
     "training": "Steps a second while learning",
+    "compile": "The trainer with `compile=true`: steps a second, and seconds of compiling",
     "ablation": "What each part buys on Pong: steps a second, and microseconds of a step",
     "learning": "Learning",
 }
-_LABELS = ("name", "storage", "device", "batch", "envs", "capacity", "steps", "seed")
+_LABELS = ("name", "storage", "device", "precision", "batch", "envs", "capacity", "steps", "seed")
 _LABELS += ("bytes a step", "GB", "seconds to fill")
 
 
@@ -63,6 +67,13 @@ def markdown(records: list[Record]) -> str:
     return "\n\n".join(text) + "\n"
 
 
+def show(records: Iterable[Record]) -> None:
+    """Prints each record's row as it comes, a line for each column."""
+    for record in records:
+        lines = [f"  {column}: {value}" for column, value in _row(record).items()]
+        print("", _TITLES[record["kind"]], *lines, sep="\n", flush=True)
+
+
 def _summary(records: list[Record]) -> list[dict[str, Any]]:
     cells, rows = targets.all_cells(records), []
     for target in dict.fromkeys(cell.target for cell in cells):
@@ -80,7 +91,15 @@ def _summary(records: list[Record]) -> list[dict[str, Any]]:
 def _row(record: Record) -> dict[str, Any]:
     row = {key: record[key] for key in _LABELS if key in record}
     row = {key: f"{value:,}" if isinstance(value, int) else value for key, value in row.items()}
-    row |= record["figures"] | targets.cells(record)
+    row |= record["figures"] | record.get("left out", {})
+    if record["kind"] == "compile":
+        ratio = record["figures"]["compiled"].median / record["figures"]["not compiled"].median
+        row["gain"] = f"{ratio:.2f}{TIMES}"
+        row |= {start: f"{record[start]:.1f} s" for start in ("first start", "second start")}
+    row |= targets.cells(record)
+    if warm_up := record.get("warm-up"):
+        seconds = (f"{side} {seconds:.1f}" for side, seconds in warm_up.items())
+        row["seconds of warming up and compiling"] = "; ".join(seconds)
     if record["kind"] == "priorities":
         for end in ("", ", captured"):
             if ours := record["figures"].get("ours" + end):

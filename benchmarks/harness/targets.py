@@ -11,6 +11,7 @@ _LARGE = 4e6  # bytes of a batch that cross the bus
 _NEAR_FLOOR = 1.5
 _AGAINST_SB3 = {"pong_dqn": 15, "halfcheetah_sac": 25, "cartpole_dqn": 1.5}
 _PLUGIN = {"SAC, HalfCheetah": 10, "TD3, HalfCheetah": 10, "DQN, Pong": 4, "SAC in one file": 15}
+_AGAINST_SBX = {"SAC, Ant": 3, "TD3, Ant": 3, "SAC, Ant, 32 updates at once": 2}
 _MOVING = {"2 small": 0.77, "8 small": 1.5, "32 small": 1.5}
 _MOVING |= {"154 MB, pageable": 4, "154 MB, pinned": 0.77}
 
@@ -146,7 +147,24 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
         yield "gain", gain(f"`{record['name']}` against SB3", took["ours"] / took["SB3"], least)
     elif kind == "plugin":
         least = _PLUGIN.get(record["name"], 1) if record["device"] == "cuda" else 1
-        yield "gain", gain(f"{case} on {record['device']}", took["ours"] / took["plain"], least)
+        for end in ("", ", compiled"):
+            if {"plain", "ours" + end} <= took.keys():
+                title = f"{case} on {record['device']}{end}"
+                yield f"gain{end}", gain(title, took["ours" + end] / took["plain"], least)
+    elif kind == "update" and record["device"] == "cuda" and "compiled" in took:
+        for peer, least in (("captured", 2), ("by hand", 1)):
+            if times := [time for name, time in took.items() if name.startswith(peer)]:
+                cell = gain(
+                    f"a compiled update against one {peer}", min(times) / took["compiled"], least
+                )
+                yield f"gain over {peer}", cell._replace(case=record["precision"])
+    elif kind == "sbx" and record["device"] == "cuda" and {"SBX", "ours, compiled"} <= took.keys():
+        ratio = took["ours, compiled"] / took["SBX"]
+        yield "gain over SBX", gain(f"{case}, compiled, against SBX", ratio, _AGAINST_SBX[case])
+    elif kind == "compile" and record["device"] == "cuda":
+        seconds = record["second start"]
+        title = "compiling at a second start: 10 s"
+        yield "second start", Cell(title, case, seconds, " s", seconds <= 10)
     elif kind == "plugin-learning":
         score = record["eval_return"]
         yield "return", Cell("our SAC for SB3: a return of 5,000", case, score, "", score >= 5000)
