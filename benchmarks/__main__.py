@@ -22,7 +22,7 @@ from benchmarks.frames import compression, disk
 from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
 from benchmarks.harness.timing import machine
-from benchmarks.plugin import layers, moving, sb3, single_file
+from benchmarks.plugin import against_sbx, layers, moving, sb3, single_file
 from rlbuffers.files import replace
 
 
@@ -44,16 +44,19 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "disk-large": partial(isolated, disk.beyond_memory),
         "simulator-memory": partial(isolated, simulators.memory),
         "train-cpu": partial(training.against_sb3, "cartpole_dqn", "cpu", 8_000, 2),
+        "compile-cpu": partial(training.compiled_against_not, "pendulum_sac", "cpu", 4_000),
         "sb3-cpu": partial(isolated, sb3.speeds, "cpu"),
     }
     return anywhere, {
         "sb3": partial(isolated, sb3.speeds, "cuda"),
         "learn-sb3": partial(isolated, sb3.sac_learning),
-        "single-file": partial(isolated, single_file.speeds),
+        "single-file": partial(single_file.speeds, "cuda"),
+        "sbx": partial(against_sbx.speeds, "cuda"),
         "moving": partial(isolated, moving.moving),
         "eager-layers": partial(isolated, layers.eager_layers),
         "train-pong": partial(training.against_sb3, "pong_dqn", "cuda", 32_000, 1),
         "train-sac": partial(training.against_sb3, "halfcheetah_sac", "cuda", 8_000, 1),
+        "compile-sac": partial(training.compiled_against_not, "halfcheetah_sac", "cuda", 8_000),
         "simulator-speed": partial(isolated, simulators.speeds, rows),
         "learn-ant": partial(training.learning, "ant_fasttd3", range(3), goal=3500),
         "learn-cheetah": partial(training.learning, "cheetah_fasttd3", range(3), goal=800),

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import hydra
 import numpy as np
@@ -16,10 +17,12 @@ from omegaconf import DictConfig
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from benchmarks import sb3_agents
-from benchmarks.harness.processes import isolated
+from benchmarks.harness.processes import forbid_fallbacks, isolated
 from benchmarks.harness.timing import Figure
 from rlbuffers.report.curves import Curve, binned
 from rlbuffers.training import train
+
+Stretches = tuple[dict[str, Any], dict[str, list[float]]]  # a run's result, and values by chart
 
 _QUIET = ["trainer.enable_progress_bar=false"]
 _NO_EVALUATIONS = ["eval.every=null", "eval.final_episodes=1", "eval.max_episode_steps=100"]
@@ -48,6 +51,31 @@ def against_sb3(experiment: str, device: str, steps: int, turns: int) -> Iterato
             found += isolated(sb3_agents.steps_per_second, config, threads, 4.0)
     figures = {"SB3": max(map(Figure.of, theirs.values())), "ours": Figure.of(ours)}
     yield {"kind": "training", "name": experiment, "device": device, "figures": figures}
+
+
+def compiled_against_not(experiment: str, device: str, steps: int) -> Iterator[dict[str, Any]]:
+    """Steps a second while learning, and the seconds of compiling at a first and a second start.
+
+    The runs are given `compile=true`, since the default does not compile such short ones.
+    """
+    overrides = [f"experiment={experiment}", f"trainer.accelerator={device}"]
+    found: dict[str, list[float]] = {"true": [], "false": []}
+    seconds = []
+    with (
+        tempfile.TemporaryDirectory() as empty_cache,
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=empty_cache),
+    ):
+        for setting in ("true", "false", "true"):
+            result, charts = isolated(_strict_stretches, [*overrides, f"compile={setting}"], steps)
+            found[setting] += charts["charts/SPS"]
+            if setting == "true":
+                seconds.append(result["compile_seconds"])
+            speed, compiling = Figure.of(charts["charts/SPS"]), result["compile_seconds"]
+            line = f"compile={setting}: {speed} steps a second, {compiling:.1f} s of compiling"
+            print(line, flush=True)
+    figures = {"not compiled": Figure.of(found["false"]), "compiled": Figure.of(found["true"])}
+    about = {"kind": "compile", "name": experiment, "device": device}
+    yield about | {"figures": figures, "first start": seconds[0], "second start": seconds[1]}
 
 
 def ablation() -> Iterator[dict[str, Any]]:
@@ -115,12 +143,21 @@ def _training_clock(charts: dict[str, list[tuple[int, float]]]) -> dict[int, flo
 
 def speeds(overrides: list[str], steps: int) -> dict[str, list[float]]:
     """The speed and the phases in eight stretches of learning, after those that set it up."""
+    return isolated(_stretches, overrides, steps)[1]
+
+
+def _strict_stretches(overrides: list[str], steps: int) -> Stretches:
+    forbid_fallbacks()
+    return _stretches(overrides, steps)
+
+
+def _stretches(overrides: list[str], steps: int) -> Stretches:
     config = _composed(overrides)
     stretch = steps // 8 // config.env.num_envs * config.env.num_envs
     first = (config.learning_starts // stretch + 2) * stretch
     length = [f"total_steps={first + 8 * stretch}", f"log_every={stretch}"]
-    _, charts = isolated(_run, [*overrides, *length, *_NO_EVALUATIONS])
-    return {
+    result, charts = _run([*overrides, *length, *_NO_EVALUATIONS])
+    return result, {
         tag: [value for step, value in points if step > first]
         for tag, points in charts.items()
         if tag == "charts/SPS" or tag.startswith("time/")

@@ -43,11 +43,11 @@ def speeds(device: str) -> Iterator[dict[str, Any]]:
         models = {side: make(library, device) for side, library in _LIBRARIES.items()}
         for model in models.values():
             model.learn(140 + 12 * model.n_envs)  # past the start of learning, and the recording
-        steps = {side: partial(_go_on, model) for side, model in models.items()}
+        steps = {side: partial(go_on, model) for side, model in models.items()}
         yield {"kind": "plugin", "name": name, "device": device, "figures": steps_per_second(steps)}
 
 
-def _go_on(model: Any, steps: int) -> int:
+def go_on(model: Any, steps: int) -> int:
     before = model.num_timesteps
     return model.learn(steps, reset_num_timesteps=False).num_timesteps - before
 
