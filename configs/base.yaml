@@ -1,6 +1,7 @@
 # The settings that a config may leave out, with the values that it then has. Runs of earlier releases
 # lack some of them, so these values must stay. To give new runs another, set it in config.yaml.
 init_from: null
+compile: null
 overlap_add: false
 matmul_precision: null
 logger: tensorboard

@@ -22,6 +22,7 @@ final_beta: 1.0
 prefill: null
 
 capture: true
+compile: null
 overlap: true
 threads: 1
 log_every: 1_000

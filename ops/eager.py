@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
-from rlbuffers.ops.torch_internals import is_exporting, is_traced
+from rlbuffers.ops.torch_internals import innermost_dispatch_mode, is_exporting, is_traced
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -27,6 +27,13 @@ def is_plain(*tensors: Tensor | None) -> bool:
         if tensor is not None and type(tensor) not in _PLAIN_TYPES:
             return False
     return True
+
+
+def is_being_compiled() -> bool:
+    """Whether this call is for Inductor: under `torch.compile`, or `capture(compile=True)`."""
+    if torch.compiler.is_compiling():
+        return True
+    return getattr(innermost_dispatch_mode(), "wants_operators", False)
 
 
 def is_exported(value: object) -> bool:

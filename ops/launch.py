@@ -3,8 +3,9 @@
 `Launcher` holds this package's only use of Triton's internals.
 """
 
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlbuffers.ops.torch_internals import current_device, current_raw_stream
+from rlbuffers.ops.torch_internals import (
+    current_device,
+    current_raw_stream,
+    innermost_dispatch_mode,
+)
 
 _TILE_BYTES = 4096
 
@@ -70,15 +75,20 @@ class Launcher:
         self._num_warps = num_warps
         self._compiled: Any = None
 
-    def __call__(self, programs: int, *arguments: Any) -> None:
+    def __call__(self, programs: int, *arguments: Any, reads: Iterable[Tensor] = ()) -> None:
+        """`reads` are the tensors that the kernel is given as bare addresses."""
+        if (mode := innermost_dispatch_mode()) and hasattr(mode, "take_kernel"):
+            launch = functools.partial(self, programs, *arguments)
+            tensors = [each for each in arguments if isinstance(each, Tensor)]
+            return mode.take_kernel(launch, list(reads), tensors)
         gpu = self._gpu
         if gpu is not None and gpu != current_device():
             with torch.cuda.device(gpu):
                 return self(programs, *arguments)
         compiled = self._compiled
         if compiled is None:
-            launch = self._kernel[(programs,)]
-            compiled = launch(*arguments, *self._constants, num_warps=self._num_warps)
+            first_launch = self._kernel[(programs,)]
+            compiled = first_launch(*arguments, *self._constants, num_warps=self._num_warps)
             if gpu is not None:
                 self._compiled = compiled
             return None

@@ -1,4 +1,4 @@
-"""Every private name of torch that this package uses.
+"""Every private name of torch that this package uses, apart from those in `inductor.py`.
 
 torch may move any of them in any release, so `pyproject.toml` bounds its version. Before raising
 that bound, run the tests on a CUDA build too.
@@ -23,6 +23,7 @@ from torch.nn.modules.module import (
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree  # noqa: F401 - the package imports it from here
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 # CUDA. The public forms build Python objects, which takes longer than a kernel launch.
 
@@ -88,6 +89,11 @@ def is_traced() -> bool:
     return forward_ad._current_level >= 0
 
 
+def innermost_dispatch_mode() -> Any:
+    modes = _dispatch_modes()
+    return _dispatch_mode_at(modes - 1) if modes else None
+
+
 def is_exporting() -> bool:
     """Whether `torch.export` is tracing. In 2.11, torch's own is true in all compiled code."""
     return torch.compiler._is_exporting_flag
@@ -142,9 +148,11 @@ def openmp_parallel() -> Any:
 # The dispatcher, for `capture`
 
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+without_dispatch_modes = _disable_current_modes
 set_grad_enabled = torch._C._set_grad_enabled
 is_zero_tensor = Tensor._is_zerotensor
 without_torch_function = torch._C.DisableTorchFunction
+id_of_storage = operator.attrgetter("_cdata")
 storage_users = torch._C._storage_Use_Count  # how many tensors view that `storage_id`
 dict_version = torch._C._dynamo.guards.dict_version  # another after each write
 GLOBAL_MODULE_HOOKS = [
@@ -211,16 +219,3 @@ def is_view(tensor: Tensor) -> bool:
 def storage_id(tensor: Tensor) -> int:
     """A number that is equal for tensors that share memory, also where they have no elements."""
     return tensor.untyped_storage()._cdata
-
-
-def compile_operators(function: Callable[..., Any], tensors: list[Tensor]) -> Callable[..., Any]:
-    """Has Inductor compile a function of aten's operators, for tensors laid out like these.
-
-    The code is cached on disk.
-    """
-    from torch._inductor import compile  # it takes seconds to import
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-        graph = make_fx(function, tracing_mode="fake")(*tensors)
-        return compile(graph, [*tensors])

@@ -45,6 +45,25 @@ def validating(monkeypatch):
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
 
 
+class Compiler:
+    """Stands for Inductor, and counts its calls. Until `compile` is set, it compiles nothing."""
+
+    count = 0
+
+    def compile(self, function, tensors):
+        return function
+
+    def __call__(self, function, tensors):
+        self.count += 1
+        return self.compile(function, tensors)
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    monkeypatch.setattr("rlbuffers.graphs.compiling.segment.compile_operators", new := Compiler())
+    return new
+
+
 @pytest.fixture
 def free_memory(monkeypatch):
     """Sets the host's. That also spares each new buffer the milliseconds of finding it out."""

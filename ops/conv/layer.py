@@ -13,7 +13,7 @@ from rlbuffers.ops.conv import autograd, choice
 from rlbuffers.ops.conv.geometry import Options, Pair, is_channels_last, raw_switches
 from rlbuffers.ops.conv.routes import TorchRoute, torch_conv, torch_operands
 from rlbuffers.ops.debug import checked, debug_enabled
-from rlbuffers.ops.eager import is_exported, is_plain
+from rlbuffers.ops.eager import is_being_compiled, is_exported, is_plain
 from rlbuffers.ops.torch_internals import any_autocast_enabled, has_saved_tensors_hooks, padding_of
 
 _CUDNN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -153,7 +153,7 @@ class CudnnConv2d(nn.Conv2d):
             workspace_limit=self.workspace_limit,
         )
         obstacle = _obstacle(weight.device, dtype)
-        if torch.compiler.is_compiling():
+        if is_being_compiled():
             if obstacle is None:
                 output = autograd.compiled_conv(input, weight, bias, options)
             else:

@@ -12,7 +12,8 @@ from torch import Tensor
 from rlbuffers.graphs.arguments import Arguments, Inputs
 from rlbuffers.graphs.calls import Callee
 from rlbuffers.graphs.causes import CannotCapture, Cause
-from rlbuffers.graphs.compiling import CannotCompile, CompilableGraph
+from rlbuffers.graphs.compiling.program import Program
+from rlbuffers.graphs.compiling.recording import CannotCompile, Recording
 from rlbuffers.graphs.cpu_graph import CpuGraph
 from rlbuffers.graphs.gradients import Gradients, Leaf
 from rlbuffers.graphs.graph import Graph
@@ -59,6 +60,7 @@ class CacheEntry:
         self.causes: list[Cause] = []
         self.is_refused = self.is_idle = self.is_verified = False
         self.is_compiled = False
+        self.program: Program | None = None  # while the graph is on its way to a compiled form
         self.replays = 0
         self._next_audit = _EARLY_AUDITS[0]
         self._is_warm = False
@@ -81,12 +83,16 @@ class CacheEntry:
         self.callee.optimizers.read_rates()
         return self.graph.replay(arguments.tensors)
 
-    def compile(self) -> None:
-        """Makes later replays use compiled code, or raises `CannotCompile`."""
-        if not isinstance(trace := self._latest.trace, CompilableGraph):
-            raise CannotCompile(f"it runs on {self.callee.device}, and only the CPU is supported")
-        trace.compile()
-        self.is_compiled = True
+    def advance_program(self) -> None:
+        """Takes the program to its next stage, or raises `CannotCompile`. It changes no state."""
+        assert self.graph is not None and self.program is not None
+        if not self.program.is_compiled:
+            self.program.compile()
+            self.graph.launch = self.program.run_checked
+        elif self.program.is_checked:
+            self.graph.launch = self.program.finish()
+            self.program = None
+            self.is_compiled = True
 
     def writes_to(self, tensors: list[Tensor]) -> bool:
         """Whether one of these inputs is also state that the function writes. A graph reads its
@@ -98,7 +104,7 @@ class CacheEntry:
     @property
     def repeats(self) -> bool:
         """Whether `repeat` may stand for the next replay."""
-        return self.graph is not None and self.graph.repeats
+        return self.graph is not None and self.graph.repeats and self.program is None
 
     @property
     def is_due_for_audit(self) -> bool:
@@ -119,10 +125,8 @@ class CacheEntry:
         self.is_idle = not self._latest.trace.worked
         self._verify(earlier, changed)
         if self.is_verified and isinstance(trace := self._latest.trace, CpuGraph):
-            self.graph = self._graph_of(trace.replay, inputs, result, before)
-            if isinstance(trace, CompilableGraph):
-                trace.keep(tensors_held([store.read() for store in self._latest.stores]))
-                trace.keep(leaf.grad for leaf in self._leaves() if leaf.grad is not None)
+            self.graph = self._graph_of(trace.replay, inputs, result, before, trace.recording)
+            trace.recording = None
         else:
             inputs.give_way(arguments.tensors)
         return result
@@ -146,10 +150,14 @@ class CacheEntry:
         inputs = Inputs(arguments.tensors, self.callee.device)
         before = list(map(Leaf.of, self._leaves()))
         stored = [(store, store.read()) for store in self._latest.stores]
+        recording = Recording(self.callee.device) if self.callee.compiles else None
         try:
-            graph, result = self.callee.capture(arguments, inputs.tensors, self._latest.trace)
-            return self._graph_of(graph.replay, inputs, result, before)
+            trace = self._latest.trace
+            graph, result = self.callee.capture(arguments, inputs.tensors, trace, recording)
+            return self._graph_of(graph.replay, inputs, result, before, recording)
         except Exception as error:
+            if recording:
+                raise CannotCompile.after(error) from error
             reason = str(error).strip().partition("\n")[0]
             cause = Cause(self.callee.start, _CAPTURE_FAILED, reason)
             raise CannotCapture(cause, for_good=True) from error
@@ -163,12 +171,21 @@ class CacheEntry:
         return [t for t in map(operator.call, self._latest.leaves) if t is not None]
 
     def _graph_of(
-        self, launch: Callable[[], None], inputs: Inputs, result: Any, before: list[Leaf]
+        self,
+        launch: Callable[[], None],
+        inputs: Inputs,
+        result: Any,
+        before: list[Leaf],
+        recording: Recording | None,
     ) -> Graph:
         gradients = Gradients(before, self._latest.grads_read, self._copies_grads)
         stores = self._latest.stores
         older = self._latest.trace.older_memory
         values = [result, *(store.read() for store in stores)]
+        if recording:
+            recording.keep(tensors_held(values))
+            recording.keep(leaf.grad for leaf in self._leaves() if leaf.grad is not None)
+            self.program = Program(recording, self._latest.trace.generators)
         return Graph(launch, inputs, Outputs(values, inputs.tensors, older), gradients, stores)
 
     def _audit(self, arguments: Arguments) -> Any:
@@ -202,7 +219,7 @@ class Cache:
         self.refusal: CannotCapture | None = None
         self.is_warm = False
         self.copies_grads = False
-        self.has_lost_compiled_code = False  # to a guard that changed
+        self.has_lost_compiled_code = False  # to a guard that changed, and may soon change again
         self._rest = self._idle_calls = 0
         self._next_rest = _FIRST_REST
         self._misses = 0.0
@@ -240,7 +257,9 @@ class Cache:
         ]
         if failures and all(failures):
             self._misses += 1
-            self.has_lost_compiled_code |= any(entry.is_compiled for entry in self.entries)
+            self.has_lost_compiled_code |= any(
+                entry.is_compiled or entry.program for entry in self.entries
+            )
             self._changes.update(set(sorted(failures, key=len)[0]))
         stale = [entry for entry, failed in zip(self.entries, failures, strict=True) if failed]
         stale.sort(key=lambda entry: bool(entry.guards.dead))
@@ -254,6 +273,12 @@ class Cache:
             self._misses = _MOST_MISSES / 2
             self._changes = Counter()
             self.refuse(CannotCapture(*causes, *other_causes))
+
+    def drop_to_compile(self, replays: int) -> None:
+        """Once an entry without compiled code has lasted so long, its successor gets some."""
+        if lasting := [x for x in self.entries if x.replays >= replays and not x.callee.compiles]:
+            self.entries = [entry for entry in self.entries if entry not in lasting]
+            self.has_lost_compiled_code = False
 
     def add(self, entry: CacheEntry) -> None:
         self.entries.insert(0, entry)

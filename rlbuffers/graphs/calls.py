@@ -10,6 +10,8 @@ from torch import Tensor
 
 from rlbuffers.graphs.arguments import Arguments
 from rlbuffers.graphs.causes import Cause, at
+from rlbuffers.graphs.compiling.recording import Recording
+from rlbuffers.graphs.compiling.watching import Recorder
 from rlbuffers.graphs.cuda_graph import capture_graph, on_capture_stream
 from rlbuffers.graphs.guards.checks import is_constant
 from rlbuffers.graphs.optimizers import Optimizers
@@ -43,7 +45,7 @@ class Callee:
 
     def warm_up(self, arguments: Arguments) -> Any:
         """An eager call, which loads, tunes and compiles whatever is left for the first use."""
-        with self._prepared(None):
+        with self._prepared(None), _uncompiled(self.compiles):
             return arguments.call_plainly(self.function, self.device)
 
     def trace(
@@ -86,15 +88,18 @@ class Callee:
         return result
 
     def capture(
-        self, arguments: Arguments, inputs: list[Tensor], trace: Trace
+        self, arguments: Arguments, inputs: list[Tensor], trace: Trace, recording: Recording | None
     ) -> tuple[torch.cuda.CUDAGraph, Any]:
         """Captures a CUDA graph: the function's Python runs, and none of its kernels does."""
+
+        def call() -> Any:
+            with Recorder(recording).watching() if recording else contextlib.nullcontext():
+                return arguments.call(self.function, inputs)
+
         self.optimizers.read_rates()
         try:
-            with self._prepared(None), as_replayed(trace):
-                return capture_graph(
-                    lambda: arguments.call(self.function, inputs), trace.generators
-                )
+            with self._prepared(None), _uncompiled(self.compiles), as_replayed(trace):
+                return capture_graph(call, trace.generators)
         finally:
             trace.owners.clear()
 
@@ -124,7 +129,7 @@ class Callee:
             torch.set_autocast_cache_enabled(cached)
 
 
-def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+def _uncompiled(is_wanted: bool = True) -> contextlib.AbstractContextManager[Any]:
     """Compiled code would hide its operators and its frames."""
-    loaded = dynamo_is_loaded()
-    return torch.compiler.set_stance("force_eager") if loaded else contextlib.nullcontext()
+    is_needed = is_wanted and dynamo_is_loaded()
+    return torch.compiler.set_stance("force_eager") if is_needed else contextlib.nullcontext()

@@ -1,5 +1,6 @@
 """`capture`: chooses the graph that a call is replayed from, or has it run eagerly."""
 
+import contextlib
 import functools
 import threading
 import types
@@ -7,6 +8,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar, overload
 
 import torch
@@ -15,7 +17,7 @@ from rlbuffers.graphs.arguments import Arguments
 from rlbuffers.graphs.cache import AuditFailed, Cache, CacheEntry
 from rlbuffers.graphs.calls import Callee, start_of
 from rlbuffers.graphs.causes import CannotCapture, Cause
-from rlbuffers.graphs.compiling import CannotCompile
+from rlbuffers.graphs.compiling.recording import CannotCompile
 from rlbuffers.graphs.optimizers import return_counts
 from rlbuffers.memory.graph_safety import capturing
 from rlbuffers.memory.pinning import resolve_device
@@ -24,7 +26,7 @@ R = TypeVar("R")
 
 MAX_GRAPHS = 32
 _CHECK_REPEATS_EVERY = 64
-_REPLAYS_BEFORE_RECOMPILING = 2000  # once a guard has changed, since it may soon change again
+REPLAYS_THAT_REPAY_COMPILING = 50_000
 _TOO_MANY = (
     f"has had {MAX_GRAPHS} different shapes, values or modes, last through {{}}. Pass a number "
     f"that changes as a tensor or np.float32, or pass only what depends on it, such as a flag."
@@ -70,8 +72,8 @@ def capture(
     A function that changes Python values, or waits for the GPU, stays eager after one warning that
     lists the causes. With `strict`, it raises `RuntimeError`.
 
-    With `compile`, torch's Inductor fuses the operators of a function on the CPU. If that fails,
-    the plain graph serves, after one warning.
+    With `compile`, torch's Inductor fuses the operators of the function. If that fails, the plain
+    graph serves, after one warning.
     """
     if function is None:
         return functools.partial(capture, device=device, strict=strict, compile=compile)
@@ -80,8 +82,18 @@ def capture(
     return Captured(function, device, strict, compile=compile)
 
 
+def should_compile(setting: bool | None, device: torch.device, updates: float) -> bool:
+    """The rule for a trainer's `compile`, which None leaves to the length of the training."""
+    if setting is None:
+        return device.type == "cuda" and updates >= REPLAYS_THAT_REPAY_COMPILING
+    return setting
+
+
 class Captured(Generic[R]):
-    """`captured` is whether the latest call had a graph: it was a replay, or the audit of one."""
+    """`captured` is whether the latest call had a graph: it was a replay, or the audit of one.
+
+    Each call that spends time on compiling runs within `while_compiling()`.
+    """
 
     def __init__(
         self,
@@ -91,6 +103,7 @@ class Captured(Generic[R]):
         name: str | None = None,
         fuse: bool = False,
         compile: bool = False,
+        while_compiling: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.captured = False
@@ -99,6 +112,7 @@ class Captured(Generic[R]):
         self._strict = strict
         self._fuse = fuse
         self._compiles = compile  # until that has failed
+        self._while_compiling = while_compiling
         self._name = name or getattr(function, "__qualname__", type(function).__name__)
         self._attribute: str | None = None  # under which instances keep their own, for a method
         self._caches: dict[Any, Cache] = {}
@@ -126,6 +140,8 @@ class Captured(Generic[R]):
             _this_thread.in_a_capture = True
             try:
                 return self._call(arguments)
+            except CannotCompile as cause:
+                self._stop_compiling(cause)
             except CannotCapture as refusal:
                 self._report(refusal)
             finally:
@@ -139,6 +155,8 @@ class Captured(Generic[R]):
         if not self.captured or entry is None or not entry.repeats:
             return self()
         is_checked = entry.is_due_for_audit or entry.replays % _CHECK_REPEATS_EVERY == 0
+        if is_checked and self._compiles and not entry.is_compiled and entry.guards.hold():
+            return self()  # it may be time to compile
         if is_checked and not entry.guards.hold():
             changed = [Cause(x.where, "reads {}.", x.variable) for x in entry.guards.failed()]
             raise BrokenPromise(f"{self._name} has had a value changed:{CannotCapture(*changed)}")
@@ -147,6 +165,8 @@ class Captured(Generic[R]):
     def _call(self, arguments: Arguments) -> Any:
         if (cache := self._cache_for(arguments)) is None:
             return self._overflowing(arguments)
+        if self._compiles and cache.has_lost_compiled_code:
+            cache.drop_to_compile(REPLAYS_THAT_REPAY_COMPILING)
         if (entry := cache.find()) is None:
             self._latest = None
             if not (rests := cache.rests()):
@@ -157,30 +177,31 @@ class Captured(Generic[R]):
                 return self._overflowing(arguments)
             if not cache.is_warm:
                 cache.is_warm = True
-                return self._callee().warm_up(arguments)
-            cache.add(entry := CacheEntry(self._callee(), cache.copies_grads))
+                return self._callee(cache).warm_up(arguments)
+            cache.add(entry := CacheEntry(self._callee(cache), cache.copies_grads))
         if arguments.tensors and entry.writes_to(arguments.tensors):
             if entry.graph is not None:
                 entry.graph.gradients.put_back()
             raise CannotCapture(Cause(entry.callee.start, _WRITES_INPUT))
-        if self._compiles and entry.graph is not None and not entry.is_compiled:
-            self._compile_if_due(entry, cache)
-        return self._run(entry, cache, arguments)
-
-    def _compile_if_due(self, entry: CacheEntry, cache: Cache) -> None:
-        """It comes before the call's own work, so that a Ctrl-C meanwhile loses nothing."""
+        if entry.program is None:
+            return self._run(entry, cache, arguments)
         assert entry.graph is not None
-        if cache.has_lost_compiled_code and entry.replays < _REPLAYS_BEFORE_RECOMPILING:
-            return
-        try:
-            entry.compile()
-        except CannotCompile as cause:
-            self._compiles = False
-            message = f"{self._name} is captured, but not compiled: {cause}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        except BaseException:
-            entry.graph.gradients.put_back()
-            raise
+        with self._while_compiling():
+            try:
+                entry.advance_program()  # before the call's own work, so a Ctrl-C loses nothing
+            except BaseException:
+                entry.graph.gradients.put_back()
+                raise
+            return self._run(entry, cache, arguments)
+
+    def _stop_compiling(self, cause: CannotCompile) -> None:
+        """A graph that was recorded to be compiled holds more memory, so it is captured anew."""
+        self._compiles = False
+        self._latest = None
+        for cache in self._caches.values():
+            cache.entries = [x for x in cache.entries if x.is_compiled or not x.callee.compiles]
+        message = f"{self._name} is not compiled, and its plain graph serves: {cause}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     @property
     def compiled(self) -> bool:
@@ -255,8 +276,9 @@ class Captured(Generic[R]):
                 cache.refuse(CannotCapture(cause, for_good=True))
         return cache
 
-    def _callee(self) -> Callee:
-        return Callee(self._function, self._device, self._fuse, self._compiles)
+    def _callee(self, cache: Cache | None = None) -> Callee:
+        compiles = self._compiles and cache is not None and not cache.has_lost_compiled_code
+        return Callee(self._function, self._device, self._fuse, compiles)
 
     def _has_room(self) -> bool:
         return sum(len(each.entries) or 1 for each in self._caches.values()) < MAX_GRAPHS

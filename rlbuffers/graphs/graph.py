@@ -26,7 +26,7 @@ class Graph:
         gradients: Gradients,
         stores: list[Store],
     ) -> None:
-        self._launch = launch
+        self.launch = launch
         self._inputs = inputs
         self._outputs = outputs
         self.gradients = gradients
@@ -37,12 +37,12 @@ class Graph:
     def replay(self, tensors: list[Tensor]) -> Any:
         self._inputs.load(tensors)
         self.gradients.prepare()
-        self._launch()
+        self.launch()
         self.repeats = self._settles
         return self.finish(tensors)
 
     def repeat(self) -> Any:
-        self._launch()
+        self.launch()
         return self._outputs.hand_out([])[0]
 
     def finish(self, tensors: list[Tensor]) -> Any:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from rlbuffers.graphs.arguments import Arguments
 from rlbuffers.graphs.calls import Callee
 from rlbuffers.graphs.causes import Cause
-from rlbuffers.graphs.compiling import CompilableGraph
+from rlbuffers.graphs.compiling.recording import Recording
 from rlbuffers.graphs.cpu_graph import CpuGraph
 from rlbuffers.graphs.gradients import Leaf
 from rlbuffers.graphs.guards.checks import Guards, Label
@@ -47,11 +47,11 @@ def observe(
     callee: Callee, arguments: Arguments, inputs: list[Tensor], earlier: Observation | None
 ) -> tuple[Observation, Any, list[Leaf]]:
     """Makes the call. It also returns the result, and the leaves as the call found them."""
-    kind = Trace
-    if earlier and callee.device.type == "cpu":
-        kind = CompilableGraph if callee.compiles else CpuGraph
+    kind = CpuGraph if earlier and callee.device.type == "cpu" else Trace
     pairs = list(zip(arguments.tensors, inputs, strict=True))
     trace = kind(callee.device, pairs, earlier.trace.signature if earlier else None)
+    if callee.compiles and isinstance(trace, CpuGraph):
+        trace.recording = Recording(callee.device)
 
     def meet(value: Tensor | Optimizer) -> None:
         if isinstance(value, Tensor):

@@ -143,9 +143,7 @@ class Optimizers:
         if self._is_called_by_replays(optimizer):
             stack.enter_context(_paused(trace))
             if trace is not None:
-                step = _step_later(optimizer, trace)
-                if isinstance(trace, CpuGraph):
-                    trace.add_call(step)
+                _step_later(optimizer, trace)
             return
         with _paused(trace):
             for number, group in enumerate(optimizer.param_groups):
@@ -273,14 +271,16 @@ def _with_closure_run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[An
     return args[:1], {**kwargs, "closure": lambda: loss}
 
 
-def _step_later(optimizer: Optimizer, trace: Trace) -> Any:
+def _step_later(optimizer: Optimizer, trace: Trace) -> None:
     parameters = _parameters_of(optimizer)
     for parameter in parameters:
         trace.note_tensor(parameter)
     grads = [parameter.grad for parameter in parameters]
     trace.worked = True
-    trace.note_call(type(optimizer).__name__, [grad for grad in grads if grad is not None])
-    return functools.partial(_step, weakref.proxy(optimizer), grads)
+    read = [grad for grad in grads if grad is not None]
+    trace.note_call(type(optimizer).__name__, read)
+    if isinstance(trace, CpuGraph):
+        trace.add_call(functools.partial(_step, weakref.proxy(optimizer), grads), read)
 
 
 def _step(optimizer: Optimizer, grads: list[Tensor | None]) -> None:

@@ -14,7 +14,13 @@ from torch.overrides import TorchFunctionMode
 from rlbuffers.graphs.causes import Cause, locate
 from rlbuffers.graphs.gradients import Leaf
 from rlbuffers.memory.containers import leaves_of
-from rlbuffers.ops.torch_internals import TorchDispatchMode, is_zero_tensor, schema_of, storage_id
+from rlbuffers.ops.torch_internals import (
+    TorchDispatchMode,
+    id_of_storage,
+    is_zero_tensor,
+    schema_of,
+    storage_id,
+)
 
 aten: Any = torch.ops.aten
 
@@ -202,11 +208,11 @@ class Trace(TorchDispatchMode):
             self._used.update(map(self._number, inputs))
             self._check(op, args, inputs, outputs)
         if not self.causes:
-            self._add_operator(op, args, kwargs, result, fresh)
+            self._add_operator(op, args, kwargs, result)
         return result
 
-    def _add_operator(self, op: Any, args: Any, kwargs: Any, result: Any, fresh: list[int]) -> None:
-        """Lets a subclass keep an operator. `fresh` are the places of results that are no views."""
+    def _add_operator(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Lets a subclass keep an operator."""
 
     def _add_view(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Lets a subclass keep an operator that only makes views."""
@@ -269,11 +275,7 @@ class Trace(TorchDispatchMode):
 
     def _note_writes(self, op: Any, args: Any, kwargs: Any) -> None:
         """An input and its copy are kept alike, since the function may reach both."""
-        written = set[int]()
-        for i, argument in enumerate(schema_of(op).arguments):
-            if argument.alias_info and argument.alias_info.is_write:
-                value = args[i] if i < len(args) else kwargs.get(argument.name)
-                written.update(map(storage_id, filter(_is_ordinary, tensors_in(leaves_of(value)))))
+        written = set(map(storage_id, filter(_is_ordinary, written_by(op, args, kwargs))))
         self.written_memory.update(written - self._numbers.keys())
         for source, copy in self._inputs if written else ():
             if storage_id(copy) in written:
@@ -293,6 +295,8 @@ class Trace(TorchDispatchMode):
             self.generators.append(part)
         if isinstance(part, torch.Generator | torch.ScriptObject):
             return type(part)
+        if isinstance(part, torch.UntypedStorage):  # as cuDNN's RNNs give to `set_`
+            return self._numbers.get(memory := id_of_storage(part), memory)
         if not isinstance(part, Tensor):
             return repr(part)  # a NaN is not equal to itself
         self._touched.add(id(part))
@@ -348,6 +352,16 @@ def _as_call(name: str) -> str:
 
 def tensors_in(leaves: Iterable[Any]) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """The arguments that the operator's schema says it writes."""
+    values = [
+        args[i] if i < len(args) else kwargs.get(argument.name)
+        for i, argument in enumerate(schema_of(op).arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return tensors_in(leaves_of(values))
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

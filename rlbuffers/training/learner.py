@@ -1,9 +1,11 @@
 """`Learner` draws a batch, updates the agent and writes back by key. `UpdatePacer` says when."""
 
+import contextlib
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -50,7 +52,11 @@ class GuardCache:
 
 
 class Learner:
-    """With `capture`, each variant of `update` is one graph, with its draw if the buffer allows."""
+    """With `capture`, each variant of `update` is one graph, with its draw if the buffer allows.
+
+    With `compile`, those graphs are compiled. `on_compiling` is told when that begins and ends, and
+    `compile_seconds` is how long it has taken.
+    """
 
     def __init__(
         self,
@@ -59,7 +65,10 @@ class Learner:
         batch_size: int,
         capture: bool,
         relabels_on_host: bool = False,
+        compile: bool = False,
     ) -> None:
+        self.compile_seconds = 0.0
+        self.on_compiling: Callable[[bool], None] = lambda is_compiling: None
         self.guards = GuardCache()
         self._agent = agent
         self._buffer = buffer
@@ -68,7 +77,10 @@ class Learner:
         self._samples_eagerly = relabels_on_host or not buffer.capturable
         step: Any = self._learn if self._samples_eagerly else self._sample_and_learn
         name = f"{type(agent).__name__}.update"
-        self._step = Captured(step, buffer.device, name=name) if capture else step
+        if capture:
+            options: Any = {"compile": compile, "while_compiling": self._compiling}
+            step = Captured(step, buffer.device, name=name, **options)
+        self._step = step
         self._has_variants = type(agent).next_variant is not Agent.next_variant
         self._variant: dict[str, Hashable] = {}  # of the latest update
         self._drawn_slot = _draw_of(agent, buffer).drawn_slot
@@ -80,6 +92,10 @@ class Learner:
     def captured(self) -> bool:
         """Whether the latest update had a graph. Another variant may not have one yet."""
         return isinstance(self._step, Captured) and self._step.captured
+
+    @property
+    def compiled(self) -> bool:
+        return isinstance(self._step, Captured) and self._step.compiled
 
     def update(self, follows_update: bool = False) -> None:
         """Queues one update. With `follows_update`, nothing else has run since the last."""
@@ -111,6 +127,16 @@ class Learner:
                 totals[name] += value
                 counts[name] += count
         return {name: total / counts[name] for name, total in totals.items() if counts[name]}
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        start = perf_counter()
+        self.on_compiling(True)
+        try:
+            yield
+        finally:
+            self.compile_seconds += perf_counter() - start
+            self.on_compiling(False)
 
     def _run_step(self, *batch: Batch) -> Any:
         if isinstance(self._step, Captured):

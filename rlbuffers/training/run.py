@@ -14,6 +14,7 @@ from gymnasium.vector import VectorEnv
 
 from rlbuffers.envs.collector import Collector, Interval
 from rlbuffers.envs.rollout import seed_for
+from rlbuffers.graphs.captured import should_compile
 from rlbuffers.graphs.optimizers import make_plain
 from rlbuffers.ops import BadIndexError, check
 from rlbuffers.replay.resuming import resume
@@ -42,7 +43,7 @@ from rlbuffers.training.config.envs import opened
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes, rehearse
-from rlbuffers.training.learner import Learner
+from rlbuffers.training.learner import Learner, updates_by
 from rlbuffers.training.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -92,8 +93,10 @@ class Run:
         self.buffer = build_buffer(config, self.agent, envs, device, seed, on_device, relabel)
         stack.callback(self.buffer.close)
         capture = will_capture(config, self.agent, device)
+        updates = updates_by(config, config.total_steps, ranks.size)
+        compile = should_compile(config.compile, device, updates)
         self.learner = Learner(
-            self.agent, self.buffer, config.batch_size, capture, goals.on_host(relabel)
+            self.agent, self.buffer, config.batch_size, capture, goals.on_host(relabel), compile
         )
 
         parts = config, self.agent, self.buffer, self.learner, normalizer

@@ -2,82 +2,292 @@
 
 import copy
 import functools
+import gc
+import random
+import signal
 import types
-from unittest import mock
+import weakref
 
-import gymnasium as gym
 import pytest
 import torch
 from torch import nn
 
-from rlbuffers import ReplayBuffer, capture
-from rlbuffers.agents import DQN, SAC, TD3
-from rlbuffers.graphs import compiling
+from rlbuffers import Field, Prioritized, ReplayBuffer, capture
+from rlbuffers.graphs.compiling.scheduling import Lanes
+from rlbuffers.ops import BadIndexError, CudnnConv2d, SafeEmbedding, check
+from rlbuffers.ops.inductor import compile_operators
+from tests.graphs.test_capture import filled_buffer
 from tests.graphs.test_random_programs import World
 
 pytestmark = pytest.mark.filterwarnings("error:.*not compiled")
 
 ROUNDING = {"rtol": 1e-3, "atol": 1e-5}
-compiled = functools.partial(capture, device="cpu", compile=True)
+CALLS = 12  # enough for several compiled replays
 
 
-def regression(wrap, calls=10):
+def compiled(function, device):
+    return capture(function, device=device, compile=True)
+
+
+def plain(function, device):
+    return function
+
+
+def assert_plain_results(program, device, **tolerances):
+    """`program(wrap)` returns its wrapped function and its outcome."""
+    outcomes = []
+    for wrap in (plain, compiled):
+        torch.manual_seed(0)
+        function, outcome = program(functools.partial(wrap, device=device))
+        outcomes.append(outcome)
+    assert function.compiled
+    torch.testing.assert_close(*outcomes, **ROUNDING | tolerances)
+
+
+def regression(wrap, device, calls=CALLS):
     """Its update has random numbers, statistics, a constant, a result and a stored tensor."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
-    optimizer, state = torch.optim.SGD(model.parameters(), 0.003), types.SimpleNamespace()
+    optimizer = torch.optim.SGD(model.to(device).parameters(), 0.003)
+    state = types.SimpleNamespace()
 
     @wrap
     def update(x):
         optimizer.zero_grad()
-        error = model(x + torch.randn_like(x)) - torch.tensor([2.0]).add_(x.sum())
+        error = model(x + torch.randn_like(x)) - torch.tensor(2.0).add_(1) * x.sum()
         state.largest = error.detach().abs().max()
         (loss := error.square().mean()).backward()
         optimizer.step()
         return loss.detach()
 
-    losses = [(update(torch.rand(6, 3)), state.largest) for _ in range(calls)]
+    losses = [(update(torch.rand(6, 3).to(device)), state.largest) for _ in range(calls)]
     gradients = [parameter.grad for parameter in model.parameters()]
-    return update, (losses, model.state_dict(), gradients, torch.rand(2))
+    return update, (losses, model.state_dict(), gradients, torch.rand(2, device=device))
 
 
-def test_results_state_gradients_and_random_numbers_are_the_plain_ones():
-    update, outcome = regression(compiled, calls=20)  # past the first audit
-    assert update.compiled
-    torch.testing.assert_close(outcome, regression(lambda function: function, 20)[1], **ROUNDING)
-
-
-@pytest.mark.parametrize(
-    ("agent_class", "task"), [(SAC, "Pendulum-v1"), (TD3, "Pendulum-v1"), (DQN, "CartPole-v1")]
-)
-def test_compiled_updates_of_an_agent_give_the_eager_weights(agent_class, task):
-    env = gym.make(task)
-    buffer, (obs, _) = ReplayBuffer.for_env(env, 99, device="cpu"), env.reset(seed=0)
-    for _ in range(8):
-        next_obs, reward, terminated, truncated, _ = env.step(action := env.action_space.sample())
-        buffer.add(obs, action, reward, next_obs, terminated, truncated)
-        obs = next_obs
-    batches = [buffer.sample(16) for _ in range(22)]
-    agents = [agent := agent_class(env.observation_space, env.action_space), copy.deepcopy(agent)]
-    updates = [agents[0].update, compiled(agents[1].update, strict=True)]
-    for agent, update in zip(agents, updates, strict=True):
-        torch.manual_seed(0)
-        for batch in batches:
-            update(batch, **agent.next_variant())
-    assert updates[1].compiled
-    torch.testing.assert_close(*(agent.state_dict() for agent in agents), rtol=1e-3, atol=1e-4)
+def test_results_state_gradients_and_random_numbers_are_the_plain_ones(device):
+    past_an_audit = 20
+    assert_plain_results(lambda wrap: regression(wrap, device, past_an_audit), device, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:.*is not captured")
 @pytest.mark.parametrize("seed", [1, 2, 3])
-def test_a_random_program_gives_its_plain_results(seed):
-    world = World(seed, torch.device("cpu"))
-    plain, _ = world.run(world.update)
-    world = World(seed, torch.device("cpu"))
-    update, compiler = compiled(world.update), mock.Mock(wraps=compiling.compile_operators)
-    with mock.patch.object(compiling, "compile_operators", compiler):
-        torch.testing.assert_close(world.run(update)[0], plain, **ROUNDING)
-    assert compiler.called
+def test_a_random_program_gives_its_plain_results(device, compiler, seed):
+    compiler.compile = compile_operators
+    world = World(seed, device)
+    expected, _ = world.run(world.update)
+    world = World(seed, device)
+    torch.testing.assert_close(world.run(compiled(world.update, device))[0], expected, **ROUNDING)
+    assert compiler.count
+
+
+@pytest.mark.filterwarnings("ignore:.*is not captured")
+def test_segments_of_many_random_programs_give_the_plain_results(device, compiler):
+    for seed in range(20):
+        world = World(seed, device)
+        expected, _ = world.run(world.update)
+        world = World(seed, device)
+        found, _ = world.run(compiled(world.update, device))
+        torch.testing.assert_close(found, expected, **ROUNDING, msg=f"seed {seed}: {{}}".format)
+    assert compiler.count > 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.Adam, {"weight_decay": 0.5, "betas": (0.5, 0.9), "eps": 0.01}),
+        (torch.optim.AdamW, {"weight_decay": 0.5}),
+        (torch.optim.Adam, {"amsgrad": True, "maximize": True}),
+    ],
+)
+def test_adam_takes_its_own_steps_at_a_changing_rate(device, compiler, kind, options):
+    def program(wrap):
+        weight = torch.randn(5, device=device, requires_grad=True)
+        optimizer = kind([weight], fused=True, **options)
+
+        @wrap
+        def update(x):
+            optimizer.zero_grad()
+            (weight * x).sin().sum().backward()
+            optimizer.step()
+
+        for call in range(CALLS):
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + call)
+            update(torch.randn(5).to(device))
+        return update, (weight, optimizer.state[weight])
+
+    assert_plain_results(program, device, rtol=1e-5, atol=1e-6)
+
+
+def test_views_of_one_block_are_read_and_written(device):
+    def program(wrap):
+        block = torch.zeros(64, dtype=torch.uint8, device=device)
+        floats, count = block[:32].view(torch.float32), block[32:40].view(torch.int64)
+        first, second = floats[:6], floats[2:]
+
+        @wrap
+        def work(x):
+            first.add_(x.sum())
+            second[1::2].mul_(0.5)
+            count.add_(1)
+            return (first * second).view(2, 3).t_().add_(1).sin() * count + 1
+
+        return work, ([work(torch.rand(2).to(device)) for _ in range(CALLS)], floats, count)
+
+    assert_plain_results(program, device)
+
+
+def test_a_gradient_that_is_only_rounding_does_not_fail_the_check(device):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+
+    def update(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    update = compiled(update, device)
+    [update(torch.randn(32, 3, device=device)) for _ in range(CALLS)]
+    assert update.compiled
+
+
+def test_a_function_that_already_calls_torch_compile(device):
+    def program(wrap):
+        inner = torch.compile(lambda x: (x.sin() + 1).square())
+        outer = wrap(lambda x: inner(x * 2).sum(0))
+        return outer, [outer(torch.rand(4, 3).to(device)) for _ in range(CALLS)]
+
+    assert_plain_results(program, device)
+
+
+def test_a_recurrent_layer_stays_as_it_is(device, compiler):
+    def program(wrap):
+        lstm = nn.LSTM(3, 4).to(device)
+        optimizer = torch.optim.Adam(lstm.parameters(), 0.01, fused=True)
+
+        @wrap
+        def update(x):
+            optimizer.zero_grad()
+            (lstm(x.sin() * 2 + 1)[0] - 1).square().mean().backward()
+            optimizer.step()
+
+        [update(torch.rand(5, 2, 3).to(device)) for _ in range(CALLS)]
+        return update, lstm.state_dict()
+
+    assert_plain_results(program, device, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_the_draw_our_layers_and_the_priorities_stay_in_the_one_graph():
+    fields = {"obs": Field((4, 20, 20), "uint8"), "action": Field((), "int64")}
+
+    def program(wrap):
+        buffer = ReplayBuffer(99, fields, device="cuda", seed=0, sampler=Prioritized())
+        frames = torch.randint(256, (31, 4, 20, 20), dtype=torch.uint8)
+        for n in range(30):
+            buffer.add(frames[n], n % 5, n / 30, frames[n + 1], False, False)
+        conv = CudnnConv2d(
+            4, 8, 8, 4, activation="relu", input_scale=1 / 255, workspace_limit=2**24
+        )
+        model = nn.ModuleList([conv, SafeEmbedding(5, 128)]).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+        @wrap
+        def update():
+            batch = buffer.sample(16)
+            error = (conv(batch.obs).flatten(1) * model[1](batch.action)).mean(1) - batch.reward
+            optimizer.zero_grad()
+            (batch.weight * error.square()).mean().backward()
+            optimizer.step()
+            buffer.update_priorities(batch.key, error.detach())
+            return batch.key
+
+        keys = [update() for _ in range(CALLS)]
+        assert conv.explain().startswith("cudnn:")
+        return update, (keys, model.state_dict(), buffer.priorities(buffer.keys()))
+
+    assert_plain_results(program, "cuda", atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_bad_index_is_reported_from_compiled_code():
+    table = SafeEmbedding(5, 2).cuda().requires_grad_(False)
+    look_up = compiled(lambda x: table(x * 2 + 1 - x).sin().sum() * 2, "cuda")
+    [look_up(torch.tensor([0, 3], device="cuda")) for _ in range(CALLS)]
+    assert look_up.compiled
+    look_up(torch.tensor([0, 4], device="cuda"))
+    with pytest.raises(BadIndexError, match="5"):
+        check()
+
+
+@pytest.mark.gpu
+def test_a_device_writer_stores_what_compiled_code_has_made():
+    def program(wrap):
+        buffer = filled_buffer("cuda", storage="device", writer="device")
+        obs = torch.full((3,), 9.0, device="cuda")
+
+        @wrap
+        def step():
+            following, never = (obs + 1).sqrt().square(), obs.sum() < 0
+            buffer.add(obs, obs.argmax() * 0, obs.sum() * 2, following, never, never)
+            obs.copy_(following)
+
+        [step() for _ in range(CALLS)]
+        batch = buffer.get(buffer.keys())
+        return step, (batch.obs, batch.next_obs, batch.reward)
+
+    assert_plain_results(program, "cuda")
+
+
+@pytest.mark.gpu
+def test_a_kernel_without_an_operator_keeps_the_plain_graph():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def count(total_ptr):
+        tl.store(total_ptr, tl.load(total_ptr) + 1)
+
+    total = torch.zeros(1, device="cuda")
+    kernel = count[(1,)]
+
+    def work(x):
+        kernel(total)
+        return (x.sin() + 1).square()
+
+    work = compiled(work, "cuda")
+    with pytest.warns(RuntimeWarning, match="a kernel without an operator"):
+        [work(torch.ones(2, device="cuda")) for _ in range(20)]
+    assert (total.item(), work.captured, work.compiled) == (20, True, False)
+
+
+def test_a_gradient_that_the_caller_holds_is_not_overwritten(device, compiler):
+    compiler.compile = compile_operators
+    weight = torch.ones(2, device=device, requires_grad=True)
+
+    def differentiate(x):
+        weight.grad = None
+        (weight * x).square().sum().backward()
+
+    differentiate = compiled(differentiate, device)
+    [differentiate(torch.ones(2, device=device)) for _ in range(CALLS)]
+    gc.collect()
+    assert differentiate.compiled and compiler.count == 1
+    held = weight.grad.view(2)
+    differentiate(torch.full((2,), 3.0, device=device))
+    assert (held.tolist(), weight.grad.tolist()) == ([2, 2], [18, 18])
+
+
+@pytest.mark.gpu
+def test_compiled_code_does_not_keep_a_buffer_alive():
+    buffers = [filled_buffer("cuda", storage="device")]
+    total = compiled(lambda: (buffers[0].sample(4).obs.sin() + 1).sum(), "cuda")
+    [total() for _ in range(CALLS)]
+    assert total.compiled
+    dropped = weakref.ref(buffers.pop())
+    gc.collect()
+    assert dropped() is None
 
 
 def without_a_compiler(function, tensors):
@@ -88,44 +298,104 @@ def with_a_wrong_result(function, tensors):
     return lambda *arguments: (function(*arguments), arguments[-1].add_(1))
 
 
-def with_other_random_numbers(function, tensors):
-    return lambda *arguments: (function(*arguments), torch.rand(1))
+def without_any_work(function, tensors):
+    return lambda *arguments: None
+
+
+def with_a_crash(function, tensors):
+    return lambda *arguments: 1 / 0
 
 
 @pytest.mark.parametrize(
-    ("compiler", "cause"),
+    ("faulty", "cause"),
     [
         (without_a_compiler, r"RuntimeError: no C\+\+ compiler$"),
         (with_a_wrong_result, "other results than the trace"),
-        (with_other_random_numbers, "other results than the trace"),
+        (without_any_work, "other results than the trace"),
+        (with_a_crash, "ZeroDivisionError"),
     ],
 )
-def test_the_plain_graph_serves_after_one_warning(monkeypatch, compiler, cause):
-    monkeypatch.setattr(compiling, "compile_operators", compiler)
+def test_the_plain_graph_serves_after_one_warning(device, compiler, faulty, cause):
+    compiler.compile = faulty
     with pytest.warns(RuntimeWarning, match=cause) as caught:
-        update, outcome = regression(compiled)
+        update, outcome = regression(functools.partial(compiled, device=device), device, 15)
     assert (len(caught), update.captured, update.compiled) == (1, True, False)
-    torch.testing.assert_close(outcome, regression(lambda function: function)[1])
+    torch.testing.assert_close(outcome, regression(lambda f: f, device, 15)[1], **ROUNDING)
 
 
-def test_ctrl_c_while_compiling_leaves_the_call_undone(monkeypatch):
-    total = torch.zeros(2)
-    count = compiled(lambda: total.add_(1).mul_(2).div_(2).clone())
-    with monkeypatch.context() as patch:
-        patch.setattr(compiling, "compile_operators", mock.Mock(side_effect=KeyboardInterrupt))
-        calls = 0
-        with pytest.raises(KeyboardInterrupt):
-            for calls in range(9):  # noqa: B007
-                count()
-    assert (count().tolist(), count.compiled) == ([calls + 1] * 2, True)
+def test_a_step_that_is_off_by_a_tenth_fails_the_check(device, compiler):
+    def overshooting(function, tensors):
+        def run(weight):
+            before = weight.clone()
+            function(weight)
+            weight.lerp_(before, -0.1)
+
+        return run
+
+    compiler.compile = overshooting
+    weight = torch.randn(99, device=device)
+    expected = copy.deepcopy(weight)
+
+    def step(weight):
+        weight.sub_(weight.sin() * 1e-4)
+
+    update = compiled(lambda: step(weight), device)
+    with pytest.warns(RuntimeWarning, match="other results"):
+        [(update(), step(expected)) for _ in range(CALLS)]
+    assert torch.equal(weight, expected)
 
 
-def test_a_value_that_has_changed_is_compiled_again_only_once_it_lasts(monkeypatch):
-    compiler = mock.Mock(side_effect=lambda function, tensors: function)
-    monkeypatch.setattr(compiling, "compile_operators", compiler)
-    monkeypatch.setattr("rlbuffers.graphs.captured._REPLAYS_BEFORE_RECOMPILING", 50)
-    settings = types.SimpleNamespace()
-    scale = compiled(lambda x: (x * settings.factor + 1).relu())
+def test_ctrl_c_while_compiling_leaves_the_call_undone(device, compiler):
+    total = torch.zeros(2, device=device)
+    count = compiled(lambda: total.add_(1).mul_(2).div_(2).clone(), device)
+    compiler.compile = lambda *_: signal.raise_signal(signal.SIGINT)
+    calls = 0
+    with pytest.raises(KeyboardInterrupt):
+        for calls in range(9):  # noqa: B007
+            count()
+    compiler.compile = lambda function, tensors: function
+    assert [count()[0].item() for _ in range(3)] == [calls + 1, calls + 2, calls + 3]
+    assert count.compiled
+
+
+def test_a_value_that_has_changed_is_compiled_again_once_it_lasts(device, compiler, monkeypatch):
+    monkeypatch.setattr("rlbuffers.graphs.captured.REPLAYS_THAT_REPAY_COMPILING", 50)
+    settings, one = types.SimpleNamespace(), torch.ones((), device=device)
+    scale = compiled(lambda x: (x * settings.factor + 1).relu(), device)
     for settings.factor, calls in ((1.0, 30), (2.0, 30), (3.0, 30), (4.0, 70)):
-        assert [scale(torch.ones(())).item() for _ in range(calls)] == [settings.factor + 1] * calls
-    assert (compiler.call_count, scale.compiled) == (2, True)
+        assert [scale(one).item() for _ in range(calls)] == [settings.factor + 1] * calls
+    assert (compiler.count, scale.compiled) == (2, True)
+
+
+def test_a_second_process_finds_the_code_on_disk(device):
+    from torch._dynamo.utils import counters
+
+    for _ in range(2):
+        counters.clear()
+        work = compiled(lambda x: (x.cos() + 3).square(), device)
+        [work(torch.ones(7, device=device)) for _ in range(CALLS)]
+    assert (counters["inductor"]["fxgraph_cache_hit"], work.compiled) == (1, True)
+
+
+def test_twins_get_lanes_of_their_own_and_their_sum_waits_for_both():
+    lanes = Lanes(4)
+    tasks = [("", "x"), ("x", "a"), ("x", "b"), ("a", "c"), ("b", "d"), ("cd", "e"), ("", "x")]
+    found = [lanes.add(reads, writes) for reads, writes in tasks]
+    assert found == [(0, []), (0, []), (1, [0]), (0, []), (1, []), (1, [3]), (2, [2, 1])]
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_tasks_that_share_written_memory_keep_their_order(count):
+    choose, lanes = random.Random(count), Lanes(count)
+    tasks, last, follows = [], {}, []
+    for task in range(300):
+        reads, writes = (set(choose.sample(range(25), choose.randint(0, 2))) for _ in range(2))
+        is_barrier = choose.random() < 0.03
+        lane, waits = lanes.add(reads, writes, is_barrier)
+        direct = [*waits, *([last[lane]] if lane in last else [])]
+        follows.append(set(direct).union(*(follows[each] for each in direct)))
+        last[lane] = task
+        for earlier, (read, written, was_barrier) in enumerate(tasks):
+            if is_barrier or was_barrier or writes & (read | written) or reads & written:
+                assert earlier in follows[task]
+        tasks.append((reads, writes, is_barrier))

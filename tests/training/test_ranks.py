@@ -129,18 +129,24 @@ def test_it_is_the_mean_gradient_that_is_clipped(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_nccl_averages_gradients_inside_the_graph(tmp_path):
+@pytest.mark.parametrize("compiles", [False, True])
+def test_nccl_averages_gradients_inside_the_graph(tmp_path, compiles):
     kept = {}
     for strategy in ("ddp", "auto"):
         folder = tmp_path / strategy
         options = [
             f"trainer.strategy={strategy}",
             "trainer.accelerator=cuda",
+            f"compile={compiles}",
             f"hydra.run.dir={folder}",
         ]
         loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "VERSION"}
         output = finish(start(*options, callback("Keep", folder=folder), **loopback))
         assert ("NCCL version" in output) == (strategy == "ddp")
+        assert (
+            "not compiled" not in output and bool(result_of(folder)["compile_seconds"]) == compiles
+        )
         kept[strategy] = torch.load(folder / "kept_0.pt")
     assert kept["ddp"]["captured"]
-    torch.testing.assert_close(kept["ddp"]["weights"], kept["auto"]["weights"], rtol=0, atol=0)
+    weights = (each["weights"] for each in kept.values())
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-5 if compiles else 0)

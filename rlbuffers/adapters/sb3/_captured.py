@@ -11,38 +11,56 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from torch import Tensor
 from torch.optim import Optimizer
 
 from rlbuffers.adapters.sb3._buffer import ArenaReplayBuffer, Weighted
 from rlbuffers.adapters.sb3._normalization import Normalization, is_standard
 from rlbuffers.adapters.sb3._setup import OwnsBuffer
-from rlbuffers.graphs.captured import Captured
+from rlbuffers.graphs.captured import Captured, should_compile
 from rlbuffers.memory.pinning import resolve_device
 
 Losses = tuple[tuple[str, ...], Tensor]  # the names to log, and their values
 
 _GRAPHS = "_rlbuffers_graphs"
 _DICTS = (dict, OrderedDict)
+_USUAL_EPISODE = 1000  # steps
 
 
 class _Graphs:
     """They hold their model weakly, so that dropping it frees its buffer at once."""
 
-    def __init__(self, model: Any, *methods: Any) -> None:
+    def __init__(self, model: Any, learn: Any, draw_and_learn: Any, act: Any) -> None:
         self.model = weakref.ref(model)
         self.device = resolve_device(model.device)
-        bound: list[Any] = [types.MethodType(m.__func__, weakref.proxy(model)) for m in methods]
-        names = [f"{type(model).__name__}.{part}" for part in ("train", "train", "predict")]
-        self.learn, self.draw_and_learn, self.act = (
-            method if model.use_sde else Captured(method, self.device, name=name, fuse=True)
-            for method, name in zip(bound, names, strict=True)
-        )
+        self._updates = learn.__func__, draw_and_learn.__func__
+        self._compiles: bool | None = None
+        self.updates_asked_for = 0.0  # by all calls of `learn`
+        self.act = self._captured(act.__func__, "predict", compile=False)
+        self.choose_updates(model.compile)
         self.unlogged: list[Losses] = []
         # Follows the latest update and the copy of its losses.
         self.updated = torch.cuda.Event() if self.device.type == "cuda" else None
         self.acts_next = False  # the next update is one of `learn`, which then takes an action
         self.warned = False
+
+    def choose_updates(self, compile: bool | None) -> None:
+        """Makes `learn` and `draw_and_learn` anew if the model's `compile` now asks otherwise."""
+        compiles = should_compile(compile, self.device, self.updates_asked_for)
+        if compiles is not self._compiles:
+            self._compiles = compiles
+            self.learn, self.draw_and_learn = (
+                self._captured(update, "train", compiles) for update in self._updates
+            )
+
+    def _captured(self, function: Any, name: str, compile: bool) -> Any:
+        model: Any = self.model()
+        method = types.MethodType(function, weakref.proxy(model))
+        if model.use_sde:
+            return method
+        name = f"{type(model).__name__}.{name}"
+        return Captured(method, self.device, name=name, fuse=True, compile=compile)
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a copy of the model makes its own
@@ -50,6 +68,15 @@ class _Graphs:
 
 class CapturedAlgorithm(OwnsBuffer):
     """Its private names are long, so that those of a user's subclass do not collide with them."""
+
+    compile: bool | None = None
+
+    def __init__(self, *args: Any, compile: bool | None = None, **kwargs: Any) -> None:
+        """`compile` has Inductor fuse the update. None does so for a long training on a GPU."""
+        if compile is not None and not isinstance(compile, bool):
+            raise ValueError(f"compile must be True, False or None, not {compile!r}.")
+        self.compile = compile
+        super().__init__(*args, **kwargs)
 
     @abstractmethod
     def _stepped_optimizers(self) -> list[Optimizer]: ...
@@ -75,6 +102,16 @@ class CapturedAlgorithm(OwnsBuffer):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), _GRAPHS]
 
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        total_steps, callback = super()._setup_learn(*args, **kwargs)
+        steps = max(total_steps - max(self.num_timesteps, self.learning_starts), 0)
+        period: Any = self.train_freq
+        if self.gradient_steps >= 0:  # else there is an update for each step
+            length = 1 if period.unit is TrainFrequencyUnit.STEP else _USUAL_EPISODE
+            steps *= self.gradient_steps / (period.frequency * length * self.n_envs)
+        self._captured_graphs.updates_asked_for += steps
+        return total_steps, callback
+
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         rollout = super().collect_rollouts(*args, **kwargs)
         goes_on = rollout.continue_training and self.num_timesteps < self._total_timesteps
@@ -92,6 +129,7 @@ class CapturedAlgorithm(OwnsBuffer):
         if self.use_sde:
             self._warn_of_sb3_speed("use_sde replaces the policy's noise at every step")
         assert isinstance(buffer, ArenaReplayBuffer)
+        graphs.choose_updates(self.compile)
         self._log_queued_losses()
         self._update_learning_rate(self._stepped_optimizers())
         arena = buffer.arena

@@ -166,6 +166,7 @@ class Evaluations(Callback):
             "env_steps": progress.env_steps,
             "updates": progress.updates,
             "seconds": seconds,
+            "compile_seconds": run.learner.compile_seconds,
             "steps_per_second": progress.env_steps / seconds if seconds else 0.0,
             "eval_return": fmean(returns),
             "eval_returns": returns,

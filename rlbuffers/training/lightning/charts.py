@@ -62,7 +62,12 @@ class StepBar(TQDMProgressBar):
         bar.initial = bar.last_print_n = bar.n = self._run.progress.env_steps
         bar.unit = " steps"
         bar.mininterval = 0.2
-        bar.set_description(self._run.config.env.id.rpartition(":")[2])
+        self._describe(is_compiling=False)
+        self._run.learner.on_compiling = self._describe
+
+    def _describe(self, is_compiling: bool) -> None:
+        task = self._run.config.env.id.rpartition(":")[2]
+        self.train_progress_bar.set_description(f"{task}, compiling" if is_compiling else task)
 
     def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
         """One bar, and one clock, serve the whole run."""

@@ -160,7 +160,8 @@ class DeviceWriter(DeferringWriter):
         tagged = tuple([2 * address + ADDRESS_TAG for address in addresses])
         self._engine.tell_graphs()
         self._engine.pending = self._apply
-        launch(programs, *self._on_device, self._report, self._site.number, tagged)
+        site = self._site.number
+        launch(programs, *self._on_device, self._report, site, tagged, reads=tensors.values())
         self._engine.commit()
 
     def _judge_for(

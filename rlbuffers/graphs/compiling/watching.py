@@ -1,0 +1,96 @@
+"""Sees all the work that a CUDA capture takes in, and tells if there was any that it could not."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlbuffers.graphs.compiling.recording import Recording
+from rlbuffers.graphs.nodes import Node
+from rlbuffers.ops.torch_internals import TorchDispatchMode, without_dispatch_modes
+
+
+def driver_call(name: str, *arguments: Any) -> list[Any]:
+    """Calls CUDA's driver, through the bindings that torch's CUDA builds come with."""
+    from cuda.bindings import driver
+
+    error, *results = getattr(driver, name)(*arguments)
+    if error != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{name} gave {error!r}")
+    return results
+
+
+class Watcher(TorchDispatchMode):
+    """It gets each operator, and each kernel of this package's. `unseen` counts the other nodes of
+    the graph, such as a user's own kernels."""
+
+    only_watches = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unseen = self._seen = 0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """To be entered during a capture."""
+        stream = torch.cuda.current_stream().cuda_stream
+        self._graph = driver_call("cuStreamGetCaptureInfo", stream)[2]
+        self._seen = self._nodes()
+        with self:
+            yield
+        self.unseen += self._nodes() - self._seen
+
+    def take_kernel(self, launch: Node, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
+        with without_dispatch_modes(), self._accounted():
+            self._kernel(launch, reads, writes)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **(kwargs or {}))
+        with self._accounted():
+            return self._operator(op, args, kwargs or {})
+
+    def _kernel(self, launch: Node, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
+        raise NotImplementedError
+
+    def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def _accounted(self) -> Iterator[None]:
+        self.unseen += self._nodes() - self._seen
+        yield
+        self._seen = self._nodes()
+
+    def _nodes(self) -> int:
+        return driver_call("cuGraphGetNodes", self._graph)[1]
+
+
+class Recorder(Watcher):
+    """Fills a `Recording` while a function's plain graph is captured."""
+
+    wants_operators = True  # so a layer runs as the operator that it has for compiled code
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with super().watching():
+            yield
+        if self.unseen:
+            self._recording.obstacles.append(
+                "it launches a kernel without an operator. Wrap that in torch.library.custom_op"
+            )
+
+    def _kernel(self, launch: Node, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
+        launch()
+        self._recording.add_kernel(launch, reads, writes)
+
+    def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        self._recording.add_operator(op, args, kwargs, result)
+        return result
