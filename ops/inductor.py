@@ -5,8 +5,6 @@ Inductor takes seconds to import, so only the calls load it.
 
 import contextlib
 import functools
-import json
-import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -44,13 +42,11 @@ def compile_operators(function: Callable[..., Any], tensors: list[Tensor]) -> Ca
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)  # the caches need a ShapeEnv
-    fakes = [mode.from_tensor(tensor) for tensor in tensors]
     options = _OPTIONS | (_OPTIONS_ON_A_GPU if tensors[0].is_cuda else {})
-    options |= json.loads(os.environ.get("X_OPTIONS", "{}"))
     with tracing(TracingContext(mode)), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "TensorFloat32")  # advice, and not about this function
-        graph = make_fx(function, tracing_mode="fake")(*fakes)
         fakes = [mode.from_tensor(tensor) for tensor in tensors]
+        graph = make_fx(function, tracing_mode="fake")(*fakes)
         compiled: Any = compile_fx(graph, fakes, config_patches=options, ignore_shape_env=True)
     return compiled
 

@@ -219,7 +219,7 @@ class Cache:
         self.refusal: CannotCapture | None = None
         self.is_warm = False
         self.copies_grads = False
-        self.has_lost_compiled_code = False  # to a guard that changed, and may soon change again
+        self._lost_compilations = 0  # to guards that changed
         self._rest = self._idle_calls = 0
         self._next_rest = _FIRST_REST
         self._misses = 0.0
@@ -257,9 +257,9 @@ class Cache:
         ]
         if failures and all(failures):
             self._misses += 1
-            self.has_lost_compiled_code |= any(
-                entry.is_compiled or entry.program for entry in self.entries
-            )
+            newest = self.entries[0]  # the second call in a row to miss it is warm
+            if newest.graph and newest.callee.compiles and not self.is_warm:
+                self._lost_compilations += 1
             self._changes.update(set(sorted(failures, key=len)[0]))
         stale = [entry for entry, failed in zip(self.entries, failures, strict=True) if failed]
         stale.sort(key=lambda entry: bool(entry.guards.dead))
@@ -274,11 +274,16 @@ class Cache:
             self._changes = Counter()
             self.refuse(CannotCapture(*causes, *other_causes))
 
+    @property
+    def is_worth_compiling(self) -> bool:
+        """One change of a guard may be the only one. After a second, more are likely."""
+        return self._lost_compilations < 2
+
     def drop_to_compile(self, replays: int) -> None:
         """Once an entry without compiled code has lasted so long, its successor gets some."""
         if lasting := [x for x in self.entries if x.replays >= replays and not x.callee.compiles]:
             self.entries = [entry for entry in self.entries if entry not in lasting]
-            self.has_lost_compiled_code = False
+            self._lost_compilations = 1
 
     def add(self, entry: CacheEntry) -> None:
         self.entries.insert(0, entry)

@@ -165,7 +165,7 @@ class Captured(Generic[R]):
     def _call(self, arguments: Arguments) -> Any:
         if (cache := self._cache_for(arguments)) is None:
             return self._overflowing(arguments)
-        if self._compiles and cache.has_lost_compiled_code:
+        if self._compiles and not cache.is_worth_compiling:
             cache.drop_to_compile(REPLAYS_THAT_REPAY_COMPILING)
         if (entry := cache.find()) is None:
             self._latest = None
@@ -277,7 +277,7 @@ class Captured(Generic[R]):
         return cache
 
     def _callee(self, cache: Cache | None = None) -> Callee:
-        compiles = self._compiles and cache is not None and not cache.has_lost_compiled_code
+        compiles = self._compiles and cache is not None and cache.is_worth_compiling
         return Callee(self._function, self._device, self._fuse, compiles)
 
     def _has_room(self) -> bool:

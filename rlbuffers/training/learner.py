@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from time import perf_counter
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor
 from rlbuffers.agents import Agent
 from rlbuffers.envs.collector import Interval
 from rlbuffers.graphs.captured import Captured
+from rlbuffers.graphs.sums import Sums
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer, settings_of
@@ -84,9 +84,7 @@ class Learner:
         self._has_variants = type(agent).next_variant is not Agent.next_variant
         self._variant: dict[str, Hashable] = {}  # of the latest update
         self._drawn_slot = _draw_of(agent, buffer).drawn_slot
-        # For each set of scalars that updates return: their sums, and last the count of updates.
-        self._sums: dict[tuple[str, ...], Tensor] = {}
-        self._one = torch.ones((), device=buffer.device)
+        self._losses = Sums(buffer.device)
 
     @property
     def captured(self) -> bool:
@@ -118,15 +116,7 @@ class Learner:
 
         It waits for the GPU.
         """
-        totals: dict[str, float] = defaultdict(float)
-        counts: dict[str, float] = defaultdict(float)
-        for names, sums in self._sums.items():
-            *values, count = sums.tolist()
-            sums.zero_()
-            for name, value in zip(names, values, strict=True):
-                totals[name] += value
-                counts[name] += count
-        return {name: total / counts[name] for name, total in totals.items() if counts[name]}
+        return self._losses.take_means()
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -173,20 +163,9 @@ class Learner:
         ):
             raise ValueError(f"update must return a dict of tensors, but returned {outputs!r}.")
         scalars = {name: value for name, value in outputs.items() if value.dim() == 0}
-        self._accumulate(scalars)
+        self._losses.add(scalars)
         td_error = outputs.get("td_error") if keeps_priorities(self._buffer.sampler) else None
         return None if td_error is None else td_error.detach(), values
-
-    @torch.no_grad()
-    def _accumulate(self, scalars: dict[str, Tensor]) -> None:
-        # Summing on the device needs no wait, and a NaN or an infinity stays in the sum until
-        # `mean_losses` reads it.
-        if not scalars:
-            return
-        names = tuple(scalars)
-        if names not in self._sums:
-            self._sums[names] = self._one.new_zeros(len(names) + 1)
-        self._sums[names].add_(torch.stack([*scalars.values(), self._one]))
 
     def _write_back(self, keys: Tensor, td_error: Tensor | None, values: dict[str, Any]) -> None:
         if "reward" in values and keys.dim() == 1 and self._buffer.n_step > 1:

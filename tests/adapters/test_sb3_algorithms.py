@@ -257,7 +257,7 @@ def test_predict_takes_and_refuses_what_sb3_does(device, validating):
     mine, theirs = (make(library, "SAC", device=device) for library in (ours, sb3))
     for obs in [np.ones(3), np.ones((1, 3)), np.ones((5, 3), np.float32), [1.0, 2.0, 3.0]] * 6:
         torch.testing.assert_close(*(m.predict(obs, deterministic=True) for m in (mine, theirs)))
-    assert mine._captured_graphs.act.captured
+    assert mine._captured_graphs.acting.run.captured
     with pytest.raises(ValueError, match="Unexpected observation shape"):
         mine.predict(np.ones(4))
     with pytest.raises(ValueError, match="invalid values"):

@@ -362,9 +362,9 @@ def test_a_value_that_has_changed_is_compiled_again_once_it_lasts(device, compil
     monkeypatch.setattr("rlbuffers.graphs.captured.REPLAYS_THAT_REPAY_COMPILING", 50)
     settings, one = types.SimpleNamespace(), torch.ones((), device=device)
     scale = compiled(lambda x: (x * settings.factor + 1).relu(), device)
-    for settings.factor, calls in ((1.0, 30), (2.0, 30), (3.0, 30), (4.0, 70)):
+    for settings.factor, calls in ((1.0, 30), (2.0, 30), (3.0, 30), (4.0, 30), (5.0, 70)):
         assert [scale(one).item() for _ in range(calls)] == [settings.factor + 1] * calls
-    assert (compiler.count, scale.compiled) == (2, True)
+    assert (compiler.count, scale.compiled) == (3, True)
 
 
 def test_a_second_process_finds_the_code_on_disk(device):

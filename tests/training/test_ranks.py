@@ -143,9 +143,8 @@ def test_nccl_averages_gradients_inside_the_graph(tmp_path, compiles):
         loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "VERSION"}
         output = finish(start(*options, callback("Keep", folder=folder), **loopback))
         assert ("NCCL version" in output) == (strategy == "ddp")
-        assert (
-            "not compiled" not in output and bool(result_of(folder)["compile_seconds"]) == compiles
-        )
+        assert "not compiled" not in output
+        assert bool(result_of(folder)["compile_seconds"]) == compiles
         kept[strategy] = torch.load(folder / "kept_0.pt")
     assert kept["ddp"]["captured"]
     weights = (each["weights"] for each in kept.values())

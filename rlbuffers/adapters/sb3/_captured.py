@@ -4,24 +4,24 @@ import types
 import warnings
 import weakref
 from abc import abstractmethod
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rlbuffers.adapters.sb3._acting import Acting
 from rlbuffers.adapters.sb3._buffer import ArenaReplayBuffer, Weighted
 from rlbuffers.adapters.sb3._normalization import Normalization, is_standard
 from rlbuffers.adapters.sb3._setup import OwnsBuffer
 from rlbuffers.graphs.captured import Captured, should_compile
+from rlbuffers.graphs.sums import Names, Sums
 from rlbuffers.memory.pinning import resolve_device
-
-Losses = tuple[tuple[str, ...], Tensor]  # the names to log, and their values
 
 _GRAPHS = "_rlbuffers_graphs"
 _DICTS = (dict, OrderedDict)
@@ -31,17 +31,16 @@ _USUAL_EPISODE = 1000  # steps
 class _Graphs:
     """They hold their model weakly, so that dropping it frees its buffer at once."""
 
-    def __init__(self, model: Any, learn: Any, draw_and_learn: Any, act: Any) -> None:
+    def __init__(self, model: Any, learn: Any, draw_and_learn: Any) -> None:
         self.model = weakref.ref(model)
         self.device = resolve_device(model.device)
         self._updates = learn.__func__, draw_and_learn.__func__
         self._compiles: bool | None = None
         self.updates_asked_for = 0.0  # by all calls of `learn`
-        self.act = self._captured(act.__func__, "predict", compile=False)
+        self.acting = Acting(weakref.proxy(model), self.device, partial(self._captured, "predict"))
         self.choose_updates(model.compile)
-        self.unlogged: list[Losses] = []
-        # Follows the latest update and the copy of its losses.
-        self.updated = torch.cuda.Event() if self.device.type == "cuda" else None
+        self.losses = Sums(self.device)
+        self.unlogged: set[Names] = set()  # of the sums that the logger has yet to get
         self.acts_next = False  # the next update is one of `learn`, which then takes an action
         self.warned = False
 
@@ -50,13 +49,13 @@ class _Graphs:
         compiles = should_compile(compile, self.device, self.updates_asked_for)
         if compiles is not self._compiles:
             self._compiles = compiles
+            methods = (types.MethodType(x, weakref.proxy(self.model())) for x in self._updates)
             self.learn, self.draw_and_learn = (
-                self._captured(update, "train", compiles) for update in self._updates
+                self._captured("train", method, compiles) for method in methods
             )
 
-    def _captured(self, function: Any, name: str, compile: bool) -> Any:
+    def _captured(self, name: str, method: Any, compile: bool = False) -> Any:
         model: Any = self.model()
-        method = types.MethodType(function, weakref.proxy(model))
         if model.use_sde:
             return method
         name = f"{type(model).__name__}.{name}"
@@ -95,7 +94,7 @@ class CapturedAlgorithm(OwnsBuffer):
     def _captured_graphs(self) -> _Graphs:
         graphs = vars(self).get(_GRAPHS)
         if graphs is None or graphs.model() is not self:
-            graphs = _Graphs(self, self._captured_learn, self._draw_and_learn, self._captured_act)
+            graphs = _Graphs(self, self._captured_learn, self._draw_and_learn)
             vars(self)[_GRAPHS] = graphs
         return graphs
 
@@ -139,36 +138,33 @@ class CapturedAlgorithm(OwnsBuffer):
             self._n_updates += 1
             variant = self._update_variant(gradient_step)
             if arena.capturable and arena.device == graphs.device:
-                losses = graphs.draw_and_learn(batch_size, normalization, variant)
+                names = graphs.draw_and_learn(graphs.losses, batch_size, normalization, variant)
             else:
                 drawn, keys = buffer.draw(batch_size, normalization)
-                losses, errors = graphs.learn(drawn, variant)
+                names, errors = graphs.learn(graphs.losses, drawn, variant)
                 buffer.update_priorities(keys, errors)
-            graphs.unlogged.append((losses[0], losses[1].to("cpu", non_blocking=True)))
-        if graphs.updated is not None:
-            graphs.updated.record(torch.cuda.current_stream(graphs.device))
+            graphs.unlogged.add(names)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if not graphs.acts_next:
             self._log_queued_losses()
         graphs.acts_next = False
 
     def _draw_and_learn(
-        self, batch_size: int, normalization: Normalization | None, variant: bool
-    ) -> Losses:
+        self, losses: Sums, batch_size: int, normalization: Normalization | None, variant: bool
+    ) -> Names:
         buffer = self.replay_buffer
         assert isinstance(buffer, ArenaReplayBuffer)
         drawn, keys = buffer.draw(batch_size, normalization)
-        losses, errors = self._captured_learn(drawn, variant)
+        names, errors = self._captured_learn(losses, drawn, variant)
         buffer.update_priorities(keys, errors)
-        return losses
+        return names
 
-    def _captured_learn(self, drawn: Weighted, variant: bool) -> tuple[Losses, Any]:
+    def _captured_learn(self, losses: Sums, drawn: Weighted, variant: bool) -> tuple[Names, Any]:
         # Switching modes takes longer than a replay. So it is done in here, and undone again.
         self.policy.set_training_mode(True)
         logged, errors = self._captured_update(drawn.samples, drawn.weights, variant)
         self.policy.set_training_mode(False)
-        values = torch.stack([value.detach().reshape(()) for value in logged.values()])
-        return (tuple(logged), values), errors
+        return losses.add(logged), errors
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
         actions = super()._sample_action(*args, **kwargs)
@@ -177,17 +173,10 @@ class CapturedAlgorithm(OwnsBuffer):
 
     def _log_queued_losses(self) -> None:
         graphs = self._captured_graphs
-        if not (unlogged := graphs.unlogged):
-            return
-        if graphs.updated is not None:
-            graphs.updated.synchronize()
-        columns = defaultdict(list)
-        for names, values in unlogged:
-            for name, value in zip(names, values.tolist(), strict=True):
-                columns[name].append(value)
-        unlogged.clear()
-        for name, column in columns.items():
-            self.logger.record(f"train/{name}", np.float64(sum(column) / len(column)))
+        if graphs.unlogged:
+            for name, mean in graphs.losses.take_means(graphs.unlogged).items():
+                self.logger.record(f"train/{name}", np.float64(mean))
+            graphs.unlogged.clear()
 
     def predict(
         self,
@@ -203,9 +192,10 @@ class CapturedAlgorithm(OwnsBuffer):
             return policy.predict(observation, state, episode_start, deterministic)
         if policy.training:
             policy.set_training_mode(False)
-        queued = self._captured_graphs.act(observation, deterministic)
-        self._log_queued_losses()  # while the GPU acts
-        actions = queued.cpu().numpy().reshape(-1, *space.shape or ())
+        actions = self._captured_graphs.acting(observation, deterministic, self._log_queued_losses)
+        if actions is None:
+            return policy.predict(observation, state, episode_start, deterministic)
+        actions = actions.reshape(-1, *space.shape or ())
         if isinstance(space, spaces.Box):
             if np.isnan(actions).any():  # a replay does not check a distribution's arguments
                 return policy.predict(observation, state, episode_start, deterministic)
@@ -214,18 +204,6 @@ class CapturedAlgorithm(OwnsBuffer):
                 policy.unscale_action(actions) if squashed else actions.clip(space.low, space.high)
             )
         return actions if batched else actions.squeeze(0), state
-
-    @torch.no_grad()
-    def _captured_act(self, obs: Any, deterministic: bool) -> Tensor:
-        def batch(value: Any, space: spaces.Space) -> Tensor:
-            return torch.as_tensor(value, device=self.device).reshape(-1, *space.shape or ())
-
-        self.policy.set_training_mode(False)
-        if isinstance(space := self.observation_space, spaces.Dict):
-            obs = {key: batch(value, space[key]) for key, value in obs.items()}
-        else:
-            obs = batch(obs, space)
-        return self.policy._predict(obs, deterministic=deterministic)  # noqa: SLF001
 
     def _warn_of_sb3_speed(self, reason: str) -> None:
         if not self._captured_graphs.warned:

@@ -6,9 +6,9 @@
 3. `finish` gives the launch of the compiled form, which on a GPU is one CUDA graph.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +26,22 @@ _FEWEST_STEPS = 3  # of a segment that is worth compiling
 
 
 class _Compiled(NamedTuple):
+    """A segment with its compiled form. Like a `Step`, it has a `node`."""
+
     segment: Segment
     function: Callable[..., Any]
+
+    @property
+    def node(self) -> Node:
+        return functools.partial(self.function, *self.segment.arguments)
+
+
+class _Launch(NamedTuple):
+    run: Node
+    held: list[Any]  # what `run` needs to stay alive
+
+    def __call__(self) -> None:
+        self.run()
 
 
 class Program:
@@ -43,31 +57,15 @@ class Program:
 
     def compile(self) -> None:
         """Raises `CannotCompile`, or readies `run_checked`."""
-        recording = self._recording
+        recording, device = self._recording, self._device
         if obstacles := recording.obstacles or _hidden_aliases(recording):
             raise CannotCompile(obstacles[0])
-        groups = list(_grouped(recording.final_steps()))
-        parts: list[Step | _Compiled] = []
-        for place, steps in enumerate(groups):
-            if len(steps) < _FEWEST_STEPS:
-                parts += steps
-                continue
-            later = (
-                t for group in groups[place + 1 :] for x in group for t in (*x.reads, *x.writes)
-            )
-            segment = Segment(steps, recording.views, recording.kept | memory_of(later))
-            with (
-                torch.no_grad(),
-                without_autocast(self._device),
-                _keeping_random_state(self._device),
-            ):
-                if segment.written & memory_of(segment.arguments):  # else nothing comes of it
-                    parts.append(_Compiled(segment, segment.compile()))
-        self._parts = parts
+        keeping_generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
+        with torch.no_grad(), without_autocast(device), keeping_generators:
+            self._parts = list(_compiled_parts(recording))
         self.is_compiled = True
 
     def run_checked(self) -> None:
-        self._failure = None
         nodes = (
             part.node if isinstance(part, Step) else functools.partial(self._check, part)
             for part in self._parts
@@ -79,40 +77,27 @@ class Program:
         """Raises `CannotCompile` if the check has failed."""
         if self._failure:
             raise self._failure
-        recording = self._recording
-        launch = self._on_the_cpu() if self._device.type == "cpu" else self._captured()
-        # A graph has bare addresses. And `Gradients` counts who holds the memory that is kept.
-        used = memory_of(
-            tensor
-            for part in self._parts
-            for tensor in (
-                (*part.reads, *part.writes) if isinstance(part, Step) else part.segment.arguments
-            )
-        )
-        lasting = recording.kept | (used & recording.made)
-        held = [alias for alias in recording.aliases if storage_id(alias) in lasting]
-        functions = [part.function for part in self._parts if isinstance(part, _Compiled)]
-        return _Holding(launch, [held, functions])
+        steps = [part for part in self._parts if isinstance(part, Step)]
+        compiled = [part for part in self._parts if isinstance(part, _Compiled)]
+        used = _touched_by(steps) | memory_of(x for p in compiled for x in p.segment.arguments)
+        # A CUDA graph has bare addresses. And `Gradients` has counted who holds the kept memory.
+        lasting = self._recording.kept | (used & self._recording.made)
+        aliases = [alias for alias in self._recording.aliases if storage_id(alias) in lasting]
+        if self._device.type == "cuda":
+            return _Launch(self._captured().replay, [aliases, [x.function for x in compiled]])
+        nodes = [part.node for part in self._parts]
+        return _Launch(functools.partial(run_nodes, nodes, self._device), aliases)
 
     def _check(self, part: _Compiled) -> None:
         self._failure = run_and_compare(*part) or self._failure
 
-    def _on_the_cpu(self) -> Node:
-        nodes = [
-            part.node if isinstance(part, Step) else part.segment.node_of(part.function)
-            for part in self._parts
-        ]
-        return functools.partial(run_nodes, nodes, self._device)
-
-    def _captured(self) -> Node:
+    def _captured(self) -> torch.cuda.CUDAGraph:
         try:
             scheduler = Scheduler(self._device)
             nodes = [
-                functools.partial(
-                    scheduler.take_step, part.node, part.reads, part.writes, part.is_barrier
-                )
+                functools.partial(scheduler.take_step, part)
                 if isinstance(part, Step)
-                else part.segment.node_of(part.function)
+                else part.node
                 for part in self._parts
             ]
             run = functools.partial(run_nodes, nodes, self._device)
@@ -122,16 +107,23 @@ class Program:
             raise CannotCompile.after(error) from error
         if scheduler.unseen:
             raise CannotCompile("Inductor's code launches a kernel whose memory is not known")
-        return graph.replay
+        return graph
 
 
-class _Holding(functools.partial[Any]):
-    """A launch that keeps alive what it uses."""
+def _compiled_parts(recording: Recording) -> Iterator[Step | _Compiled]:
+    groups = list(_grouped(recording.final_steps()))
+    for place, steps in enumerate(groups):
+        if len(steps) < _FEWEST_STEPS:
+            yield from steps
+            continue
+        later = _touched_by(itertools.chain.from_iterable(groups[place + 1 :]))
+        segment = Segment(steps, recording.views, needed=recording.kept | later)
+        if segment.written & memory_of(segment.arguments):  # else nothing comes of it
+            yield _Compiled(segment, segment.compile())
 
-    def __new__(cls, launch: Node, held: Any) -> "_Holding":
-        self = super().__new__(cls, launch)
-        vars(self)["held"] = held
-        return self
+
+def _touched_by(steps: Iterable[Step]) -> set[int]:
+    return memory_of(tensor for step in steps for tensor in (*step.reads, *step.writes))
 
 
 def _grouped(steps: list[Step]) -> Iterator[list[Step]]:
@@ -168,7 +160,3 @@ def _hidden_aliases(recording: Recording) -> list[str]:
             return ["it writes memory that it also reaches through a tensor of another storage"]
         reach, reacher = max((reach, reacher), (start + size, memory))
     return []
-
-
-def _keeping_random_state(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])

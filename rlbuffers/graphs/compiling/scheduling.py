@@ -7,13 +7,13 @@ weights can run beside it.
 import functools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlbuffers.graphs.compiling.recording import writes_of
+from rlbuffers.graphs.compiling.recording import Step, writes_of
 from rlbuffers.graphs.compiling.watching import Watcher, driver_call
 from rlbuffers.graphs.nodes import Node, touches_no_values
 from rlbuffers.graphs.trace import tensors_in
@@ -80,9 +80,7 @@ class Scheduler(Watcher):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._streams = _streams_of_this_thread(device)[
-            : int(__import__("os").environ.get("X_STREAMS", 99))
-        ]
+        self._streams = _streams_of_this_thread(device)
         self._lanes = Lanes(len(self._streams))
         self._events: list[torch.cuda.Event] = []  # the end of each task
         self._held: list[Tensor] = []
@@ -99,14 +97,9 @@ class Scheduler(Watcher):
             for stream in self._streams:
                 main.wait_stream(stream)
 
-    def take_step(
-        self, node: Node, reads: Sequence[Tensor], writes: Sequence[Tensor], is_barrier: bool
-    ) -> None:
-        self._is_barrier = is_barrier
-        self.take_kernel(node, reads, writes)
-        self._is_barrier = False
-
-    _is_barrier = False
+    def take_step(self, step: Step) -> None:
+        with self._as_one_launch():
+            self._queue(step.node, step.reads, step.writes, step.is_barrier)
 
     def _kernel(self, launch: Node, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
         self._queue(launch, reads, writes)
@@ -122,10 +115,14 @@ class Scheduler(Watcher):
         return result
 
     def _queue(
-        self, call: Callable[[], Any], reads: Sequence[Tensor], writes: Sequence[Tensor]
+        self,
+        call: Node,
+        reads: Sequence[Tensor],
+        writes: Sequence[Tensor],
+        is_barrier: bool = False,
     ) -> Any:
         self._held += [*reads, *writes]
-        lane, waits = self._lanes.add(_addresses(reads), _addresses(writes), self._is_barrier)
+        lane, waits = self._lanes.add(_addresses(reads), _addresses(writes), is_barrier)
         stream = self._streams[lane]
         for task in waits:
             stream.wait_event(self._events[task])

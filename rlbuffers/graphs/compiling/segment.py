@@ -4,7 +4,6 @@ It is a function of the tensors that it finds. Whatever it makes and is needed l
 where the recorded call had it. So compiled segments and plain steps can take turns.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlbuffers.graphs.compiling.recording import Call, CannotCompile, Step, key_of, memory_of
-from rlbuffers.graphs.nodes import Node, fresh_places
+from rlbuffers.graphs.nodes import fresh_places
 from rlbuffers.graphs.trace import tensors_in
 from rlbuffers.memory.containers import leaves_of, refill
 from rlbuffers.ops.inductor import compile_operators
@@ -48,9 +47,6 @@ class Segment:
             return compile_operators(self.run, examples)
         except Exception as error:
             raise CannotCompile.after(error) from error
-
-    def node_of(self, function: Callable[..., Any]) -> Node:
-        return functools.partial(function, *self.arguments)
 
     def run(self, *arguments: Tensor) -> tuple[()]:
         """Calls the operators on stand-ins for `arguments`."""

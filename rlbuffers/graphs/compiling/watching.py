@@ -1,6 +1,7 @@
 """Sees all the work that a CUDA capture takes in, and tells if there was any that it could not."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ def driver_call(name: str, *arguments: Any) -> list[Any]:
     return results
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(TorchDispatchMode, ABC):
     """It gets each operator, and each kernel of this package's. `unseen` counts the other nodes of
     the graph, such as a user's own kernels."""
 
@@ -43,7 +44,7 @@ class Watcher(TorchDispatchMode):
         self.unseen += self._nodes() - self._seen
 
     def take_kernel(self, launch: Node, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
-        with without_dispatch_modes(), self._accounted():
+        with self._as_one_launch():
             self._kernel(launch, reads, writes)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,11 +53,17 @@ class Watcher(TorchDispatchMode):
         with self._accounted():
             return self._operator(op, args, kwargs or {})
 
-    def _kernel(self, launch: Node, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _kernel(self, launch: Node, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None: ...
 
-    def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _operator(self, op: Any, args: Any, kwargs: Any) -> Any: ...
+
+    @contextlib.contextmanager
+    def _as_one_launch(self) -> Iterator[None]:
+        """Hides the operators within."""
+        with without_dispatch_modes(), self._accounted():
+            yield
 
     @contextlib.contextmanager
     def _accounted(self) -> Iterator[None]:

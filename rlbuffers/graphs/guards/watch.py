@@ -170,6 +170,8 @@ class Watch:
             return True
         if module.startswith("rlbuffers.replay."):
             return module == "rlbuffers.replay.batch"
+        if module == "torch.cuda":  # or all of os.environ would be a guard of any use of autocast
+            return False
         return frame.f_back in self._scopes and not module.startswith(_NEVER_FOLLOWED)
 
     def _enter(self, frame: FrameType, module: str) -> None:
