@@ -121,7 +121,7 @@ class Recording:
 
     def final_steps(self) -> list[Step]:
         """Inductor can follow a write into memory only if operators have made all its views. If
-        other tensors overlap, as a flat buffer and its parts do, the steps that write stay plain."""
+        other tensors overlap, as a flat buffer and its parts do, the writes stay plain."""
         spans = sorted((storage_id(base), *_span(base)) for base in self._bases.values())
         tangled = {
             memory
