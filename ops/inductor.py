@@ -5,11 +5,13 @@ Inductor takes seconds to import, so only the calls load it.
 
 import contextlib
 import functools
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rlbuffers.ops.torch_internals import current_device, current_raw_stream
@@ -43,12 +45,52 @@ def compile_operators(function: Callable[..., Any], tensors: list[Tensor]) -> Ca
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)  # the caches need a ShapeEnv
     options = _OPTIONS | (_OPTIONS_ON_A_GPU if tensors[0].is_cuda else {})
+    options["post_grad_custom_post_pass"] = _as_pass(_keep_old_values)
     with tracing(TracingContext(mode)), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "TensorFloat32")  # advice, and not about this function
         fakes = [mode.from_tensor(tensor) for tensor in tensors]
         graph = make_fx(function, tracing_mode="fake")(*fakes)
         compiled: Any = compile_fx(graph, fakes, config_patches=options, ignore_shape_env=True)
     return compiled
+
+
+def _keep_old_values(graph: torch.fx.Graph) -> None:
+    """Mends `old = a.clone(); a.add_(1); b.copy_(old)`, for which Inductor gives `b` the new value.
+
+    A graph ends with copies into its arguments. Inductor drops clones, and then one such copy may
+    read an argument that another has overwritten.
+    """
+    aten: Any = torch.ops.aten
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    overwritten = {copy.args[0] for copy in copies}
+    for copy in copies:
+        reader, place = copy, 1
+        while _is_view(source := reader.args[place]):
+            reader, place = source, 0
+        if source in overwritten and source.op == "placeholder" and copy.args[1] != copy.args[0]:
+            with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+                clone = graph.call_function(aten.clone.default, (source,))
+            with source.meta["val"].fake_mode:
+                clone.meta["val"] = source.meta["val"].clone()
+            reader.update_arg(place, clone)
+
+
+def _is_view(node: Any) -> bool:
+    target = getattr(node, "target", None)
+    return target is operator.getitem or getattr(target, "is_view", False)
+
+
+def _as_pass(change: Callable[[torch.fx.Graph], None]) -> Any:
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            change(graph)
+
+        def uuid(self) -> bytes:  # it is in the key of the cache on disk
+            return get_hash_for_files((__file__,))
+
+    return Pass()
 
 
 @contextlib.contextmanager

@@ -257,8 +257,8 @@ class Cache:
         ]
         if failures and all(failures):
             self._misses += 1
-            newest = self.entries[0]  # the second call in a row to miss it is warm
-            if newest.graph and newest.callee.compiles and not self.is_warm:
+            is_first_miss = not self.is_warm  # that call warms up, and the next misses again
+            if is_first_miss and self.entries[0].graph and self.entries[0].callee.compiles:
                 self._lost_compilations += 1
             self._changes.update(set(sorted(failures, key=len)[0]))
         stale = [entry for entry, failed in zip(self.entries, failures, strict=True) if failed]

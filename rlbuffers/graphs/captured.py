@@ -86,6 +86,8 @@ def should_compile(setting: bool | None, device: torch.device, updates: float) -
     """The rule for a trainer's `compile`, which None leaves to the length of the training."""
     if setting is None:
         return device.type == "cuda" and updates >= REPLAYS_THAT_REPAY_COMPILING
+    if not isinstance(setting, bool):
+        raise ValueError(f"compile must be True, False or None, not {setting!r}.")
     return setting
 
 
@@ -200,7 +202,7 @@ class Captured(Generic[R]):
         self._latest = None
         for cache in self._caches.values():
             cache.entries = [x for x in cache.entries if x.is_compiled or not x.callee.compiles]
-        message = f"{self._name} is not compiled, and its plain graph serves: {cause}"
+        message = f"{self._name} is not compiled: {cause}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     @property
@@ -289,7 +291,8 @@ class Captured(Generic[R]):
     def _report(self, refusal: CannotCapture) -> None:
         if self._strict:
             raise RuntimeError(f"{self._name} cannot be captured:{refusal}") from refusal.__cause__
-        if not self._warned and not all(cause.only_on_cpu for cause in refusal.causes):
+        is_expected = all(cause.only_on_cpu for cause in refusal.causes) and not self._compiles
+        if not self._warned and not is_expected:
             self._warned = True
             message = f"{self._name} is not captured, and runs eagerly:{refusal}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)

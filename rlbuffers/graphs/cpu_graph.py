@@ -43,7 +43,8 @@ class CpuGraph(Trace):
             self.recording.add_operator(op, args, kwargs, result)
 
     def _add_operator(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if not all(part is None or isinstance(part, Tensor) for part in leaves_of(result)):
+        gives_tensors = all(part is None or isinstance(part, Tensor) for part in leaves_of(result))
+        if not gives_tensors and op.namespace != "c10d":
             return self.refuse("calls {}, which only a GPU's graph can hold.", op, only_on_cpu=True)
         if self.recording is not None:
             self.recording.add_operator(op, args, kwargs, result)

@@ -35,6 +35,8 @@ def fresh_places(inputs: list[Tensor], outputs: list[Tensor]) -> list[int]:
 def node_of(op: Any, args: Any, kwargs: Any, result: Any) -> Node:
     """The node writes the operator's new results into `result`."""
     call = functools.partial(unwrapped(op), *args, **kwargs)
+    if op.namespace == "c10d":
+        return functools.partial(_waited_for, call)
     outputs = tensors_in(leaves_of(result))
     if not (fresh := fresh_places(tensors_in(leaves_of((args, kwargs))), outputs)):
         return call
@@ -68,6 +70,13 @@ def _out_variant(op: Any) -> tuple[Any, str] | None:
         if [(a.name, a.type) for a in arguments[:-1]] == wanted and arguments[-1].is_out:
             return unwrapped(other), arguments[-1].name
     return None
+
+
+def _waited_for(collective: Node) -> None:
+    """The caller's own `wait()` is no operator, so no trace has it."""
+    for part in leaves_of(collective()):
+        if isinstance(part, torch.ScriptObject) and (work := torch.distributed.Work.unbox(part)):
+            work.wait()
 
 
 def _copy_results(call: Node, outputs: list[Tensor], fresh: list[int]) -> None:

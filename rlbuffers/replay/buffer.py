@@ -29,7 +29,6 @@ from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.layout.spec import GIVEN, Draw
 from rlbuffers.replay.samplers import AnySampler, Prioritized, formula_of, watch_beta
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.signals import deferred_signals
 from rlbuffers.replay.store import open_storage
 from rlbuffers.replay.write.datasets.columns import Columns, as_columns, by_name, fields_of
 from rlbuffers.replay.write.datasets.merge import Adaptation, merge
@@ -37,6 +36,7 @@ from rlbuffers.replay.write.datasets.trajectory import Trajectory
 from rlbuffers.replay.write.host import HostWriter
 from rlbuffers.replay.write.opening import open_writer, storage_for
 from rlbuffers.replay.write.step import Step
+from rlbuffers.signals import deferred_signals
 
 PathLike = str | os.PathLike[str]
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from torch import Tensor
 
 from rlbuffers.checks import real_number
-from rlbuffers.replay.signals import deferred_signals
+from rlbuffers.signals import deferred_signals
 
 
 class OwnSampler(Protocol):

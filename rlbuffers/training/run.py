@@ -93,6 +93,8 @@ class Run:
         self.buffer = build_buffer(config, self.agent, envs, device, seed, on_device, relabel)
         stack.callback(self.buffer.close)
         capture = will_capture(config, self.agent, device)
+        if config.compile and not self.agent.capturable:
+            raise UsageError(f"compile=true needs {type(self.agent).__name__}.capturable = True.")
         updates = updates_by(config, config.total_steps, ranks.size)
         compile = should_compile(config.compile, device, updates)
         self.learner = Learner(

@@ -1,5 +1,6 @@
 """The keyword `compile` of our classes for SB3."""
 
+import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
@@ -40,6 +41,13 @@ def test_the_choice_is_saved_and_can_be_changed_on_loading(tmp_path):
         False,
     ]
     assert type(sb3.SAC.load(path)) is sb3.SAC
+
+
+def test_a_batch_that_comes_once_or_is_large_leaves_no_memory_behind():
+    model = make(ours, "TD3")
+    for size in (5, 6, 7, 7, 1 << 20, 1 << 20):
+        assert model.predict(np.zeros((size, 3)))[0].shape == (size, 2)
+    assert len(model._captured_graphs.acting._trips) == 1
 
 
 def test_a_mode_of_torch_compile_is_refused():

@@ -137,6 +137,79 @@ def test_views_of_one_block_are_read_and_written(device):
     assert_plain_results(program, device)
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [torch.clone, lambda x: x.clone().t()],
+    ids=["clone", "view"],
+)
+def test_an_old_value_is_kept_though_the_state_is_still_when_it_is_checked(device, saved):
+    def program(wrap):
+        done, was_done = torch.zeros(2, 2, device=device), torch.zeros(2, 2, device=device)
+
+        @wrap
+        def step(now):
+            old = saved(done)
+            done.copy_(now)
+            was_done.copy_(old)
+
+        flags = (torch.full((2, 2), float(call == 9), device=device) for call in range(CALLS))
+        return step, [(step(now), was_done.clone()) for now in flags]
+
+    assert_plain_results(program, device)
+
+
+TICKS = {}
+
+
+@torch.library.custom_op("tests::tick", mutates_args=())
+def tick(device: str) -> None:
+    TICKS[device].add_(1)
+
+
+def test_an_operator_without_tensors_and_an_assertion_are_kept(device, compiler):
+    TICKS[device.type] = ticks = torch.zeros((), device=device)
+
+    def work(x):
+        tick(device.type)
+        torch._assert_async((x.abs() * 2 + 1 < 100).all())
+
+    work = compiled(work, device)
+    [work(torch.ones(2, device=device)) for _ in range(CALLS)]
+    assert (ticks.item(), work.compiled) == (CALLS, True)
+    if device.type == "cpu":  # on a GPU, it would end the context
+        with pytest.raises(RuntimeError, match=r"nonzero|ssert"):
+            work(torch.full((2,), 99.0))
+
+
+def test_a_precision_that_is_set_inside_keeps_the_plain_graph(device, compiler):
+    def product(x):
+        torch.set_float32_matmul_precision("high")
+        result = (x @ x).sin() + 1
+        torch.set_float32_matmul_precision("highest")
+        return result
+
+    product = compiled(product, device)
+    with pytest.warns(RuntimeWarning, match="a flag of torch.backends"):
+        [product(torch.ones(2, 2, device=device)) for _ in range(CALLS)]
+
+
+def test_ctrl_c_during_the_check_lets_the_call_end(device, compiler):
+    first, second = torch.zeros(2, device=device), torch.zeros(2, device=device)
+
+    def interrupting(function, tensors):
+        compiler.compile = lambda function, tensors: function
+        return lambda *arguments: (signal.raise_signal(signal.SIGINT), function(*arguments))
+
+    def count():
+        noise = torch.bernoulli(first.add_(1).mul(0).add(0.5))  # between two segments
+        second.add_(noise * 0 + 1)
+
+    count, compiler.compile = compiled(count, device), interrupting
+    with pytest.raises(KeyboardInterrupt):
+        [count() for _ in range(CALLS)]
+    assert (compiler.count, first.tolist()) == (2, second.tolist())
+
+
 def test_a_gradient_that_is_only_rounding_does_not_fail_the_check(device):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)).to(device)

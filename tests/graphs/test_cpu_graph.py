@@ -158,12 +158,13 @@ def test_a_gradient_that_is_known_to_be_zero_stays_eager(loss, gradients):
     assert (step().tolist(), step.captured) == (gradients[1], False)
 
 
-def test_a_collective_stays_eager(tmp_path):
+def test_a_collective_is_replayed(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    total = torch.zeros(1)
-    step = replayed(lambda: torch.distributed.all_reduce(total))
+    total, gathered = torch.zeros(1), [torch.zeros(1)]
+    step = replayed(lambda: torch.distributed.all_gather(gathered, total.add_(1)))
     try:
-        assert [step() or step.captured for _ in range(6)] == [False] * 6
+        assert [step() or gathered[0].item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
+        assert step.captured
     finally:
         torch.distributed.destroy_process_group()
 

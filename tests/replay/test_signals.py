@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from rlbuffers.replay.signals import deferred_signals
+from rlbuffers.signals import deferred_signals
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import torch
 
 from rlbuffers.training.config.schema import checked_config, resolved
 from rlbuffers.training.run import Run
-from tests.training.conftest import checkpoints, compose, result_of
+from tests.training.conftest import checkpoints, compose, finish, result_of
+from tests.training.outside import callback
 
 pytestmark = pytest.mark.filterwarnings("error:.*not (compiled|captured)")
 
@@ -85,6 +86,17 @@ def test_a_signal_while_compiling_saves_the_run(command, tmp_path, compiler, num
     assert command(f"resume={tmp_path}")[0] == 0
     result = result_of(tmp_path)
     assert (result["updates"], result["compile_seconds"] > 0) == (39, True)
+
+
+def test_two_ranks_compile_and_keep_equal_weights(tmp_path):
+    from tests.training.test_ranks import start_nodes
+
+    options = ["trainer.num_nodes=2", "compile=true", callback("Keep", folder=tmp_path)]
+    outputs = [finish(node) for node in start_nodes(*options, f"hydra.run.dir={tmp_path}")]
+    assert not any("not compiled" in output or "not captured" in output for output in outputs)
+    assert result_of(tmp_path)["compile_seconds"] > 0
+    weights = (torch.load(tmp_path / f"kept_{rank}.pt")["weights"] for rank in range(2))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_compiling_without_capture_is_refused(command):

@@ -1,6 +1,7 @@
 """`Acting`: a policy's `_predict` from arrays to an array, as one graph with its copies."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from rlbuffers.graphs.captured import MAX_GRAPHS
 from rlbuffers.memory.pinning import pinned_bytes
+
+_MOST_BYTES = 16 << 20
 
 
 class _Trip:
@@ -34,15 +37,16 @@ class Acting:
         self._device = device
         self._lock = threading.RLock()
         self._trips: dict[Any, _Trip] = {}  # by the kind of call
+        self._recent: deque[Any] = deque(maxlen=MAX_GRAPHS)  # other kinds
         self.run = wrap(self._run)
 
     def __call__(self, obs: Any, deterministic: bool, meanwhile: Callable[[], None]) -> Any:
-        """The actions, or None if there have been too many kinds of call."""
+        """The actions, or None where the plain policy is to serve."""
         parts = obs if isinstance(obs, dict) else {None: obs}
         kind = tuple([(key, part.shape, part.dtype) for key, part in parts.items()])
         with self._lock:
             if (trip := self._trips.get(kind)) is None:
-                if 2 * len(self._trips) == MAX_GRAPHS:  # each may explore or not
+                if not self._is_worth_a_graph(kind, parts):
                     return None
                 trip = self._trips[kind] = _Trip(parts, self._device)
             for array, part in zip(trip.arrays, parts.values(), strict=True):
@@ -53,6 +57,13 @@ class Acting:
                 torch.cuda.current_stream(self._device).synchronize()
             assert trip.actions is not None
             return trip.actions.numpy().copy()
+
+    def _is_worth_a_graph(self, kind: Any, parts: dict[Any, np.ndarray]) -> bool:
+        """A graph keeps its memory, so a batch that is large or comes only once gets none."""
+        has_come_before = kind in self._recent
+        self._recent.append(kind)
+        has_room = 2 * len(self._trips) < MAX_GRAPHS  # each may explore or not
+        return has_come_before and has_room and sum(x.nbytes for x in parts.values()) < _MOST_BYTES
 
     @torch.no_grad()
     def _run(self, trip: _Trip, deterministic: bool) -> None:

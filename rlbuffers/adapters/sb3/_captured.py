@@ -1,5 +1,6 @@
 """`CapturedAlgorithm`: what the algorithms share. It replays the update and the policy."""
 
+import threading
 import types
 import warnings
 import weakref
@@ -41,6 +42,7 @@ class _Graphs:
         self.choose_updates(model.compile)
         self.losses = Sums(self.device)
         self.unlogged: set[Names] = set()  # of the sums that the logger has yet to get
+        self.training_thread = 0  # others may predict meanwhile
         self.acts_next = False  # the next update is one of `learn`, which then takes an action
         self.warned = False
 
@@ -72,8 +74,7 @@ class CapturedAlgorithm(OwnsBuffer):
 
     def __init__(self, *args: Any, compile: bool | None = None, **kwargs: Any) -> None:
         """`compile` has Inductor fuse the update. None does so for a long training on a GPU."""
-        if compile is not None and not isinstance(compile, bool):
-            raise ValueError(f"compile must be True, False or None, not {compile!r}.")
+        should_compile(compile, resolve_device("cpu"), 0)  # refuses a bad value at once
         self.compile = compile
         super().__init__(*args, **kwargs)
 
@@ -129,6 +130,7 @@ class CapturedAlgorithm(OwnsBuffer):
             self._warn_of_sb3_speed("use_sde replaces the policy's noise at every step")
         assert isinstance(buffer, ArenaReplayBuffer)
         graphs.choose_updates(self.compile)
+        graphs.training_thread = threading.get_ident()
         self._log_queued_losses()
         self._update_learning_rate(self._stepped_optimizers())
         arena = buffer.arena
@@ -173,7 +175,7 @@ class CapturedAlgorithm(OwnsBuffer):
 
     def _log_queued_losses(self) -> None:
         graphs = self._captured_graphs
-        if graphs.unlogged:
+        if graphs.unlogged and graphs.training_thread == threading.get_ident():
             for name, mean in graphs.losses.take_means(graphs.unlogged).items():
                 self.logger.record(f"train/{name}", np.float64(mean))
             graphs.unlogged.clear()
@@ -194,6 +196,7 @@ class CapturedAlgorithm(OwnsBuffer):
             policy.set_training_mode(False)
         actions = self._captured_graphs.acting(observation, deterministic, self._log_queued_losses)
         if actions is None:
+            self._log_queued_losses()
             return policy.predict(observation, state, episode_start, deterministic)
         actions = actions.reshape(-1, *space.shape or ())
         if isinstance(space, spaces.Box):

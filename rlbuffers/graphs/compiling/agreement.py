@@ -14,12 +14,11 @@ from torch import Tensor
 
 from rlbuffers.graphs.compiling.recording import CannotCompile
 from rlbuffers.graphs.compiling.segment import Segment, like
-from rlbuffers.ops.torch_internals import storage_id
+from rlbuffers.ops.torch_internals import fp32_precision, storage_id
 
 _DISAGREES = "the compiled form gives other results than the trace"
 _USUAL = 1e-3  # of the change, in norm
-# How much an input is changed at least. On a GPU, products may be in TF32.
-_LEAST_NUDGE = {"cpu": 1e-5, "cuda": 1e-3}
+_LEAST_NUDGE = 1e-5
 _NUDGES = 3
 _MARGIN = 4  # over what a nudge causes
 
@@ -97,8 +96,7 @@ def _copies(segment: Segment, tensors: list[Tensor]) -> list[Tensor]:
 def _nudged(segment: Segment, tensors: list[Tensor], generator: torch.Generator) -> list[Tensor]:
     """Shrinks each number by about the coarsest rounding in the segment. Whole numbers stay, since
     they may be flags, counts or indices."""
-    dtypes = {t.dtype for step in segment.steps for t in step.writes if t.is_floating_point()}
-    size = max([_LEAST_NUDGE[generator.device.type], *(torch.finfo(each).eps for each in dtypes)])
+    size = _coarsest_rounding(segment)
     nudged = _copies(segment, tensors)
     for i, tensor in enumerate(nudged):
         if not tensor.is_floating_point() or 0 in tensor.stride():
@@ -109,6 +107,15 @@ def _nudged(segment: Segment, tensors: list[Tensor], generator: torch.Generator)
             nudged[i] = tensor = tensor.new_empty_strided(tensor.shape, tensor.stride())
         tensor.copy_(values)
     return nudged
+
+
+def _coarsest_rounding(segment: Segment) -> float:
+    written = [tensor for step in segment.steps for tensor in step.writes]
+    dtypes = {tensor.dtype for tensor in written if tensor.is_floating_point()}
+    has_convolution = any("conv" in str(step.call.op) for step in segment.steps if step.call)
+    if written[0].is_cuda and (has_convolution or fp32_precision("cuda", "matmul") == "tf32"):
+        dtypes.add(torch.float16)  # TF32 has as many digits
+    return max([_LEAST_NUDGE, *(torch.finfo(each).eps for each in dtypes)])
 
 
 def _minus(first: Tensor, second: Tensor) -> Tensor:

@@ -9,6 +9,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from rlbuffers.graphs.cuda_graph import capture_graph, on_capture_stream
 from rlbuffers.graphs.nodes import Node, run_nodes, without_autocast
 from rlbuffers.ops.inductor import kernels_taken_by
 from rlbuffers.ops.torch_internals import storage_id
+from rlbuffers.signals import deferred_signals
 
 _FEWEST_STEPS = 3  # of a segment that is worth compiling
 
@@ -36,7 +38,8 @@ class _Compiled(NamedTuple):
         return functools.partial(self.function, *self.segment.arguments)
 
 
-class _Launch(NamedTuple):
+@dataclass(slots=True)
+class _Launch:
     run: Node
     held: list[Any]  # what `run` needs to stay alive
 
@@ -60,8 +63,7 @@ class Program:
         recording, device = self._recording, self._device
         if obstacles := recording.obstacles or _hidden_aliases(recording):
             raise CannotCompile(obstacles[0])
-        keeping_generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
-        with torch.no_grad(), without_autocast(device), keeping_generators:
+        with torch.no_grad(), without_autocast(device):
             self._parts = list(_compiled_parts(recording))
         self.is_compiled = True
 
@@ -70,8 +72,9 @@ class Program:
             part.node if isinstance(part, Step) else functools.partial(self._check, part)
             for part in self._parts
         )
-        run_nodes(nodes, self._device)
-        self.is_checked = True
+        with deferred_signals():  # it takes long enough for a Ctrl-C to find it half done
+            run_nodes(nodes, self._device)
+            self.is_checked = True
 
     def finish(self) -> Node:
         """Raises `CannotCompile` if the check has failed."""

@@ -12,12 +12,22 @@ from rlbuffers.graphs.compiling.adam import unfused_adam
 from rlbuffers.graphs.nodes import Node, aliased, fresh_places, node_of, touches_no_values
 from rlbuffers.graphs.trace import aten, tensors_in, written_by
 from rlbuffers.memory.containers import leaves_of, refill
-from rlbuffers.ops.torch_internals import schema_of, set_grad_enabled, storage_id
+from rlbuffers.ops.torch_internals import (
+    cudnn_benchmark,
+    cudnn_deterministic,
+    cudnn_enabled,
+    fp32_precision,
+    schema_of,
+    set_grad_enabled,
+    storage_id,
+)
 
 # Others' schemas may hide a write, as those of torch's collectives do.
 _KNOWN_NAMESPACES = ("aten", "rlbuffers")
 # Inductor cannot take an optimiser's fused step. The others write what they do not declare.
-_OPAQUE = ("_fused_", "rnn", "lstm", "batch_norm_gather_stats", "batch_norm_update_stats")
+_OPAQUE = ("_fused_ada", "_fused_sgd", "_thnn_", "rnn", "norm_gather_stats", "norm_update_stats")
+_BACKENDS = ("cuda", "mkldnn")
+_OPERATIONS = ("matmul", "conv", "rnn")
 # What fills new memory in place needs neither a second kernel, nor the tensor that gave the shape.
 _IN_PLACE = {
     aten.randn: aten.normal_.default,
@@ -86,6 +96,7 @@ class Recording:
         self.made: set[int] = set()  # the memory that the call has allocated
         self.aliases: list[Tensor] = []
         self.obstacles: list[str] = []
+        self._flags = _backend_flags()
         self._bases: dict[Any, Tensor] = {}  # by key, the tensors that are not among the views
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
@@ -104,8 +115,10 @@ class Recording:
         args, kwargs, result = self._aliased((args, kwargs, result))
         call = Call(op, args, kwargs, tensors_in(leaves_of(result)))
         inputs = call.inputs
-        if all(tensor.device != self.device for tensor in inputs + call.outputs):
+        if op.namespace == "aten" and all(t.device != self.device for t in inputs + call.outputs):
             return  # a constant that the call works out on the host
+        if _backend_flags() != self._flags:
+            self.obstacles.append("it changes a flag of torch.backends, such as that for TF32")
         fresh = [call.outputs[i] for i in fresh_places(inputs, call.outputs)]
         self.made |= memory_of(fresh)
         self._add_bases(inputs + fresh)
@@ -152,9 +165,7 @@ class Recording:
         call = Call(op, args, kwargs, tensors_in(leaves_of(result)))
         self.obstacles += _obstacles_in(call)
         node = node_of(op, args, kwargs, result)
-        if op.namespace == "c10d":
-            node = functools.partial(_waited_for, node)
-        elif torch.is_grad_enabled() and "rnn" in op.name():  # it then fills its workspace
+        if torch.is_grad_enabled() and "rnn" in op.name():  # it then fills its workspace
             node = functools.partial(_with_grad_enabled, node)
 
         is_random = torch.Tag.nondeterministic_seeded in op.tags  # Inductor may reorder those
@@ -163,7 +174,8 @@ class Recording:
         if is_opaque:
             step = unfused_adam(op, args, kwargs)
             compilable = call._replace(op=step) if step else None
-        if is_random or not all(map(self._is_plain, call.inputs + call.outputs)):
+        only_checks = not call.outputs and not schema_of(op).is_mutable  # it would be dropped
+        if is_random or only_checks or not all(map(self._is_plain, call.inputs + call.outputs)):
             compilable = None
         is_barrier = is_opaque and not compilable
         writes = call.inputs if is_barrier else writes_of(op, args, kwargs)
@@ -177,6 +189,13 @@ def writes_of(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """The arguments that a known operator writes. Batch norm does not declare its statistics."""
     statistics = args[3:5] if op.name().endswith(("batch_norm", "instance_norm")) else ()
     return written_by(op, args, kwargs) + tensors_in(statistics)
+
+
+def _backend_flags() -> list[Any]:
+    """The steps run later, and then under the flags that hold outside the call."""
+    precisions = [fp32_precision(*each) for each in itertools.product(_BACKENDS, _OPERATIONS)]
+    cudnn = cudnn_enabled(), cudnn_deterministic(), cudnn_benchmark()
+    return [*precisions, *cudnn, torch.are_deterministic_algorithms_enabled()]
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
@@ -201,13 +220,6 @@ def _as_it_is_now(part: Any) -> Any:
     """A GPU's operator reads a tensor on the host at once, unless that is pinned."""
     is_read_at_once = isinstance(part, Tensor) and part.is_cpu and not part.is_pinned()
     return part.clone() if is_read_at_once else part
-
-
-def _waited_for(collective: Node) -> None:
-    """The caller's own `wait()` is no operator, so it is not recorded."""
-    for part in leaves_of(collective()):
-        if isinstance(part, torch.ScriptObject) and (work := torch.distributed.Work.unbox(part)):
-            work.wait()
 
 
 def _with_grad_enabled(node: Node) -> None:

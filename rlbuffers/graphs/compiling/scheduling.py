@@ -104,15 +104,15 @@ class Scheduler(Watcher):
     def _kernel(self, launch: Node, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
         self._queue(launch, reads, writes)
 
-    def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _operator(self, op: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
         call = functools.partial(op, *args, **kwargs)
         if op.is_view or touches_no_values(op):
-            return call()
+            return call(), False
         inputs = tensors_in(leaves_of((args, kwargs)))
         result = self._queue(call, inputs, writes_of(op, args, kwargs))
         self._held += (outputs := tensors_in(leaves_of(result)))
         self._lanes.also_writes(_addresses(outputs) - _addresses(inputs))
-        return result
+        return result, True
 
     def _queue(
         self,

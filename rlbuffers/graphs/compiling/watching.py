@@ -31,17 +31,17 @@ class Watcher(TorchDispatchMode, ABC):
 
     def __init__(self) -> None:
         super().__init__()
-        self.unseen = self._seen = 0
+        self.unseen = self._nodes = 0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """To be entered during a capture."""
         stream = torch.cuda.current_stream().cuda_stream
         self._graph = driver_call("cuStreamGetCaptureInfo", stream)[2]
-        self._seen = self._nodes()
+        self._new_nodes()
         with self:
             yield
-        self.unseen += self._nodes() - self._seen
+        self.unseen += self._new_nodes()
 
     def take_kernel(self, launch: Node, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
         with self._as_one_launch():
@@ -50,29 +50,30 @@ class Watcher(TorchDispatchMode, ABC):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
-        with self._accounted():
-            return self._operator(op, args, kwargs or {})
+        self.unseen += self._new_nodes()
+        result, is_taken = self._operator(op, args, kwargs or {})
+        self.unseen += self._new_nodes() * (not is_taken)
+        return result
 
     @abstractmethod
     def _kernel(self, launch: Node, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None: ...
 
     @abstractmethod
-    def _operator(self, op: Any, args: Any, kwargs: Any) -> Any: ...
+    def _operator(self, op: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
+        """Calls it. Returns the result, and False if it is taken to launch nothing."""
 
     @contextlib.contextmanager
     def _as_one_launch(self) -> Iterator[None]:
         """Hides the operators within."""
-        with without_dispatch_modes(), self._accounted():
+        self.unseen += self._new_nodes()
+        with without_dispatch_modes():
             yield
+        self._new_nodes()
 
-    @contextlib.contextmanager
-    def _accounted(self) -> Iterator[None]:
-        self.unseen += self._nodes() - self._seen
-        yield
-        self._seen = self._nodes()
-
-    def _nodes(self) -> int:
-        return driver_call("cuGraphGetNodes", self._graph)[1]
+    def _new_nodes(self) -> int:
+        """How many the graph has gained since the last call."""
+        before, self._nodes = self._nodes, driver_call("cuGraphGetNodes", self._graph)[1]
+        return self._nodes - before
 
 
 class Recorder(Watcher):
@@ -97,7 +98,7 @@ class Recorder(Watcher):
         launch()
         self._recording.add_kernel(launch, reads, writes)
 
-    def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
-        result = op(*args, **kwargs)
+    def _operator(self, op: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
+        result, steps = op(*args, **kwargs), len(self._recording.steps)
         self._recording.add_operator(op, args, kwargs, result)
-        return result
+        return result, len(self._recording.steps) > steps

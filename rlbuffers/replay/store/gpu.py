@@ -29,7 +29,6 @@ from rlbuffers.replay.layout.index import HEADER_WORDS, SAMPLER_STATE
 from rlbuffers.replay.layout.spec import BAD_KEY, GIVEN, PRIORITY, Draw
 from rlbuffers.replay.layout.tree import TOUCH
 from rlbuffers.replay.samplers import not_finite
-from rlbuffers.replay.signals import deferred_signals
 from rlbuffers.replay.store.codec import Codec
 from rlbuffers.replay.store.engine import (
     Engine,
@@ -42,6 +41,7 @@ from rlbuffers.replay.store.engine import (
 from rlbuffers.replay.store.journal import COPY, PATCH, USED, Copies, Journal, journal_sizes
 from rlbuffers.replay.store.journal_gpu import RewriteLeaf, WriteJournal, address_on, make_copies
 from rlbuffers.replay.store.rows import PinnedRows, Rows
+from rlbuffers.signals import deferred_signals
 
 _JOURNAL_BYTES = 8 << 20
 _MOST_JOURNALS = 64

@@ -11,12 +11,12 @@ from rlbuffers.replay.layout import chunk as format
 from rlbuffers.replay.layout.chunk import Body, Chunk
 from rlbuffers.replay.layout.index import RING
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.signals import deferred_signals
 from rlbuffers.replay.store.storage import Storage
 from rlbuffers.replay.write import kernels_cpu
 from rlbuffers.replay.write.kernels_cpu import FILLED, OpenChunk
 from rlbuffers.replay.write.step import Step
 from rlbuffers.replay.write.writer import Writer
+from rlbuffers.signals import deferred_signals
 
 _FEW_CHUNKS = 16  # fewer are not warned of
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from rlbuffers.replay.layout.chunk import Chunk
 from rlbuffers.replay.settings import Settings
-from rlbuffers.replay.signals import deferred_signals
 from rlbuffers.replay.store.engine import changes_on_host
 from rlbuffers.replay.store.storage import Storage
 from rlbuffers.replay.write import kernels_cpu
@@ -18,6 +17,7 @@ from rlbuffers.replay.write.outcome import FILLER_ANYWHERE
 from rlbuffers.replay.write.staging import Staging
 from rlbuffers.replay.write.step import Step, dropped
 from rlbuffers.replay.write.writer import Writer
+from rlbuffers.signals import deferred_signals
 
 
 class HostWriter(Writer):
