@@ -12,11 +12,15 @@ from rlbuffers.ops.indexing import (
     safe_scatter_add,
 )
 from rlbuffers.ops.replace import replace_layers
+from rlbuffers.ops.residual import AdaptiveMaxPool, ConvPool, ResidualBlock
 from rlbuffers.ops.view import view_bytes
 
 __all__ = [
+    "AdaptiveMaxPool",
     "BadIndexError",
+    "ConvPool",
     "CudnnConv2d",
+    "ResidualBlock",
     "SafeEmbedding",
     "check",
     "debug_enabled",
