@@ -6,10 +6,14 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from rlbuffers.report.atari_methods import Method, find_methods
 from rlbuffers.report.groups import Group, group_runs
 from rlbuffers.report.runs import UnusableRun, find_runs, read_run
+
+if TYPE_CHECKING:
+    from rlbuffers.report.summary import Summary
 
 _NAME = "rlbuffers-report"
 
@@ -24,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--out", required=True, type=_path, metavar="DIR", help="for summary.csv and curves.png"
     )
+    parser.add_argument(
+        "--atari",
+        action="store_true",
+        help="also report human-normalised scores, their interquartile mean over games and the "
+        "Atari-5 score, and write atari.csv, atari_games.csv and atari.png",
+    )
     arguments = parser.parse_args(argv)
     if missing := [name for name in ("scipy", "matplotlib") if not importlib.util.find_spec(name)]:
         _fail(
@@ -34,8 +44,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         groups = _read_groups(arguments.runs)
     except OSError as error:
         _fail(f"{error.filename} cannot be searched for runs: {error.strerror}.")
+    methods = _read_methods(groups) if arguments.atari else []
     try:
-        _report(groups, arguments.out)
+        summaries = _report(groups, arguments.out)
+        if methods:
+            _report_atari(methods, summaries, arguments.out)
     except OSError as error:
         _fail(f"The report cannot be written to --out {arguments.out}: {error.strerror}.")
 
@@ -61,7 +74,16 @@ def _read_groups(roots: list[Path]) -> list[Group]:
     return groups
 
 
-def _report(groups: list[Group], out: Path) -> None:
+def _read_methods(groups: list[Group]) -> list[Method]:
+    methods, left_out = find_methods([run for group in groups for run in group.runs])
+    for run, cause in left_out:
+        print(f"Left out of the Atari scores: {run.folder}, {cause}.")
+    if not methods:
+        _fail("--atari needs a run on one of the 57 games with reference scores, and found none.")
+    return methods
+
+
+def _report(groups: list[Group], out: Path) -> list["Summary"]:
     # These need the extra.
     from rlbuffers.report.figure import curves_figure
     from rlbuffers.report.summary import summarize
@@ -81,6 +103,24 @@ def _report(groups: list[Group], out: Path) -> None:
     write_csv(summaries, out / "summary.csv")
     curves_figure(summaries).savefig(out / "curves.png")
     print(f"Wrote {out / 'summary.csv'} and {out / 'curves.png'}.")
+    return summaries
+
+
+def _report_atari(methods: list[Method], summaries: list["Summary"], out: Path) -> None:
+    # These need the extra.
+    from rlbuffers.report.atari_figure import atari_figure
+    from rlbuffers.report.atari_scores import compare, notes_on
+    from rlbuffers.report.atari_table import format_tables, write_games_csv, write_methods_csv
+
+    curves = {folder: each for summary in summaries for folder, each in summary.run_curves.items()}
+    comparisons = compare(methods, curves)
+    print(f"\n{format_tables(comparisons)}\n")
+    for note in notes_on(comparisons):
+        print(f"Note: {note}")
+    write_methods_csv(comparisons, out / "atari.csv")
+    write_games_csv(comparisons[0], out / "atari_games.csv")
+    atari_figure(comparisons).savefig(out / "atari.png")
+    print(f"Wrote {out / 'atari.csv'}, {out / 'atari_games.csv'} and {out / 'atari.png'}.")
 
 
 def _path(text: str) -> Path:

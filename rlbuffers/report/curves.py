@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlbuffers.report.estimates import Estimate, estimate
+from rlbuffers.report.estimates import Estimate, estimate_over_tasks
 
 _BINS = 20
 
@@ -31,13 +31,15 @@ def binned(returns: Curve, env_steps: int) -> Curve:
     return Curve(edges[filled], np.array([returns.y[bins == i].mean() for i in filled]))
 
 
-def aggregate(curves: Sequence[Curve]) -> Band | None:
+def aggregate(*tasks: Sequence[Curve]) -> Band | None:
     """Only where every run has a curve; None if there is no such place.
 
+    Each argument has the curves of one task's runs.
     Further on, the runs that are left would be a biased sample, such as those that learn slowest.
     """
+    curves = [curve for task in tasks for curve in task]
     start, shortest = max(curve.x[0] for curve in curves), min(curves, key=lambda c: c.x[-1])
     if start > shortest.x[-1]:
         return None
     x = np.append(start, shortest.x[shortest.x > start])
-    return Band(x, estimate([curve.at(x) for curve in curves]))
+    return Band(x, estimate_over_tasks([[curve.at(x) for curve in task] for task in tasks]))

@@ -1,5 +1,6 @@
 """Groups the runs that differ only by seed, and labels the groups by the settings that differ."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +18,20 @@ class Group:
     label: str
     settings: dict[str, Any]  # all that differ between the groups
     is_label_complete: bool  # whether it names all of those
-    runs: list[Run]  # one for each seed
+    runs: list[Run]  # one for each seed of each task
 
 
-def group_runs(runs: list[Run]) -> tuple[list[Group], list[tuple[Run, Run]]]:
-    """The groups, and each run that repeats a seed of its group, with the run that it repeats."""
-    by_settings, repeats = dict[str, dict[int, Run]](), []
+def group_runs(
+    runs: list[Run], task_of: Callable[[Run], str] = lambda run: ""
+) -> tuple[list[Group], list[tuple[Run, Run]]]:
+    """The groups, and each run that repeats a seed of its group, with the run that it repeats.
+
+    Where a group spans tasks, `task_of` tells them apart, and each may use the same seeds.
+    """
+    by_settings, repeats = dict[str, dict[tuple[str, int], Run]](), []
     for run in runs:
         by_seed = by_settings.setdefault(identity(_settings(run)), {})
-        if (first := by_seed.setdefault(run.seed, run)) is not run:
+        if (first := by_seed.setdefault((task_of(run), run.seed), run)) is not run:
             repeats.append((run, first))
     members = [[by_seed[seed] for seed in sorted(by_seed)] for by_seed in by_settings.values()]
 

@@ -1,6 +1,8 @@
 """Works out what the report says of a group, with notes on whatever could mislead."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,18 +14,24 @@ from rlbuffers.report.scalars import NoCurve, read_scalars
 from rlbuffers.training.config.roles import as_text
 
 
+class RunCurves(NamedTuple):
+    by_steps: Curve
+    by_seconds: Curve
+
+
 @dataclass(frozen=True)
 class Summary:
     group: Group
     eval_return: Estimate
-    curve_count: int  # of the runs that have one
+    run_curves: dict[Path, RunCurves]  # by folder, of the runs that have them
     by_steps: Band | None
     by_seconds: Band | None
     notes: list[str]
 
 
 def summarize(group: Group) -> Summary:
-    notes, by_steps, by_seconds = _notes_on_results(group), [], []
+    notes = _notes_on_results(group)
+    run_curves = dict[Path, RunCurves]()
     for run in group.runs:
         try:
             returns, seconds = read_scalars(run.folder, run.result["env_steps"])
@@ -32,16 +40,17 @@ def summarize(group: Group) -> Summary:
             continue
         notes += _notes_on_gaps(run, seconds.x)
         curve = binned(returns, run.result["env_steps"])
-        by_steps.append(curve)
-        by_seconds.append(Curve(seconds.at(curve.x), curve.y))
+        run_curves[run.folder] = RunCurves(curve, Curve(seconds.at(curve.x), curve.y))
 
+    by_steps = [each.by_steps for each in run_curves.values()]
+    by_seconds = [each.by_seconds for each in run_curves.values()]
     bands = {}
     for unit, curves in (("steps", by_steps), ("seconds", by_seconds)):
         bands[unit] = aggregate(curves) if curves else None
         if curves and bands[unit] is None:
             notes.append(f"{group.label} has no curve by {unit}: those of its runs do not overlap.")
     eval_return = estimate([run.result["eval_return"] for run in group.runs])
-    return Summary(group, eval_return, len(by_steps), bands["steps"], bands["seconds"], notes)
+    return Summary(group, eval_return, run_curves, bands["steps"], bands["seconds"], notes)
 
 
 def _notes_on_results(group: Group) -> list[str]:

@@ -14,6 +14,11 @@ def format_table(summaries: list[Summary]) -> str:
     rows = [_COLUMNS]
     for label, *numbers in map(_row, summaries):
         rows.append([label, *("-" if number is None else f"{number:.6g}" for number in numbers)])
+    return aligned(rows)
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """Aligns the first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
@@ -26,6 +31,10 @@ def write_csv(summaries: list[Summary], path: Path) -> None:
     for summary in summaries:
         seeds = [run.seed for run in summary.group.runs]
         rows.append([*_row(summary), seeds, *summary.group.settings.values()])
+    write_rows(rows, path)
+
+
+def write_rows(rows: list[list[Any]], path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(map(_cell, row) for row in rows)
 
