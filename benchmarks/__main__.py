@@ -17,7 +17,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU then leave
 
 import torch
 
-from benchmarks import actors, adding, drawing, sampling, simulators, training
+from benchmarks import actors, adding, drawing, encoders, sampling, simulators, training
 from benchmarks.frames import compression, disk
 from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
@@ -54,6 +54,8 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "sbx": partial(against_sbx.speeds, "cuda"),
         "moving": partial(isolated, moving.moving),
         "eager-layers": partial(isolated, layers.eager_layers),
+        "encoders": encoders.encoders,
+        "btr-update": encoders.updates,
         "train-pong": partial(training.against_sb3, "pong_dqn", "cuda", 32_000, 1),
         "train-sac": partial(training.against_sb3, "halfcheetah_sac", "cuda", 8_000, 1),
         "compile-sac": partial(training.compiled_against_not, "halfcheetah_sac", "cuda", 8_000),

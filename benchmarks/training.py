@@ -43,7 +43,7 @@ _ABLATION = {
 def against_sb3(experiment: str, device: str, steps: int, turns: int) -> Iterator[dict[str, Any]]:
     """Steps a second while learning. SB3 gets the better of one thread and all."""
     overrides = [f"experiment={experiment}", f"trainer.accelerator={device}"]
-    config = _composed(overrides)
+    config = composed(overrides)
     ours, theirs = list[float](), {1: [], os.cpu_count(): []} if device == "cpu" else {1: []}
     for _ in range(turns):
         ours += speeds(overrides, steps)["charts/SPS"]
@@ -152,7 +152,7 @@ def _strict_stretches(overrides: list[str], steps: int) -> Stretches:
 
 
 def _stretches(overrides: list[str], steps: int) -> Stretches:
-    config = _composed(overrides)
+    config = composed(overrides)
     stretch = steps // 8 // config.env.num_envs * config.env.num_envs
     first = (config.learning_starts // stretch + 2) * stretch
     length = [f"total_steps={first + 8 * stretch}", f"log_every={stretch}"]
@@ -166,7 +166,7 @@ def _stretches(overrides: list[str], steps: int) -> Stretches:
 
 def _run(overrides: list[str]) -> tuple[dict[str, Any], dict[str, list[tuple[int, float]]]]:
     with tempfile.TemporaryDirectory() as folder:
-        result = train(_composed(overrides), folder)
+        result = train(composed(overrides), folder)
         events = EventAccumulator(folder, size_guidance={"tensors": 0}).Reload()
         return result, {
             tag: [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors(tag)]
@@ -175,6 +175,6 @@ def _run(overrides: list[str]) -> tuple[dict[str, Any], dict[str, list[tuple[int
         }
 
 
-def _composed(overrides: list[str]) -> DictConfig:
+def composed(overrides: list[str]) -> DictConfig:
     with hydra.initialize_config_module("rlbuffers.configs", version_base="1.3"):
         return hydra.compose("config", [*_QUIET, *overrides])

@@ -32,6 +32,8 @@ _TITLES = {
     "disk": "Sampling from a disk, in microseconds",
     "plugin": "With one import or two lines changed: steps a second",
     "update": "An update alone, in microseconds",
+    "encoder": "An encoder's forward and backward pass, in microseconds",
+    "btr": "BTR's whole update, in microseconds",
     "sbx": "Against SBX: steps a second",
     "plugin-learning": "Learning with our classes for SB3",
     "moving": "Moving tensors to the GPU, in microseconds",

@@ -44,6 +44,13 @@ class Races:
         runs = {name: side.run for (of, name), side in self.sides.items() if of == race}
         return steps_per_second(runs, seconds)
 
+    def microseconds(self, race: str, seconds: float) -> dict[str, Figure]:
+        """As `speeds`, but the time of a step."""
+        return {
+            name: Figure(1e6 / rate.median, 1e6 * rate.spread / rate.median**2)
+            for name, rate in self.speeds(race, seconds).items()
+        }
+
     def notes(self, race: str) -> dict[str, dict[str, float] | dict[str, str]]:
         """What a race's record has beside its figures."""
         sides = {name: side for (of, name), side in self.sides.items() if of == race}
@@ -51,6 +58,26 @@ class Races:
             "warm-up": {name: side.warm_up_seconds for name, side in sides.items()},
             "left out": {name: why for (of, name), why in self.left_out.items() if of == race},
         }
+
+
+class CudaGraph:
+    """Captures a function at its first call, after a warm-up on the stream of the capture."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self) -> None:
+        if self._graph is None:
+            stream = torch.cuda.Stream()
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                for _ in range(5):
+                    self._function()
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph, stream=stream):
+                self._function()
+        self._graph.replay()
 
 
 def warmed_up(run: Callable[[int], int], steps: int) -> Side:

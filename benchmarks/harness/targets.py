@@ -11,6 +11,7 @@ _LARGE = 4e6  # bytes of a batch that cross the bus
 _NEAR_FLOOR = 1.5
 _AGAINST_SB3 = {"pong_dqn": 15, "halfcheetah_sac": 25, "cartpole_dqn": 1.5}
 _PLUGIN = {"SAC, HalfCheetah": 10, "TD3, HalfCheetah": 10, "DQN, Pong": 4, "SAC in one file": 15}
+_ENCODERS = {"BTR's encoder": 1.7, "DrQ-v2's encoder": 1.3}
 _AGAINST_SBX = {"SAC, Ant": 3, "TD3, Ant": 3, "SAC, Ant, 32 updates at once": 2}
 _MOVING = {"2 small": 0.77, "8 small": 1.5, "32 small": 1.5}
 _MOVING |= {"154 MB, pageable": 4, "154 MB, pinned": 0.77}
@@ -158,6 +159,13 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
                     f"a compiled update against one {peer}", min(times) / took["compiled"], least
                 )
                 yield f"gain over {peer}", cell._replace(case=record["precision"])
+    elif kind == "encoder" and {"torch, compiled", "ours, compiled"} <= took.keys():
+        if least := _ENCODERS.get(name := record["name"]):
+            ratio = took["torch, compiled"] / took["ours, compiled"]
+            yield "gain", gain(f"{name} against torch's, compiled", ratio, least)
+    elif kind == "btr" and {"eager, float32", "ours"} <= took.keys():
+        ratio = took["eager, float32"] / took["ours"]
+        yield "gain", gain("BTR's update against eager float32", ratio, 6)
     elif kind == "sbx" and record["device"] == "cuda" and {"SBX", "ours, compiled"} <= took.keys():
         ratio = took["ours, compiled"] / took["SBX"]
         yield "gain over SBX", gain(f"{case}, compiled, against SBX", ratio, _AGAINST_SBX[case])

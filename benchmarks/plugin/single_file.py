@@ -19,7 +19,6 @@ from torch.nn import functional as F
 from benchmarks.harness import report, sides
 from benchmarks.harness.processes import forbid_fallbacks
 from benchmarks.harness.sides import Side
-from benchmarks.harness.timing import Figure
 from rlbuffers import capture
 from rlbuffers.adapters.sb3 import ArenaReplayBuffer
 
@@ -145,17 +144,11 @@ def speeds(device: str, patience: float = sides.PATIENCE) -> Iterator[dict[str, 
     about = {"name": "SAC in one file", "device": device}
     with sides.prepared(makers, patience) as races:
         for precision in _PRECISIONS:
-            rates = races.speeds(precision, seconds=0.15)
-            figures = {side: _microseconds(rate) for side, rate in rates.items()}
+            figures = races.microseconds(precision, seconds=0.15)
             record = {"kind": "update", **about, "precision": precision, "figures": figures}
             yield record | races.notes(precision)
         figures = races.speeds("steps", seconds=0.3)
         yield {"kind": "plugin", **about, "figures": figures, **races.notes("steps")}
-
-
-def _microseconds(rate: Figure) -> Figure:
-    each = 1e6 / rate.median
-    return Figure(each, each * rate.spread / rate.median)
 
 
 def _at_precision(precision: str, make: Callable[[str], Side], device: str) -> Side:
@@ -215,27 +208,7 @@ def _update_by_hand(device: str, **adam: bool) -> Side:
     torch.distributions.Distribution.set_default_validate_args(False)
     on_gpu = device == "cuda"
     program = sac(ArenaReplayBuffer, device, on_learn=torch.compile, capturable=on_gpu, **adam)
-    return _updates(program, _CudaGraph(program.update) if on_gpu else program.update, device)
-
-
-class _CudaGraph:
-    """Captures a function at its first call, after a warm-up on the stream of the capture."""
-
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function = function
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self) -> None:
-        if self._graph is None:
-            stream = torch.cuda.Stream()
-            torch.cuda.synchronize()
-            with torch.cuda.stream(stream):
-                for _ in range(5):
-                    self._function()
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, stream=stream):
-                self._function()
-        self._graph.replay()
+    return _updates(program, sides.CudaGraph(program.update) if on_gpu else program.update, device)
 
 
 def _updates(program: Program, update: Callable[[], None], device: str) -> Side:

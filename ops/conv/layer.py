@@ -199,7 +199,7 @@ class CudnnConv2d(nn.Conv2d):
         if not isinstance(input, Tensor):
             raise TypeError(f"CudnnConv2d needs a tensor, not {type(input).__name__}.")
         device = weight.device
-        dtype = _after_autocast(weight.dtype, device)
+        dtype = after_autocast(weight.dtype, device)
         fault = None
         if input.dim() not in (3, 4):
             fault = "It must be [batch, channels, height, width], or that without the batch"
@@ -209,12 +209,12 @@ class CudnnConv2d(nn.Conv2d):
             fault = f"It has {input.shape[-3]} channels, not {weight.shape[1] * self.groups}"
         elif input.device != device:
             fault = f"It is on {input.device}, but the weight is on {device}"
-        elif input.dtype != torch.uint8 and _after_autocast(input.dtype, device) != dtype:
+        elif input.dtype != torch.uint8 and after_autocast(input.dtype, device) != dtype:
             fault = f"It is {input.dtype}, but must be {weight.dtype} like the weight, or uint8"
         elif bias is not None and (
             bias.shape != weight.shape[:1]
             or bias.device != device
-            or _after_autocast(bias.dtype, device) != dtype
+            or after_autocast(bias.dtype, device) != dtype
         ):
             fault = (
                 f"The bias, {bias.dtype} of shape {tuple(bias.shape)} on {bias.device}, "
@@ -271,7 +271,7 @@ def _autocast_dtype(device: torch.device) -> torch.dtype | None:
     return None
 
 
-def _after_autocast(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def after_autocast(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return (_autocast_dtype(device) or dtype) if dtype in _CUDNN_DTYPES else dtype
 
 

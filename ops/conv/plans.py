@@ -1,6 +1,7 @@
 """The only module that talks to cuDNN: it lists, builds and runs the plans of one pass."""
 
 import functools
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlbuffers.ops.conv.direct import DirectPlan
 from rlbuffers.ops.conv.geometry import Pass, Problem, Shape, without_benchmark
 from rlbuffers.ops.torch_internals import current_raw_stream
 
@@ -110,8 +112,18 @@ class Plan:
             )
 
 
-def candidates(problem: Problem, which: Pass, *, named: str | None = None) -> Iterator[Plan]:
-    """The plans that build and obey the problem's switches and limit, cuDNN's favourite first."""
+AnyPlan = Plan | DirectPlan
+
+
+def candidates(problem: Problem, which: Pass, *, named: str | None = None) -> Iterator[AnyPlan]:
+    """The plans that build and obey the problem's switches and limit, cuDNN's favourite first.
+
+    Our own kernels come before those, but only for a race: they are not faster on every GPU.
+    """
+    limit = math.inf if problem.workspace_limit is None else problem.workspace_limit
+    is_wanted = named in (None, DirectPlan.name) and not problem.switches.deterministic
+    if is_wanted and DirectPlan.takes(problem) and DirectPlan(problem, which).workspace <= limit:
+        yield DirectPlan(problem, which)
     try:
         with _lock:
             graph = _graph(problem, which)
@@ -130,7 +142,7 @@ def candidates(problem: Problem, which: Pass, *, named: str | None = None) -> It
         except _refusals():
             continue  # it is filtered out, or was listed on a guess
         plan = Plan(graph, index, problem, which)
-        if problem.workspace_limit is None or plan.workspace <= problem.workspace_limit:
+        if plan.workspace <= limit:
             yield plan
 
 

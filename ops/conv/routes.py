@@ -22,7 +22,7 @@ from rlbuffers.ops.conv.geometry import (
 )
 
 if TYPE_CHECKING:
-    from rlbuffers.ops.conv.plans import Plan
+    from rlbuffers.ops.conv.plans import AnyPlan
 
 Kept = tuple[Tensor, Tensor, Tensor | None]  # input and weight as convolved; a ReLU's output
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -129,7 +129,7 @@ class UntimedTorchRoute(TorchRoute):
 class CudnnRoute:
     """cuDNN plans on channels-last operands. The call's device must be current."""
 
-    def __init__(self, call: Call, chosen: Mapping[Pass, "Plan"], reason: str) -> None:
+    def __init__(self, call: Call, chosen: Mapping[Pass, "AnyPlan"], reason: str) -> None:
         from rlbuffers.ops.conv import kernels
 
         self.call = call

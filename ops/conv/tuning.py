@@ -24,7 +24,7 @@ _TF32_TOLERANCE = 2e-3
 _CYCLES_A_SECOND = 3e9  # above any GPU's clock, so that a delay is never too short
 
 
-def best_plan(problem: Problem, which: Pass) -> plans.Plan:
+def best_plan(problem: Problem, which: Pass) -> plans.AnyPlan:
     """The plan for a pass: from memory, from disk, or by trial. Raises `NoPlanError`."""
     return _best_plan(_for_pass(problem, which), which)
 
@@ -34,7 +34,7 @@ def stored_name(problem: Problem, which: Pass) -> str | None:
     return store.load(_plan_key(problem, which)) or None
 
 
-def named_plan(problem: Problem, which: Pass, name: str) -> plans.Plan | None:
+def named_plan(problem: Problem, which: Pass, name: str) -> plans.AnyPlan | None:
     """Builds a stored plan and runs nothing. A name that cuDNN does not list is struck out."""
     # Only a plan that cuDNN lists now can be named, so no file can get past the filters.
     plan = next(plans.candidates(_for_pass(problem, which), which, named=name), None)
@@ -52,7 +52,7 @@ def _plan_key(problem: Problem, which: Pass) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _best_plan(problem: Problem, which: Pass) -> plans.Plan:
+def _best_plan(problem: Problem, which: Pass) -> plans.AnyPlan:
     name = stored_name(problem, which)
     plan = None if name is None else named_plan(problem, which, name)
     if plan is None:
@@ -61,7 +61,7 @@ def _best_plan(problem: Problem, which: Pass) -> plans.Plan:
     return plan
 
 
-def _try_plans(problem: Problem, which: Pass) -> plans.Plan:
+def _try_plans(problem: Problem, which: Pass) -> plans.AnyPlan:
     *read, written = problem.shapes(which)
     operands = [
         noise(shape, problem.dtype, problem.device, seed) for seed, shape in enumerate(read)
@@ -69,7 +69,7 @@ def _try_plans(problem: Problem, which: Pass) -> plans.Plan:
     result = allocate(written, problem.dtype, problem.device)
     tensors = [*operands, result]
     listed = (plan for plan in plans.candidates(problem, which) if _launches(plan, tensors))
-    ranked: Iterable[plans.Plan] = listed
+    ranked: Iterable[plans.AnyPlan] = listed
     # A race can end either way, and two plans round differently: a repeatable run holds none.
     if not problem.switches.deterministic:
         field = list(itertools.islice(listed, _MOST_CANDIDATES))
@@ -92,7 +92,7 @@ def _try_plans(problem: Problem, which: Pass) -> plans.Plan:
     raise plans.NoPlanError(f"cuDNN has no plan that runs the {which}{limit}")
 
 
-def _launches(plan: plans.Plan, tensors: Sequence[Tensor]) -> bool:
+def _launches(plan: plans.AnyPlan, tensors: Sequence[Tensor]) -> bool:
     try:
         plan.run(tensors)
     except RuntimeError:  # there is no room for its workspace, or cuDNN refuses it after all
@@ -169,5 +169,5 @@ def _platform(device: torch.device) -> str:
     cudnn = plans.frontend()
     return (
         f"{gpu.name}, {gpu.multi_processor_count} SMs, torch {torch.__version__}, "
-        f"cuDNN {cudnn.backend_version()}, frontend {cudnn.__version__}"
+        f"cuDNN {cudnn.backend_version()}, frontend {cudnn.__version__}, with direct plans"
     )

@@ -40,9 +40,22 @@ site, index = faults.register(ValueError), torch.zeros(4, dtype=torch.int64)
 indexing.screen(index.int(), 1, site)
 indexing.read(torch.empty(4, 3), 1, index[:, None], site, False, -1)
 indexing.read(half.view(-1, 32), 0, index, None, True, 2)
+
+from rlbuffers.ops.residual import operators
+
+for channels, images in ((16, 1), (32, 999), (64, 1)):
+    image = torch.empty(images, 9, 9, channels, dtype=torch.bfloat16)
+    weight = image.new_empty(channels, 3, 3, channels)
+    operators.convolve_3x3(image, weight, bias, None, image, True, False)
+    operators.convolve_3x3(image, weight, None, image, None, False, True)
+    operators.gradients_of_3x3(image, image)
+operators.max_unpool(*operators.max_pool(image), 9, 9)
+frames = torch.empty(2, 9, 9, 3, dtype=torch.uint8)
+pooled = operators.convolve_and_pool(frames, weight[:16, :, :, :3], bias, 0.5)
+operators.gradients_of_pooled(frames, *pooled)
 """
 
 
 def test_every_kernel_compiles_for_sm_90():
     pytest.importorskip("triton")
-    assert run_python(SCRIPT, TRITON_INTERPRET="0").split() == ["True"] * 7
+    assert run_python(SCRIPT, TRITON_INTERPRET="0").split() == ["True"] * 20
