@@ -89,10 +89,13 @@ class Trunk(nn.Module):
         """The space of the features, for which to build the networks that share them."""
         return spaces.Box(-np.inf, np.inf, (self.out_features,))
 
+    def autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+        """The context that gives this network its `precision`. A head's wide layers may use it."""
+        return _bfloat16() if self._bfloat16 and _has_bfloat16(device) else contextlib.nullcontext()
+
     def forward(self, value: Any) -> Tensor:
         leaves = leaf_values(self._nest, value, "obs")
-        autocast = self._bfloat16 and _has_bfloat16(leaves[0].device)
-        with _bfloat16() if autocast else contextlib.nullcontext():
+        with self.autocast(leaves[0].device):
             return self._features(leaves).float()
 
     def _features(self, leaves: list[Tensor]) -> Tensor:
@@ -105,6 +108,7 @@ class Encoder(Trunk):
 
     hidden: the widths of the linear layers, each followed by ReLU.
     convolutions: [channels, kernel size, stride] for each layer, each followed by ReLU.
+    image_layers: other layers for images, in place of `convolutions`.
     contrast_init: starts each first convolution blind to flat areas, and sensitive to small things.
     embedding_size: the width of a table; its rows come from the space.
     id_grids: reads an integer image [H, W, C] as ids, and embeds each channel.
@@ -119,6 +123,7 @@ class Encoder(Trunk):
         *,
         hidden: Sequence[int] = (256, 256),
         convolutions: Sequence[Sequence[int]] = (),
+        image_layers: ImageLayers | None = None,
         contrast_init: bool = False,
         embedding_size: int = 32,
         id_grids: bool = False,
@@ -127,9 +132,13 @@ class Encoder(Trunk):
         conv: Layer = CudnnConv2d,
         embedding: Layer = SafeEmbedding,
     ) -> None:
+        if convolutions:
+            if image_layers:
+                raise ValueError("Give convolutions or image_layers, but not both.")
+            image_layers = Convolutions(convolutions, conv, contrast_init)
         super().__init__(
             space,
-            image_layers=Convolutions(convolutions, conv, contrast_init) if convolutions else None,
+            image_layers=image_layers,
             embedding_size=embedding_size,
             id_grids=id_grids,
             normalize=normalize,
