@@ -2,9 +2,9 @@ defaults:
   - base
   - _self_
   - env: gymnasium
+  - buffer: default # before the agent, which may choose its sampler
   - agent: dqn
   - network: mlp
-  - buffer: default
   - trainer: default
   - experiment: cartpole_dqn
   - debug: null
@@ -18,7 +18,7 @@ learning_starts: 1_000
 random_steps: ${learning_starts}
 batch_size: ${oc.select:agent_defaults.batch_size,64}
 replay_ratio: ${oc.select:agent_defaults.replay_ratio,0.25}
-final_beta: 1.0
+final_beta: ${oc.select:agent_defaults.final_beta,1.0}
 prefill: null
 
 capture: true

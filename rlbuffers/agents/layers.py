@@ -2,10 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlbuffers.ops.torch_internals import conv2d_forward
@@ -58,10 +60,24 @@ class NoisyLinear(nn.Module):
         output = self.mean(input)
         if not self.training:
             return output
-        noise = output.new_empty(*input.shape[:-1], input.shape[-1] + output.shape[-1]).normal_()
-        noise = noise.abs().sqrt_().copysign_(noise)  # sign(x) * sqrt(|x|)
-        eps_in, eps_out = noise.split([input.shape[-1], output.shape[-1]], -1)
+        eps_in, eps_out = self._noise(output, input.shape[:-1])
         return torch.addcmul(output, self.spread(input * eps_in), eps_out)
+
+    def draw(self) -> Callable[[Tensor], Tensor]:
+        """The layer with one sample of noise for all rows and calls. A call is then one product."""
+        if not self.training:
+            return self.mean
+        eps_in, eps_out = self._noise(self.mean.weight, ())
+        weight = torch.addcmul(self.mean.weight, self.spread.weight, eps_out.outer(eps_in))
+        bias = torch.addcmul(self.mean.bias, self.spread.bias, eps_out)
+        return partial(F.linear, weight=weight, bias=bias)
+
+    def _noise(self, like: Tensor, rows: tuple[int, ...]) -> tuple[Tensor, ...]:
+        """eps_in and eps_out for so many rows, with the type and device of `like`."""
+        sizes = [self.mean.in_features, self.mean.out_features]
+        noise = like.new_empty(*rows, sum(sizes)).normal_()
+        noise = noise.abs().sqrt_().copysign_(noise)  # sign(x) * sqrt(|x|)
+        return noise.split(sizes, -1)
 
 
 @contextlib.contextmanager
@@ -109,5 +125,9 @@ class QHead(nn.Module):
         output = self.linear(features).float().unflatten(-1, (-1, self.atoms))
         if not self.dueling:
             return output
-        value, advantage = output.split([1, output.shape[-2] - 1], -2)
-        return advantage + (value - advantage.mean(-2, keepdim=True))
+        return dueling_values(*output.split([1, output.shape[-2] - 1], -2))
+
+
+def dueling_values(value: Tensor, advantage: Tensor) -> Tensor:
+    """Joins a state's value [..., 1, atoms] and its actions' advantages [..., actions, atoms]."""
+    return advantage + (value - advantage.mean(-2, keepdim=True))

@@ -54,6 +54,20 @@ def quantile_loss(
     return losses, error.detach().abs().mean((-2, -1))
 
 
+def scaled_log_policy(q: Tensor, temperature: float) -> Tensor:
+    """temperature * log pi, for the policy pi = softmax(q / temperature). Both are [B, actions]."""
+    return temperature * (q / temperature).log_softmax(-1)
+
+
+def soft_quantiles(quantiles: Tensor, temperature: float) -> Tensor:
+    """The quantiles [B, N] of a state's soft value, from those of its actions, [B, actions, N].
+
+    Each is the policy's mean of quantile - temperature * log pi (Vieillard et al. 2020).
+    """
+    log_policy = scaled_log_policy(quantiles.mean(-1), temperature)[..., None]
+    return ((log_policy / temperature).exp() * (quantiles - log_policy)).sum(-2)
+
+
 def sequence_targets(
     reward: Tensor, discount: Tensor, next_value: Tensor, mask: Tensor, n_step: int
 ) -> Tensor:

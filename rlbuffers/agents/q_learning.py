@@ -1,5 +1,8 @@
 """What the DQN agents share: discrete actions, epsilon-greedy exploration and a target network."""
 
+import math
+from typing import Literal
+
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -15,7 +18,15 @@ _MIN_LR_FRACTION = 0.02
 class QLearner(Agent):
     """Epsilon falls linearly from `epsilon_start` to `epsilon_end` over `epsilon_steps`
     environment steps. With `decay_steps`, so does the learning rate, to a fiftieth. The target
-    network is copied every `target_period` updates."""
+    network is copied every `target_period` updates.
+
+    epsilon_decay: with "exponential", what is left of the fall shrinks by e every `epsilon_steps`.
+    epsilon_until: the step from which epsilon is 0, for an agent that also explores by noise.
+    """
+
+    # The defaults for pickles that lack them.
+    epsilon_decay = "linear"
+    epsilon_until: int | None = None
 
     epsilon: Tensor
     # The decayed learning rate. In an optimiser's saved state, a tensor marks a rate as ours to
@@ -35,6 +46,8 @@ class QLearner(Agent):
         epsilon_start: float = 1.0,
         epsilon_end: float = 0.01,
         epsilon_steps: int = 100_000,
+        epsilon_decay: Literal["linear", "exponential"] = "linear",
+        epsilon_until: int | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(action_space, spaces.Discrete):
@@ -54,11 +67,17 @@ class QLearner(Agent):
         self.epsilon_start = real_number(epsilon_start, "epsilon_start", 0, 1)
         self.epsilon_end = real_number(epsilon_end, "epsilon_end", 0, 1)
         self.epsilon_steps = whole_number(epsilon_steps, "epsilon_steps", 0)
+        if epsilon_decay not in ("linear", "exponential"):
+            raise ValueError(
+                f'epsilon_decay must be "linear" or "exponential", but is {epsilon_decay!r}.'
+            )
+        self.epsilon_decay = epsilon_decay
+        if epsilon_until is not None:
+            self.epsilon_until = whole_number(epsilon_until, "epsilon_until", 0)
         self.register_buffer("epsilon", torch.tensor(self.epsilon_start))
 
     def on_step(self, env_steps: int) -> None:
-        progress = min(env_steps / self.epsilon_steps, 1) if self.epsilon_steps else 1
-        self.epsilon.fill_(self.epsilon_start + progress * (self.epsilon_end - self.epsilon_start))
+        self.epsilon.fill_(self._epsilon_at(env_steps))
         group = self.optimizer.param_groups[0]
         if self.decay_steps:
             fraction = max(1 - env_steps / self.decay_steps, _MIN_LR_FRACTION)
@@ -66,6 +85,13 @@ class QLearner(Agent):
             group["lr"] = self.rate
         elif isinstance(group["lr"], Tensor):  # resumed from a run that had a decay
             group["lr"] = self.learning_rate
+
+    def _epsilon_at(self, env_steps: int) -> float:
+        if self.epsilon_until is not None and env_steps >= self.epsilon_until:
+            return 0.0
+        elapsed = env_steps / self.epsilon_steps if self.epsilon_steps else math.inf
+        progress = min(elapsed, 1) if self.epsilon_decay == "linear" else 1 - math.exp(-elapsed)
+        return self.epsilon_start + progress * (self.epsilon_end - self.epsilon_start)
 
     def _set_network(self, online: nn.Module) -> None:
         self.online = online
