@@ -93,10 +93,11 @@ class Run:
         self.buffer = build_buffer(config, self.agent, envs, device, seed, on_device, relabel)
         stack.callback(self.buffer.close)
         capture = will_capture(config, self.agent, device)
-        if config.compile and not self.agent.capturable:
+        if config.compile is True and not self.agent.capturable:
             raise UsageError(f"compile=true needs {type(self.agent).__name__}.capturable = True.")
         updates = updates_by(config, config.total_steps, ranks.size)
-        compile = should_compile(config.compile, device, updates)
+        setting = device.type == "cuda" if config.compile == "gpu" else config.compile
+        compile = should_compile(setting, device, updates)
         self.learner = Learner(
             self.agent, self.buffer, config.batch_size, capture, goals.on_host(relabel), compile
         )

@@ -19,6 +19,7 @@ AGENTS = {
     "dqn": ["buffer/sampler=prioritized", "agent.target_period=4"],
     "distributional dqn": ["agent.atoms=11", "agent.noisy=true"],
     "drqn": ["experiment=blind_cartpole_drqn"],
+    "btr": ["agent=btr", "agent.stream_width=16", "agent.cosines=8", "agent.target_period=4"],
     "sac": ["experiment=pendulum_sac"],
     "td3": ["experiment=pendulum_td3"],
     "fasttd3": ["agent=fasttd3", "env.id=Pendulum-v1", "agent.critic_hidden=[32]"],
@@ -62,6 +63,17 @@ def test_by_default_only_a_long_run_on_a_gpu_compiles(
         run.advance()
         assert run.learner.captured
         assert run.learner.compiled == (on_a_gpu and device.type == "cuda")
+
+
+@pytest.mark.parametrize("capture", [True, False])
+def test_compile_gpu_compiles_a_short_run_but_only_where_a_gpu_captures(
+    tmp_path, device, compiler, capture
+):
+    with opened(tmp_path, device, "compile=gpu", f"capture={capture}", "replay_ratio=1") as run:
+        run.start()
+        run.advance()
+        run.advance()
+        assert run.learner.compiled == (capture and device.type == "cuda")
 
 
 def test_the_bar_and_the_result_tell_of_compiling(command, tmp_path, compiler):

@@ -154,7 +154,7 @@ class RunConfig:
     buffer: Annotated[Node, Role.LEARNING, _BUFFER]
     trainer: Annotated[Node, Role.RUNNING, _TRAINER]
     init_from: Start[str | None]
-    compile: Running[bool | None]
+    compile: Running[Literal[True, False, "gpu"] | None]
     overlap_add: Running[bool]
     matmul_precision: Learning[Literal["highest", "high", "medium"] | None]
     logger: Watching[list[LoggerName] | LoggerName | None]
@@ -171,7 +171,7 @@ class RunConfig:
         real_number(self.rank_timeout, "rank_timeout", 2)
         if self.final_beta is not None:
             real_number(self.final_beta, "final_beta", 0)
-        if self.compile and not self.capture:
+        if self.compile is True and not self.capture:
             raise UsageError("compile=true compiles the captured update, so it needs capture=true.")
         if self.stop_at_return is not None and self.eval.every is None:
             raise UsageError("stop_at_return needs evaluations along the way. Set eval.every.")
