@@ -111,7 +111,7 @@ def _encoder(name: str, is_ours: bool, mode: str) -> Side:
     def step() -> None:
         torch.autograd.grad(call(), leaves, grad)
 
-    return _repeated(CudaGraph(step) if mode == "compiled" else step)
+    return _repeated(CudaGraph(step) if mode == "compiled" else step, warm_up=3)
 
 
 def _update(overrides: list[str]) -> Side:
@@ -127,17 +127,17 @@ def _update(overrides: list[str]) -> Side:
     def update(kept: Any = stack) -> None:
         run.learner.update()
 
-    return _repeated(update)
+    return _repeated(update, warm_up=110)  # past compiling, and the audit of the hundredth replay
 
 
-def _repeated(step: Callable[[], None]) -> Side:
+def _repeated(step: Callable[[], None], warm_up: int) -> Side:
     def run(count: int) -> int:
         for _ in range(count):
             step()
         torch.cuda.synchronize()
         return count
 
-    return sides.warmed_up(run, 110)  # past compiling, and the audit of the hundredth replay
+    return sides.warmed_up(run, warm_up)
 
 
 if __name__ == "__main__":

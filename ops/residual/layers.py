@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlbuffers.ops.conv import CudnnConv2d, direct
 from rlbuffers.ops.conv.layer import after_autocast
-from rlbuffers.ops.eager import is_exported, is_plain, triton_obstacle
+from rlbuffers.ops.eager import is_being_compiled, is_exported, is_plain, triton_obstacle
 from rlbuffers.ops.residual import autograd
 from rlbuffers.ops.residual.autograd import pool_in_torch
 from rlbuffers.ops.torch_internals import GLOBAL_MODULE_HOOKS, has_hooks
@@ -129,11 +129,7 @@ def _suits_kernels(input: Tensor) -> bool:
         return False
     reach = sum(size * stride for size, stride in zip(input.shape, input.stride(), strict=True))
     is_in_range = 0 < input.numel() <= direct.MOST_ELEMENTS and reach < 2**31
-    return (
-        is_in_range
-        and (torch.compiler.is_compiling() or is_plain(input))
-        and _has_kernels(input.device)
-    )
+    return is_in_range and (is_being_compiled() or is_plain(input)) and _has_kernels(input.device)
 
 
 @torch.compiler.assume_constant_result

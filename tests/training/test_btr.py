@@ -59,7 +59,10 @@ def test_atari_btr_trains_resumes_and_plays(command, tmp_path):
     [["agent.stream_width=16"], ["agent=drqn", "~agent.epsilon_decay"]],
     ids=["btr", "drqn"],
 )
-def test_captured_updates_through_spectral_norm_give_the_eager_weights(tmp_path, device, agent):
+def test_captured_updates_through_spectral_norm_give_the_eager_weights(
+    tmp_path, device, agent, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     changes = []
     for capture in (False, True):
         options = [f"capture={capture}", "compile=false", "network.precision=float32"]

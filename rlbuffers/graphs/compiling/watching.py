@@ -27,8 +27,6 @@ class Watcher(TorchDispatchMode, ABC):
     """It gets each operator, and each kernel of this package's. `unseen` counts the other nodes of
     the graph, such as a user's own kernels."""
 
-    only_watches = True
-
     def __init__(self) -> None:
         super().__init__()
         self.unseen = self._nodes = 0
@@ -79,7 +77,8 @@ class Watcher(TorchDispatchMode, ABC):
 class Recorder(Watcher):
     """Fills a `Recording` while a function's plain graph is captured."""
 
-    wants_operators = True  # so a layer runs as the operator that it has for compiled code
+    # Our layers then run as under `torch.compile`, with operators that need not end a segment.
+    wants_operators = True
 
     def __init__(self, recording: Recording) -> None:
         super().__init__()
