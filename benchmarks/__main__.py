@@ -25,6 +25,8 @@ from benchmarks.harness.timing import machine
 from benchmarks.plugin import against_sbx, layers, moving, sb3, single_file
 from rlbuffers.files import replace
 
+_BTR_STEPS = ("total_steps=3e6", "eval.every=320_000", "stop_at_return=400")
+
 
 def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those for any machine, and those that need a GPU. Each yields records when it is called."""
@@ -68,6 +70,7 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
             training.learning, "pong_dqn", range(5), "eval.every=72_000", goal=19
         ),
         "learn-halfcheetah": partial(training.learning, "halfcheetah_sac", range(3)),
+        "learn-btr": partial(training.learning, "atari_btr", range(3), *_BTR_STEPS, goal=400),
         "learn-breakout": partial(training.learning, "breakout_dqn", range(1)),
     }
 

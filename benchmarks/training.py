@@ -107,7 +107,8 @@ def learning(
 ) -> Iterator[dict[str, Any]]:
     """`result.json`, and the mean return of the training episodes in each part of the run.
 
-    With a `goal`, also the seconds of training until an evaluation first reached it.
+    With a `goal`, also the seconds of training until an evaluation first reached it. Those leave
+    out the compiling of the update.
     """
     for seed in seeds:
         start = time.perf_counter()
@@ -117,7 +118,7 @@ def learning(
         last_quarter = returns[steps > 0.75 * result["env_steps"]].mean()
         extra = {"curve": curve, "last_quarter": last_quarter}
         extra["bytes a step"] = round(charts["buffer/bytes"][-1][1] / charts["buffer/size"][-1][1])
-        clock = _training_clock(charts)
+        clock = {step: t - result["compile_seconds"] for step, t in _training_clock(charts).items()}
         extra["seconds of training"] = clock[result["env_steps"]]
         extra["other seconds"] = time.perf_counter() - start - extra["seconds of training"]
         if goal is not None:

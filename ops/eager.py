@@ -64,7 +64,7 @@ def triton_obstacle() -> str | None:
     except Exception as error:  # Triton passes on whatever its compiler or the loader raises
         reason = f"Triton cannot run here ({error})"
         warnings.warn(
-            f"{reason}. CudnnConv2d and safe indexing use torch's ops instead, which are slower.",
+            f"{reason}. The layers of rlbuffers use torch's ops instead, which are slower.",
             RuntimeWarning,
             stacklevel=2,
         )

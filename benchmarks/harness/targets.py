@@ -46,7 +46,12 @@ def all_cells(records: list[Record]) -> list[Cell]:
     pong = [r for r in records if (r["kind"], r["name"]) == ("learning", "pong_dqn")]
     if seconds := [r["seconds to the goal"] for r in pong]:
         found += _median_and_most(f"Pong to 19, of {len(pong)} seeds", seconds, " s", 30, 45)
-    for name, goal, most in (("ant_fasttd3", "3,500", 30), ("cheetah_fasttd3", "800", 90)):
+    goals = (
+        ("ant_fasttd3", "3,500", 30),
+        ("cheetah_fasttd3", "800", 90),
+        ("atari_btr", "400", 150),
+    )
+    for name, goal, most in goals:
         if runs := [r for r in records if (r["kind"], r["name"]) == ("learning", name)]:
             value = statistics.median(run["seconds to the goal"] for run in runs)
             found.append(

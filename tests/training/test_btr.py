@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from rlbuffers.agents import BTR
+from rlbuffers.graphs.compiling import scheduling
+from rlbuffers.graphs.compiling.scheduling import Lanes
 from rlbuffers.training import load_policy
 from rlbuffers.training.config.schema import resolved
 from tests.training.conftest import ROOT, compose, result_of
@@ -74,6 +76,27 @@ def test_captured_updates_through_spectral_norm_give_the_eager_weights(
             assert run.learner.captured == capture
             changes.append(weights_of(run) - before)
     assert torch.dist(*changes) < 0.02 * changes[0].norm()
+
+
+@pytest.mark.gpu
+def test_the_full_update_is_the_same_on_eight_streams_as_on_one(tmp_path, monkeypatch):
+    """It also copies to the target, which the one call that checks compiled code may not do."""
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    full = ["experiment=atari_btr", "env.num_envs=8", "batch_size=256", "agent.target_period=20"]
+    weights = []
+    for lanes in (8, 1):
+        monkeypatch.setattr(scheduling, "Lanes", lambda _, count=lanes: Lanes(count))
+        with opened(tmp_path, torch.device("cuda", 0), *full, "learning_starts=200") as run:
+            run.start()
+            while not run.finished:
+                run.advance()
+            for _ in range(60):
+                run.learner.update()
+            assert run.learner.compiled
+            networks = (run.agent.target.state_dict(), run.agent.online.state_dict())
+            torch.testing.assert_close(*networks, rtol=0, atol=1e-7)
+            weights.append(weights_of(run))
+    assert torch.equal(*weights)
 
 
 def test_a_pool_larger_than_the_features_ends_the_command(command):
