@@ -9,7 +9,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils import _pytree as pytree  # noqa: F401 - the package imports it from here
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # CUDA. The public forms build Python objects, which takes longer than a kernel launch.
 
@@ -75,6 +77,7 @@ def padding_of(layer: nn.Conv2d) -> list[int]:
 _in_functorch = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _dispatch_mode_at = torch._C._get_dispatch_stack_at
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # of `is_grads_batched`
 _jit_tracer = torch._C._get_tracing_state
 _saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
@@ -92,6 +95,12 @@ def is_traced() -> bool:
 def innermost_dispatch_mode() -> Any:
     modes = _dispatch_modes()
     return _dispatch_mode_at(modes - 1) if modes else None
+
+
+def constant_in_compiled_code(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_exporting() -> bool:

@@ -29,7 +29,7 @@ from rlbuffers.ops.conv.routes import (
 )
 from rlbuffers.ops.debug import checked
 from rlbuffers.ops.eager import is_plain, on_device
-from rlbuffers.ops.torch_internals import has_saved_tensors_hooks
+from rlbuffers.ops.torch_internals import has_saved_tensors_hooks, is_batched_gradient
 
 # Compiled code cannot reach its layer, so what ran is kept by the weight's address.
 compiled_runs: dict[int, str] = {}
@@ -102,6 +102,7 @@ class _Conv(torch.autograd.Function):
         if (
             torch.is_grad_enabled()
             or not is_plain(grad)
+            or is_batched_gradient(grad)
             or Switches.read(call.options.dtype) != call.switches
         ):
             route = UntimedTorchRoute(call, "a second derivative, or settings that have changed")

@@ -122,6 +122,14 @@ class DirectPlan:
 
     def run(self, tensors: Sequence[Tensor]) -> None:
         """`tensors` are those of `Problem.shapes`, dense and channels-last."""
+        from triton.errors import TritonError
+
+        try:
+            self._run(tensors)
+        except TritonError as error:  # as for too little shared memory; other plans may serve
+            raise RuntimeError(f"The direct plan cannot run: {error}") from error
+
+    def _run(self, tensors: Sequence[Tensor]) -> None:
         first, second, *bias, output = (tensor.permute(0, 2, 3, 1) for tensor in tensors)
         if self._which == "weight gradient":
             output.copy_(parameter_gradients(second, first)[: output.numel()].view(output.shape))

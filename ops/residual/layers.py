@@ -12,17 +12,19 @@ from rlbuffers.ops.conv.layer import after_autocast
 from rlbuffers.ops.eager import is_being_compiled, is_exported, is_plain, triton_obstacle
 from rlbuffers.ops.residual import autograd
 from rlbuffers.ops.residual.autograd import pool_in_torch
-from rlbuffers.ops.torch_internals import GLOBAL_MODULE_HOOKS, has_hooks
+from rlbuffers.ops.torch_internals import GLOBAL_MODULE_HOOKS, constant_in_compiled_code, has_hooks
 
 Conv = Callable[..., Any]
 
 _MOST_BYTE_CHANNELS = 8
+_MOST_IMAGES = 1 << 20  # the gradients' partial sums have offsets of 32 bits too
 
 
 class ConvPool(nn.Module):
     """A 3x3 convolution, and then a 3x3 max-pool of stride 2. Both have a padding of 1.
 
-    `conv` is the convolution's class, and gets `input_scale`. The input may also be uint8.
+    `conv` is the convolution's class, which takes `input_scale` as `CudnnConv2d` does.
+    The input may also be uint8.
     """
 
     def __init__(
@@ -40,17 +42,20 @@ class ConvPool(nn.Module):
         if not torch.jit.is_scripting() and isinstance(self.conv, CudnnConv2d):
             conv = self.conv
             dtype = _dtype_if_fusable(conv, input, activation=None)
-            if dtype and input.dtype == torch.uint8 and conv.in_channels <= _MOST_BYTE_CHANNELS:
-                return autograd.ConvolveAndPool.apply(
-                    input, conv.weight, conv.bias, conv.input_scale, dtype
-                )
+            has_few_bytes = input.dtype == torch.uint8 and conv.in_channels <= _MOST_BYTE_CHANNELS
+            usual = _parameters_if_usual(conv, dtype) if dtype and has_few_bytes else []
+            if usual:
+                return autograd.ConvolveAndPool.apply(input, *usual, conv.input_scale, dtype)
             output = conv(input)
             return autograd.Pool.apply(output) if _can_pool(output) else pool_in_torch(output)
         return pool_in_torch(self.conv(input))
 
 
 class ResidualBlock(nn.Module):
-    """input + second(relu(first(relu(input)))), with two 3x3 convolutions of the class `conv`."""
+    """input + second(relu(first(relu(input)))), with two 3x3 convolutions.
+
+    `conv` is their class, which takes `activation` as `CudnnConv2d` does.
+    """
 
     def __init__(self, channels: int, *, conv: Conv = CudnnConv2d) -> None:
         super().__init__()
@@ -59,9 +64,11 @@ class ResidualBlock(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting() and self._is_fusable(input):
-            first, second = self.first, self.second
-            parameters = first.weight, first.bias, second.weight, second.bias
-            return autograd.Residual.apply(input, *parameters)
+            first = _parameters_if_usual(self.first, input.dtype)
+            second = _parameters_if_usual(self.second, input.dtype)
+            if first and second:
+                # A kernel whose operand went through a ReLU first would lose more than this takes.
+                return autograd.Residual.apply(input, input.relu(), *first, *second)
         return input + self.second(self.first(input.relu()))
 
     @torch.jit.unused
@@ -117,6 +124,7 @@ def _dtype_if_fusable(conv: Any, input: Tensor, activation: str | None) -> torch
         and conv.in_channels == input.shape[1]
         and conv.out_channels in direct.CHANNELS
         and input.numel() // conv.in_channels * conv.out_channels <= direct.MOST_ELEMENTS
+        and len(input) <= _MOST_IMAGES
         and not (has_hooks(conv) or any(GLOBAL_MODULE_HOOKS))
     )
     # The weight is left alone here, since each read of it may run a parametrisation.
@@ -124,14 +132,32 @@ def _dtype_if_fusable(conv: Any, input: Tensor, activation: str | None) -> torch
     return dtype if is_usual and dtype in direct.HALVES else None
 
 
+def _parameters_if_usual(conv: Any, dtype: torch.dtype) -> list[Tensor]:
+    """The weight and the bias, unless one has been replaced by what the kernels cannot read."""
+    weight, bias = conv.weight, conv.bias
+    is_usual = (
+        weight.shape == (conv.out_channels, conv.in_channels, 3, 3)
+        and bias.shape == weight.shape[:1]
+        and weight.device == bias.device
+        and after_autocast(weight.dtype, weight.device) == dtype
+        and _is_readable(weight)
+        and _is_readable(bias)
+    )
+    return [weight, bias] if is_usual else []
+
+
 def _suits_kernels(input: Tensor) -> bool:
     if not isinstance(input, Tensor) or is_exported(input) or input.dim() != 4:
         return False
     reach = sum(size * stride for size, stride in zip(input.shape, input.stride(), strict=True))
     is_in_range = 0 < input.numel() <= direct.MOST_ELEMENTS and reach < 2**31
-    return is_in_range and (is_being_compiled() or is_plain(input)) and _has_kernels(input.device)
+    return is_in_range and _is_readable(input) and _has_kernels(input.device)
 
 
-@torch.compiler.assume_constant_result
+def _is_readable(tensor: Tensor) -> bool:
+    return is_being_compiled() or (is_plain(tensor) and not tensor.is_neg())
+
+
+@constant_in_compiled_code
 def _has_kernels(device: torch.device) -> bool:
     return device.type == "cuda" and direct.has_tensor_cores(device) and triton_obstacle() is None

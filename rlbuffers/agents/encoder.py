@@ -60,7 +60,10 @@ class Trunk(nn.Module):
         self.parts = nn.ModuleList()
         self.out_features = 0
         has_image = False
-        for name, leaf in leaves_of_space(space, "obs"):
+        leaves = list(leaves_of_space(space, "obs"))
+        # Beside an image with channels, a matrix of bytes is more likely a table.
+        takes_grey = not any(len(leaf.shape or ()) in (3, 4) for _, leaf in leaves)
+        for name, leaf in leaves:
             layers: list[nn.Module] = []
             shape = leaf.shape or ()
             is_grid = id_grids and len(shape) == 3 and np.issubdtype(leaf.dtype, np.integer)
@@ -72,7 +75,8 @@ class Trunk(nn.Module):
             elif normalize and isinstance(leaf, spaces.Box) and not is_bytes:
                 layers.append(Standardize(leaf))
             scale = 1 / 255 if is_bytes else 1.0
-            if image_layers and len(shape) in (3, 4):
+            is_grey = takes_grey and is_bytes and len(shape) == 2
+            if image_layers and (len(shape) in (3, 4) or is_grey):
                 layers.append(image := _Image(shape, name, image_layers, scale, is_ids))
                 shape = image.shape
                 has_image = True
@@ -259,7 +263,7 @@ class _Ids(nn.Module):
 
 
 class _Image(nn.Module):
-    """An image [B, C, H, W] or [B, H, W, C], or a stack of either, to [B, features]."""
+    """An image [B, C, H, W] or [B, H, W, C], a stack of either, or [B, H, W], to [B, features]."""
 
     def __init__(
         self,
@@ -270,13 +274,14 @@ class _Image(nn.Module):
         embedded: bool,
     ) -> None:
         super().__init__()
-        self.channels_last = embedded or shape[-1] < shape[-3]
+        self.channels_last = embedded or (len(shape) > 2 and shape[-1] < shape[-3])
         height, width = shape[-3:-1] if self.channels_last else shape[-2:]
         channels = math.prod(shape) // (height * width)
         name = f"{name}, of shape {shape},"
         self.layers, self.shape = image_layers((channels, height, width), scale, name)
 
     def forward(self, image: Tensor) -> Tensor:
+        image = image[:, None] if image.dim() == 3 else image
         image = (image.movedim(-1, -3) if self.channels_last else image).flatten(1, -3)
         features = self.layers(image if image.dtype == torch.uint8 else image.float())
         return features.movedim(1, -1).flatten(1)  # no copy, for channels-last features

@@ -5,6 +5,7 @@ it is in a target network. Here a read changes nothing, and the layer's owner ca
 """
 
 import functools
+import types
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ class SpectralNorm(nn.Module):
 
     With the raw weight as a matrix W, and estimates u and v of its first singular vectors, sigma
     is u^T W v. It is computed at each read, so it follows optimiser steps and Polyak averages.
+    A write to `weight` is lost. Initialise `raw_weight`, and then call `estimate_afresh`.
     """
 
     raw_weight: nn.Parameter
@@ -45,6 +47,19 @@ class SpectralNorm(nn.Module):
         self.v.copy_(v)
         self.uv.copy_(u.outer(v).flatten())
 
+    def estimate_afresh(self) -> None:
+        self.v.normal_()
+        for _ in range(_FIRST_ITERATIONS):
+            self.iterate()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        _, layer_class = type(self).__bases__
+        # It has no more than the layer's own method reads.
+        plain = types.SimpleNamespace(weight=self.raw_weight, bias=self.bias)
+        layer_class.reset_parameters(plain)  # type: ignore[attr-defined]
+        self.estimate_afresh()
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle cannot name a class that is made at run time, so it names the layer's own."""
         _, layer_class = type(self).__bases__
@@ -57,10 +72,9 @@ def add_spectral_norm(layer: Any) -> None:
     del layer.weight
     layer.__class__ = _normalized_class(layer.__class__)
     layer.raw_weight = weight
-    layer.register_buffer("v", weight.new_empty(weight[0].numel()).normal_())
+    layer.register_buffer("v", weight.new_empty(weight[0].numel()))
     layer.register_buffer("uv", weight.new_empty(weight.numel()))
-    for _ in range(_FIRST_ITERATIONS):
-        layer.iterate()
+    layer.estimate_afresh()
 
 
 @functools.cache

@@ -71,6 +71,22 @@ def test_it_takes_any_image_beside_other_observations(shape, dtype, pool_size, c
     assert not any(isinstance(layer, SpectralNorm) for layer in network.modules())
 
 
+def test_a_grey_image_without_a_channel_axis_is_one_channel():
+    grey, plain = (Impala(spaces.Box(0, 255, shape, "uint8")) for shape in ((48, 50), (1, 48, 50)))
+    grey.load_state_dict(plain.state_dict())
+    image = torch.randint(256, (2, 48, 50), dtype=torch.uint8)
+    assert torch.equal(grey(image), plain(image[:, None]))
+
+
+def test_resetting_a_normalised_layer_gives_new_weights_of_norm_one():
+    encoder = Impala(spaces.Box(0, 255, (1, 48, 48), "uint8"))
+    layer = next(each for each in encoder.modules() if hasattr(each, "raw_weight"))
+    before = layer.raw_weight.clone()
+    layer.reset_parameters()
+    assert not torch.equal(layer.raw_weight, before)
+    assert torch.linalg.matrix_norm(layer.weight.flatten(1), 2).item() == pytest.approx(1, abs=0.1)
+
+
 def test_an_image_too_small_for_the_pools_is_refused_with_the_sizes():
     Impala(spaces.Box(0, 255, (1, 41, 84), np.uint8))
     with pytest.raises(ValueError, match=r"\(1, 40, 84\).* 40x84 to 5x11.* at least 41x41"):

@@ -24,7 +24,8 @@ triton.runtime.driver.set_active(SimpleNamespace(
 
 def compile_only(kernel, grid):
     def launch(*arguments, **named):
-        print(len(kernel.warmup(*arguments, grid=grid, **named).asm["cubin"]) > 0)
+        assert kernel.warmup(*arguments, grid=grid, **named).asm["cubin"]
+        print(kernel.__name__)
     return launch
 
 triton.JITFunction.__getitem__ = compile_only
@@ -43,7 +44,7 @@ indexing.read(half.view(-1, 32), 0, index, None, True, 2)
 
 from rlbuffers.ops.residual import operators
 
-for channels, images in ((16, 1), (32, 999), (64, 1)):
+for channels, images in ((16, 1), (32, 2999), (64, 1)):
     image = torch.empty(images, 9, 9, channels, dtype=torch.bfloat16)
     weight = image.new_empty(channels, 3, 3, channels)
     operators.convolve_3x3(image, weight, bias, None, image, True, False)
@@ -58,4 +59,8 @@ operators.gradients_of_pooled(frames, *pooled)
 
 def test_every_kernel_compiles_for_sm_90():
     pytest.importorskip("triton")
-    assert run_python(SCRIPT, TRITON_INTERPRET="0").split() == ["True"] * 20
+    assert set(run_python(SCRIPT, TRITON_INTERPRET="0").split()) == {
+        *("_fold_kernel", "_gate_kernel", "_index_kernel"),
+        *("convolve_by_tap", "convolve_by_row", "parameter_gradients"),
+        *("pool", "unpool", "convolve_and_pool", "gradients_of_pooled"),
+    }

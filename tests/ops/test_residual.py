@@ -199,6 +199,33 @@ def test_wrong_channels_are_refused_with_the_shapes(kernels, layer):
         copy.deepcopy(layer).to(kernels.device).half()(input)
 
 
+def test_replaced_weights_are_taken_as_they_are(kernels):
+    def replace(layer, name, *shape):
+        setattr(layer, name, nn.Parameter(small_integers(shape, kernels.device, 0.05).half()))
+
+    block = with_integers(ResidualBlock(16).to(kernels.device)).half()
+    replace(block.first, "weight", 16, 16, 5, 5)
+    replace(block.second, "weight", 16, 16, 1, 1)
+    input = small_integers((1, 16, 4, 4), kernels.device).half()
+    assert torch.equal(block(input), input + block.second(block.first(input.relu())))
+    for name, shape in (("weight", (16, 3, 3, 3)), ("bias", (8,))):
+        pool = ConvPool(4, 16).to(kernels.device).half()
+        replace(pool.conv, name, *shape)
+        with pytest.raises(ValueError, match="cannot take an input"):
+            pool(frames(kernels.device))
+
+
+def test_a_blocks_input_may_be_written_and_its_gradients_batched(kernels):
+    block = with_integers(ResidualBlock(16).to(kernels.device)).half()
+    input = small_integers((1, 16, 3, 3), kernels.device).half().requires_grad_()
+    hidden = input * 1
+    hidden += block(hidden)
+    grads = small_integers((2, *input.shape), kernels.device).half()
+    each = [torch.autograd.grad(hidden, input, grad, retain_graph=True)[0] for grad in grads]
+    (batched,) = torch.autograd.grad(hidden, input, grads, is_grads_batched=True)
+    assert torch.equal(batched, torch.stack(each)) and "convolve_by_tap" in kernels.launched
+
+
 def test_a_hook_on_a_part_is_called_and_a_parametrisation_runs_once(kernels):
     block, calls = ResidualBlock(16).to(kernels.device), []
     input = torch.randn(1, 16, 3, 3, device=kernels.device).half()

@@ -99,6 +99,26 @@ def test_the_full_update_is_the_same_on_eight_streams_as_on_one(tmp_path, monkey
     assert torch.equal(*weights)
 
 
+@pytest.mark.gpu
+def test_the_full_update_has_the_eager_gradients_when_compiled(tmp_path):
+    """With a rate of 0, both forms keep the same weights, and so draw the same batches."""
+    full = ["experiment=atari_btr", "env.num_envs=8", "batch_size=256", "learning_starts=200"]
+    gradients = []
+    for mode in ("capture=false", "compile=true"):
+        still = ["agent.learning_rate=0", "buffer/sampler=uniform"]
+        with opened(tmp_path, torch.device("cuda", 0), *full, *still, mode) as run:
+            run.start()
+            while not run.finished:
+                run.advance()
+            for seed in range(15):
+                torch.manual_seed(seed)
+                run.learner.update()
+            assert run.learner.compiled == (mode == "compile=true")
+            gradients.append({k: v.grad.clone() for k, v in run.agent.online.named_parameters()})
+    for name, eager in gradients[0].items():
+        assert torch.dist(gradients[1][name], eager) < 0.15 * eager.norm(), name
+
+
 def test_a_pool_larger_than_the_features_ends_the_command(command):
     code, output = command(*TINY_ATARI, "network.pool_size=6")
     assert (code, "24x24 to 3x3" in output) == (2, True)

@@ -12,7 +12,7 @@ from rlbuffers.ops.launch import Launcher
 from tests.replay.support.exercise import exercise
 
 
-def compile_only(self, programs, *arguments):
+def compile_only(self, programs, *arguments, reads=()):
     compiled = self._kernel.warmup(
         *arguments, *self._constants, grid=(1,), num_warps=self._num_warps
     )
