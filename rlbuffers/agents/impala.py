@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gymnasium import spaces
-from torch import Tensor, nn
+from torch import nn
 
 from rlbuffers.agents.encoder import Encoder, ImageShape, Layer
-from rlbuffers.agents.spectral_norm import SpectralNorm, add_spectral_norm
+from rlbuffers.agents.spectral_norm import SpectralNorm
 from rlbuffers.checks import whole_number
 from rlbuffers.ops import AdaptiveMaxPool, ConvPool, CudnnConv2d, ResidualBlock, SafeEmbedding
 
@@ -79,14 +79,11 @@ class ResidualStages:
         if self.pool_size is not None:
             # A maximum and ReLU commute, and this order leaves ReLU fewer numbers.
             layers.append(AdaptiveMaxPool(self.pool_size))
-        return _Stages(*layers, nn.ReLU()), (channels, height, width)
+        return nn.Sequential(*layers, nn.ReLU()), (channels, height, width)
 
     def _block(self, channels: int) -> nn.Module:
         block = ResidualBlock(channels, conv=self.conv)
-        if self.spectral_norm:
-            add_spectral_norm(block.first)
-            add_spectral_norm(block.second)
-        return block
+        return SpectralNorm(block, "first.weight", "second.weight") if self.spectral_norm else block
 
     def _output_size(self, shape: ImageShape, name: str) -> tuple[int, int]:
         stride = 2 ** len(_STAGE_CHANNELS)  # each stage halves the sides, and rounds up
@@ -101,13 +98,3 @@ class ResidualStages:
                 f"{least}x{least}. Lower pool_size to {min(height, width)}, or set it to null."
             )
         return self.pool_size, self.pool_size
-
-
-class _Stages(nn.Sequential):
-    """Each forward pass that is learned from starts with one power iteration."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        for layer in self.modules():
-            if isinstance(layer, SpectralNorm) and layer.training and layer.is_learning():
-                layer.iterate()
-        return super().forward(input)

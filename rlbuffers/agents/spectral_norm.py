@@ -1,12 +1,8 @@
 """Spectral norm (Miyato et al. 2018): a layer's weight, divided by its largest singular value.
 
 torch's own form cannot be pickled, and iterates whenever the weight is read in training mode, as
-it is in a target network. Here a read changes nothing, and the layer's owner calls `iterate`.
+it is in a target network.
 """
-
-import functools
-import types
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,71 +12,53 @@ _FIRST_ITERATIONS = 15
 
 
 class SpectralNorm(nn.Module):
-    """A layer whose `weight` is `raw_weight / sigma`. `add_spectral_norm` makes one.
+    """Calls `module` with the named weights normalised. Its own parameters stay the raw ones.
 
-    With the raw weight as a matrix W, and estimates u and v of its first singular vectors, sigma
-    is u^T W v. It is computed at each read, so it follows optimiser steps and Polyak averages.
-    A write to `weight` is lost. Initialise `raw_weight`, and then call `estimate_afresh`.
+    Each call that is learned from takes one step of the power iteration. Acting and a target
+    network take none.
     """
 
-    raw_weight: nn.Parameter
+    def __init__(self, module: nn.Module, *names: str) -> None:
+        super().__init__()
+        self.module = module
+        self.names = names
+        self.vectors = nn.ModuleList(SingularVectors(module.get_parameter(name)) for name in names)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weights = {
+            name: vectors(self.module.get_parameter(name))
+            for name, vectors in zip(self.names, self.vectors, strict=True)
+        }
+        return torch.func.functional_call(self.module, weights, input, tie_weights=False)
+
+
+class SingularVectors(nn.Module):
+    """Estimates u and v, the first singular vectors of a weight as a matrix W. A call divides W by
+    sigma = u^T W v, which so follows optimiser steps and Polyak averages."""
+
     v: Tensor
     uv: Tensor  # the outer product, flat, which makes sigma one dot product
 
-    @property
-    def weight(self) -> Tensor:
-        # The backward pass needs these values, and another iteration may come before it.
-        uv = self.uv.clone() if self.is_learning() else self.uv
-        return self.raw_weight / self.raw_weight.flatten().dot(uv)
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("v", weight.new_empty(weight[0].numel()).normal_())
+        self.register_buffer("uv", weight.new_empty(weight.numel()))
+        for _ in range(_FIRST_ITERATIONS):
+            self.iterate(weight)
 
-    def is_learning(self) -> bool:
-        """False without gradients, as in acting, and in a target network."""
-        return torch.is_grad_enabled() and self.raw_weight.requires_grad
+    def forward(self, weight: Tensor) -> Tensor:
+        is_learned = torch.is_grad_enabled() and weight.requires_grad
+        if is_learned and self.training:
+            self.iterate(weight)
+        # The backward pass needs these values, and another iteration may come before it.
+        return weight / weight.flatten().dot(self.uv.clone() if is_learned else self.uv)
 
     @torch.no_grad()
-    def iterate(self) -> None:
+    def iterate(self, weight: Tensor) -> None:
         """Takes one step of the power iteration, in the weight's own precision."""
-        matrix = self.raw_weight.flatten(1)
+        matrix = weight.flatten(1)
         with torch.autocast(matrix.device.type, enabled=False):
             u = F.normalize(matrix.mv(self.v), dim=0)
             v = F.normalize(matrix.T.mv(u), dim=0)
         self.v.copy_(v)
         self.uv.copy_(u.outer(v).flatten())
-
-    def estimate_afresh(self) -> None:
-        self.v.normal_()
-        for _ in range(_FIRST_ITERATIONS):
-            self.iterate()
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        _, layer_class = type(self).__bases__
-        # It has no more than the layer's own method reads.
-        plain = types.SimpleNamespace(weight=self.raw_weight, bias=self.bias)
-        layer_class.reset_parameters(plain)  # type: ignore[attr-defined]
-        self.estimate_afresh()
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A pickle cannot name a class that is made at run time, so it names the layer's own."""
-        _, layer_class = type(self).__bases__
-        return _empty_layer, (layer_class,), self.__getstate__()
-
-
-def add_spectral_norm(layer: Any) -> None:
-    """Makes `layer` a `SpectralNorm` in place. It stays an instance of its own class too."""
-    weight = layer.weight
-    del layer.weight
-    layer.__class__ = _normalized_class(layer.__class__)
-    layer.raw_weight = weight
-    layer.register_buffer("v", weight.new_empty(weight[0].numel()))
-    layer.register_buffer("uv", weight.new_empty(weight.numel()))
-    layer.estimate_afresh()
-
-
-@functools.cache
-def _normalized_class(layer_class: type) -> type:
-    return type(f"SpectralNorm{layer_class.__name__}", (SpectralNorm, layer_class), {})
-
-
-def _empty_layer(layer_class: type) -> Any:
-    return object.__new__(_normalized_class(layer_class))

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from rlbuffers.graphs.compiling.recording import Recording
-from rlbuffers.graphs.nodes import Node, aliased, node_of, run_nodes, touches_no_values
+from rlbuffers.graphs.nodes import (
+    Node,
+    aliased,
+    backend_flags,
+    node_of,
+    run_nodes,
+    touches_no_values,
+)
 from rlbuffers.graphs.trace import Signature, Trace, aten
 from rlbuffers.memory.containers import leaves_of
 from rlbuffers.ops.torch_internals import set_grad_enabled
@@ -28,6 +35,7 @@ class CpuGraph(Trace):
         self.recording: Recording | None = None
         self._nodes: list[Node] = []
         self._grad_enabled = False
+        self._flags = backend_flags()
 
     def replay(self) -> None:
         run_nodes(self._nodes, self.device)
@@ -43,6 +51,10 @@ class CpuGraph(Trace):
             self.recording.add_operator(op, args, kwargs, result)
 
     def _add_operator(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if backend_flags() != self._flags:
+            return self.refuse(
+                "changes a flag of torch.backends. Set it outside.", only_on_cpu=True
+            )
         gives_tensors = all(part is None or isinstance(part, Tensor) for part in leaves_of(result))
         if not gives_tensors and op.namespace != "c10d":
             return self.refuse("calls {}, which only a GPU's graph can hold.", op, only_on_cpu=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +11,16 @@ from torch import Tensor
 
 from rlbuffers.graphs.trace import aten, tensors_in
 from rlbuffers.memory.containers import leaves_of, refill
-from rlbuffers.ops.torch_internals import below_autograd, schema_of, storage_id, unwrapped
+from rlbuffers.ops.torch_internals import (
+    below_autograd,
+    cudnn_benchmark,
+    cudnn_deterministic,
+    cudnn_enabled,
+    fp32_precision,
+    schema_of,
+    storage_id,
+    unwrapped,
+)
 
 Node = Callable[[], Any]
 
@@ -51,6 +61,14 @@ def run_nodes(nodes: Iterable[Node], device: torch.device) -> None:
     with torch.no_grad(), below_autograd(), without_autocast(device):
         for node in nodes:
             node()
+
+
+def backend_flags() -> list[Any]:
+    """Nodes run under the flags that hold outside their call, whatever it has set within."""
+    kinds = itertools.product(("cuda", "mkldnn"), ("matmul", "conv", "rnn"))
+    precisions = list(itertools.starmap(fp32_precision, kinds))
+    cudnn = cudnn_enabled(), cudnn_deterministic(), cudnn_benchmark()
+    return [*precisions, *cudnn, torch.are_deterministic_algorithms_enabled()]
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:

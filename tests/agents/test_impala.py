@@ -15,7 +15,7 @@ from rlbuffers import Batch
 from rlbuffers.agents import BTR, DQN, SAC, TD3, Impala
 from rlbuffers.agents.layers import TorchConv2d
 from rlbuffers.agents.learning import make_target, polyak_update
-from rlbuffers.agents.spectral_norm import SpectralNorm, add_spectral_norm
+from rlbuffers.agents.spectral_norm import SingularVectors, SpectralNorm
 from rlbuffers.ops import CudnnConv2d
 
 PIXELS = spaces.Box(0, 255, (2, 17, 20), np.uint8)
@@ -31,27 +31,31 @@ def first_norm(module):
 
 
 def normalized_layer(weight):
-    layer = nn.Linear(2, 2)
+    layer = nn.Linear(2, 2, bias=False)
     layer.weight.data.copy_(torch.tensor(weight))
-    add_spectral_norm(layer)
-    return layer
+    return SpectralNorm(layer, "weight")
+
+
+def weight_in_use(layer):
+    return layer(torch.eye(2)).T
 
 
 @pytest.mark.parametrize("conv", [CudnnConv2d, TorchConv2d])
 def test_the_features_are_those_of_the_papers_layers(conv):
     network, obs = small(PIXELS, hidden=[], conv=conv).eval(), pixels()
     layers = [layer for layer in network.modules() if isinstance(layer, conv)]
-    assert [isinstance(layer, SpectralNorm) for layer in layers] == [False, *[True] * 4] * 3
+    vectors = (each for each in network.modules() if isinstance(each, SingularVectors))
     assert [layer.out_channels for layer in layers] == [16] * 5 + [32] * 10
     remaining = iter(layers)
 
-    def convolve(x):
+    def convolve(x, is_normalized=True):
         layer = next(remaining)
-        return F.conv2d(x, layer.weight, layer.bias, padding=1)
+        weight = next(vectors)(layer.weight) if is_normalized else layer.weight
+        return F.conv2d(x, weight, layer.bias, padding=1)
 
     x = obs / 255
     for _ in range(3):
-        x = F.max_pool2d(convolve(x), 3, 2, 1)
+        x = F.max_pool2d(convolve(x, is_normalized=False), 3, 2, 1)
         for _ in range(2):
             x = x + convolve(convolve(x.relu()).relu())
     expected = F.adaptive_max_pool2d(x.relu(), 2).movedim(1, -1).flatten(1)
@@ -78,13 +82,10 @@ def test_a_grey_image_without_a_channel_axis_is_one_channel():
     assert torch.equal(grey(image), plain(image[:, None]))
 
 
-def test_resetting_a_normalised_layer_gives_new_weights_of_norm_one():
-    encoder = Impala(spaces.Box(0, 255, (1, 48, 48), "uint8"))
-    layer = next(each for each in encoder.modules() if hasattr(each, "raw_weight"))
-    before = layer.raw_weight.clone()
-    layer.reset_parameters()
-    assert not torch.equal(layer.raw_weight, before)
-    assert torch.linalg.matrix_norm(layer.weight.flatten(1), 2).item() == pytest.approx(1, abs=0.1)
+def test_a_write_to_a_normalised_layers_weight_takes_effect():
+    layer = normalized_layer([[0.0, 4], [1, 0]])
+    nn.init.constant_(layer.module.weight, 3.0)
+    torch.testing.assert_close(weight_in_use(layer), torch.full((2, 2), 0.5))
 
 
 def test_an_image_too_small_for_the_pools_is_refused_with_the_sizes():
@@ -101,30 +102,28 @@ def test_a_size_of_zero_is_refused_by_name(name):
 
 def test_spectral_norm_divides_by_the_largest_singular_value_which_has_a_gradient_too():
     layer = normalized_layer([[0.0, 4], [1, 0]])
-    torch.testing.assert_close(layer.weight, torch.tensor([[0, 1], [0.25, 0]]))
-    total = layer.weight.sum()
-    layer.iterate()  # a second pass may come before the first one's backward pass
+    total = weight_in_use(layer).sum()
+    torch.testing.assert_close(weight_in_use(layer), torch.tensor([[0, 1], [0.25, 0]]))
+    weight_in_use(layer)  # a second pass may come before the first one's backward pass
     total.backward()
     # The sum is 5 / sigma, and sigma is the entry 4. So that entry gets 1/4 - 5/16.
-    torch.testing.assert_close(layer.raw_weight.grad, torch.tensor([[4, -1], [4, 4]]) / 16)
+    torch.testing.assert_close(layer.module.weight.grad, torch.tensor([[4, -1], [4, 4]]) / 16)
 
 
 def test_a_target_is_normalised_by_its_own_weights():
     online = normalized_layer([[0.0, 4], [1, 0]])
     target = make_target(online)
-    online.raw_weight.data[0, 1] = 12
+    online.module.weight.data[0, 1] = 12
     polyak_update(target, online, 0.25)
-    torch.testing.assert_close(target.weight, torch.tensor([[0, 1], [1 / 6, 0]]))
+    torch.testing.assert_close(weight_in_use(target), torch.tensor([[0, 1], [1 / 6, 0]]))
 
 
 def test_spectral_norm_stays_in_float32_under_autocast(device):
-    plain = first_norm(small(PIXELS)).to(device)
-    cast = copy.deepcopy(plain)
-    plain.iterate()
+    weight = torch.randn(8, 8, 3, 3, device=device, requires_grad=True)
+    cast = copy.deepcopy(plain := SingularVectors(weight))
     with torch.autocast(device.type, torch.bfloat16):
-        cast.iterate()
-        weight = cast.weight
-    torch.testing.assert_close(weight, plain.weight, rtol=1e-6, atol=0)
+        found = cast(weight)
+    torch.testing.assert_close(found, plain(weight), rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize(("kind", "passes"), [(BTR, 1), (DQN, 1), (SAC, 2), (TD3, 2)])
@@ -132,7 +131,7 @@ def test_only_passes_that_are_learned_from_iterate(kind, passes, monkeypatch):
     is_discrete = kind in (BTR, DQN)
     agent = kind(PIXELS, spaces.Discrete(3) if is_discrete else spaces.Box(-1, 1), network=small)
     iterated = []
-    monkeypatch.setattr(SpectralNorm, "iterate", lambda layer: iterated.append(layer))
+    monkeypatch.setattr(SingularVectors, "iterate", lambda _, weight: iterated.append(weight))
     with torch.no_grad():
         action, _ = agent.act(pixels(), None, None, explore=True)
     assert iterated == []
@@ -140,10 +139,10 @@ def test_only_passes_that_are_learned_from_iterate(kind, passes, monkeypatch):
     numbers = dict.fromkeys(["reward", "discount", "weight"], torch.ones(4))
     agent.update(Batch(obs=pixels(), next_obs=pixels(), action=action, **numbers))
     # A critic has one pass for its own loss, and one for the actor's.
-    online = first_norm(agent.online if is_discrete else agent.critics)
-    assert iterated.count(online) == passes
-    assert online.raw_weight.grad.any()
-    assert all(layer.raw_weight.requires_grad for layer in iterated)
+    online = first_norm(agent.online if is_discrete else agent.critics).module.first.weight
+    assert sum(weight is online for weight in iterated) == passes
+    assert online.grad.any()
+    assert all(weight.requires_grad for weight in iterated)
 
 
 def test_a_pickle_and_a_state_dict_give_the_same_network():
@@ -155,4 +154,5 @@ def test_a_pickle_and_a_state_dict_give_the_same_network():
     expected = agent.online.encoder(obs)
     for other in (unpickled, loaded):
         assert torch.equal(other.online.encoder(obs), expected)
-    assert first_norm(unpickled).raw_weight in set(unpickled.optimizer.param_groups[0]["params"])
+    weight = first_norm(unpickled).module.first.weight
+    assert weight in set(unpickled.optimizer.param_groups[0]["params"])

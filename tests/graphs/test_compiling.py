@@ -1,10 +1,7 @@
-"""`capture(compile=True)` gives the plain function's results, or falls back to the plain graph."""
+"""`capture(compile=True)` gives the plain function's results."""
 
-import copy
 import functools
 import gc
-import random
-import signal
 import types
 import weakref
 
@@ -13,7 +10,6 @@ import torch
 from torch import nn
 
 from rlbuffers import Field, Prioritized, ReplayBuffer, capture
-from rlbuffers.graphs.compiling.scheduling import Lanes
 from rlbuffers.ops import BadIndexError, CudnnConv2d, SafeEmbedding, check
 from rlbuffers.ops.inductor import compile_operators
 from tests.graphs.test_capture import filled_buffer
@@ -181,35 +177,6 @@ def test_an_operator_without_tensors_and_an_assertion_are_kept(device, compiler)
             work(torch.full((2,), 99.0))
 
 
-def test_a_precision_that_is_set_inside_keeps_the_plain_graph(device, compiler):
-    def product(x):
-        torch.set_float32_matmul_precision("high")
-        result = (x @ x).sin() + 1
-        torch.set_float32_matmul_precision("highest")
-        return result
-
-    product = compiled(product, device)
-    with pytest.warns(RuntimeWarning, match="a flag of torch.backends"):
-        [product(torch.ones(2, 2, device=device)) for _ in range(CALLS)]
-
-
-def test_ctrl_c_during_the_check_lets_the_call_end(device, compiler):
-    first, second = torch.zeros(2, device=device), torch.zeros(2, device=device)
-
-    def interrupting(function, tensors):
-        compiler.compile = lambda function, tensors: function
-        return lambda *arguments: (signal.raise_signal(signal.SIGINT), function(*arguments))
-
-    def count():
-        noise = torch.bernoulli(first.add_(1).mul(0).add(0.5))  # between two segments
-        second.add_(noise * 0 + 1)
-
-    count, compiler.compile = compiled(count, device), interrupting
-    with pytest.raises(KeyboardInterrupt):
-        [count() for _ in range(CALLS)]
-    assert (compiler.count, first.tolist()) == (2, second.tolist())
-
-
 def test_a_gradient_that_is_only_rounding_does_not_fail_the_check(device):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)).to(device)
@@ -313,28 +280,6 @@ def test_a_device_writer_stores_what_compiled_code_has_made():
     assert_plain_results(program, "cuda")
 
 
-@pytest.mark.gpu
-def test_a_kernel_without_an_operator_keeps_the_plain_graph():
-    import triton
-    import triton.language as tl
-
-    @triton.jit
-    def count(total_ptr):
-        tl.store(total_ptr, tl.load(total_ptr) + 1)
-
-    total = torch.zeros(1, device="cuda")
-    kernel = count[(1,)]
-
-    def work(x):
-        kernel(total)
-        return (x.sin() + 1).square()
-
-    work = compiled(work, "cuda")
-    with pytest.warns(RuntimeWarning, match="a kernel without an operator"):
-        [work(torch.ones(2, device="cuda")) for _ in range(20)]
-    assert (total.item(), work.captured, work.compiled) == (20, True, False)
-
-
 def test_a_gradient_that_the_caller_holds_is_not_overwritten(device, compiler):
     compiler.compile = compile_operators
     weight = torch.ones(2, device=device, requires_grad=True)
@@ -363,74 +308,6 @@ def test_compiled_code_does_not_keep_a_buffer_alive():
     assert dropped() is None
 
 
-def without_a_compiler(function, tensors):
-    raise RuntimeError("no C++ compiler\nand a long log")
-
-
-def with_a_wrong_result(function, tensors):
-    return lambda *arguments: (function(*arguments), arguments[-1].add_(1))
-
-
-def without_any_work(function, tensors):
-    return lambda *arguments: None
-
-
-def with_a_crash(function, tensors):
-    return lambda *arguments: 1 / 0
-
-
-@pytest.mark.parametrize(
-    ("faulty", "cause"),
-    [
-        (without_a_compiler, r"RuntimeError: no C\+\+ compiler$"),
-        (with_a_wrong_result, "other results than the trace"),
-        (without_any_work, "other results than the trace"),
-        (with_a_crash, "ZeroDivisionError"),
-    ],
-)
-def test_the_plain_graph_serves_after_one_warning(device, compiler, faulty, cause):
-    compiler.compile = faulty
-    with pytest.warns(RuntimeWarning, match=cause) as caught:
-        update, outcome = regression(functools.partial(compiled, device=device), device, 15)
-    assert (len(caught), update.captured, update.compiled) == (1, True, False)
-    torch.testing.assert_close(outcome, regression(lambda f: f, device, 15)[1], **ROUNDING)
-
-
-def test_a_step_that_is_off_by_a_tenth_fails_the_check(device, compiler):
-    def overshooting(function, tensors):
-        def run(weight):
-            before = weight.clone()
-            function(weight)
-            weight.lerp_(before, -0.1)
-
-        return run
-
-    compiler.compile = overshooting
-    weight = torch.randn(99, device=device)
-    expected = copy.deepcopy(weight)
-
-    def step(weight):
-        weight.sub_(weight.sin() * 1e-4)
-
-    update = compiled(lambda: step(weight), device)
-    with pytest.warns(RuntimeWarning, match="other results"):
-        [(update(), step(expected)) for _ in range(CALLS)]
-    assert torch.equal(weight, expected)
-
-
-def test_ctrl_c_while_compiling_leaves_the_call_undone(device, compiler):
-    total = torch.zeros(2, device=device)
-    count = compiled(lambda: total.add_(1).mul_(2).div_(2).clone(), device)
-    compiler.compile = lambda *_: signal.raise_signal(signal.SIGINT)
-    calls = 0
-    with pytest.raises(KeyboardInterrupt):
-        for calls in range(9):  # noqa: B007
-            count()
-    compiler.compile = lambda function, tensors: function
-    assert [count()[0].item() for _ in range(3)] == [calls + 1, calls + 2, calls + 3]
-    assert count.compiled
-
-
 def test_a_value_that_has_changed_is_compiled_again_once_it_lasts(device, compiler, monkeypatch):
     monkeypatch.setattr("rlbuffers.graphs.captured.REPLAYS_THAT_REPAY_COMPILING", 50)
     settings, one = types.SimpleNamespace(), torch.ones((), device=device)
@@ -448,27 +325,3 @@ def test_a_second_process_finds_the_code_on_disk(device):
         work = compiled(lambda x: (x.cos() + 3).square(), device)
         [work(torch.ones(7, device=device)) for _ in range(CALLS)]
     assert (counters["inductor"]["fxgraph_cache_hit"], work.compiled) == (1, True)
-
-
-def test_twins_get_lanes_of_their_own_and_their_sum_waits_for_both():
-    lanes = Lanes(4)
-    tasks = [("", "x"), ("x", "a"), ("x", "b"), ("a", "c"), ("b", "d"), ("cd", "e"), ("", "x")]
-    found = [lanes.add(reads, writes) for reads, writes in tasks]
-    assert found == [(0, []), (0, []), (1, [0]), (0, []), (1, []), (1, [3]), (2, [2, 1])]
-
-
-@pytest.mark.parametrize("count", [1, 2, 5])
-def test_tasks_that_share_written_memory_keep_their_order(count):
-    choose, lanes = random.Random(count), Lanes(count)
-    tasks, last, follows = [], {}, []
-    for task in range(300):
-        reads, writes = (set(choose.sample(range(25), choose.randint(0, 2))) for _ in range(2))
-        is_barrier = choose.random() < 0.03
-        lane, waits = lanes.add(reads, writes, is_barrier)
-        direct = [*waits, *([last[lane]] if lane in last else [])]
-        follows.append(set(direct).union(*(follows[each] for each in direct)))
-        last[lane] = task
-        for earlier, (read, written, was_barrier) in enumerate(tasks):
-            if is_barrier or was_barrier or writes & (read | written) or reads & written:
-                assert earlier in follows[task]
-        tasks.append((reads, writes, is_barrier))

@@ -158,6 +158,17 @@ def test_a_gradient_that_is_known_to_be_zero_stays_eager(loss, gradients):
     assert (step().tolist(), step.captured) == (gradients[1], False)
 
 
+def test_a_precision_that_is_set_inside_is_not_replayed_without():
+    def product():
+        torch.set_float32_matmul_precision("medium")
+        result = square @ square
+        torch.set_float32_matmul_precision("highest")
+        return result
+
+    square, step = torch.ones(2, 2), replayed(product)
+    assert [(step()[0, 0].item(), step.captured) for _ in range(8)] == [(2, False)] * 8
+
+
 def test_a_collective_is_replayed(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     total, gathered = torch.zeros(1), [torch.zeros(1)]

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from rlbuffers.graphs.compiling.adam import unfused_adam
-from rlbuffers.graphs.nodes import Node, aliased, fresh_places, node_of, touches_no_values
+from rlbuffers.graphs.nodes import (
+    Node,
+    aliased,
+    backend_flags,
+    fresh_places,
+    node_of,
+    touches_no_values,
+)
 from rlbuffers.graphs.trace import aten, tensors_in, written_by
 from rlbuffers.memory.containers import leaves_of, refill
 from rlbuffers.ops.torch_internals import (
-    cudnn_benchmark,
-    cudnn_deterministic,
-    cudnn_enabled,
-    fp32_precision,
     schema_of,
     set_grad_enabled,
     storage_id,
@@ -26,8 +29,6 @@ from rlbuffers.ops.torch_internals import (
 _KNOWN_NAMESPACES = ("aten", "rlbuffers")
 # Inductor cannot take an optimiser's fused step. The others write what they do not declare.
 _OPAQUE = ("_fused_ada", "_fused_sgd", "_thnn_", "rnn", "norm_gather_stats", "norm_update_stats")
-_BACKENDS = ("cuda", "mkldnn")
-_OPERATIONS = ("matmul", "conv", "rnn")
 # What fills new memory in place needs neither a second kernel, nor the tensor that gave the shape.
 _IN_PLACE = {
     aten.randn: aten.normal_.default,
@@ -96,7 +97,7 @@ class Recording:
         self.made: set[int] = set()  # the memory that the call has allocated
         self.aliases: list[Tensor] = []
         self.obstacles: list[str] = []
-        self._flags = _backend_flags()
+        self._flags = backend_flags()
         self._bases: dict[Any, Tensor] = {}  # by key, the tensors that are not among the views
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
@@ -117,7 +118,7 @@ class Recording:
         inputs = call.inputs
         if op.namespace == "aten" and all(t.device != self.device for t in inputs + call.outputs):
             return  # a constant that the call works out on the host
-        if _backend_flags() != self._flags:
+        if backend_flags() != self._flags:
             self.obstacles.append("it changes a flag of torch.backends, such as that for TF32")
         fresh = [call.outputs[i] for i in fresh_places(inputs, call.outputs)]
         self.made |= memory_of(fresh)
@@ -189,13 +190,6 @@ def writes_of(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """The arguments that a known operator writes. Batch norm does not declare its statistics."""
     statistics = args[3:5] if op.name().endswith(("batch_norm", "instance_norm")) else ()
     return written_by(op, args, kwargs) + tensors_in(statistics)
-
-
-def _backend_flags() -> list[Any]:
-    """The steps run later, and then under the flags that hold outside the call."""
-    precisions = [fp32_precision(*each) for each in itertools.product(_BACKENDS, _OPERATIONS)]
-    cudnn = cudnn_enabled(), cudnn_deterministic(), cudnn_benchmark()
-    return [*precisions, *cudnn, torch.are_deterministic_algorithms_enabled()]
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
