@@ -192,6 +192,17 @@ def test_a_gradient_that_is_only_rounding_does_not_fail_the_check(device):
     assert update.compiled
 
 
+def test_batch_norm_of_an_input_that_needs_no_gradient(device):
+    def program(wrap):
+        torch.manual_seed(0)
+        norm = nn.BatchNorm1d(3).to(device)
+        weights = list(norm.parameters())
+        update = wrap(lambda x: torch.autograd.grad((x * norm(x)).sum(), weights))
+        return update, [update(torch.rand(4, 3).to(device)) for _ in range(CALLS)]
+
+    assert_plain_results(program, device)
+
+
 def test_a_function_that_already_calls_torch_compile(device):
     def program(wrap):
         inner = torch.compile(lambda x: (x.sin() + 1).square())

@@ -53,11 +53,15 @@ class Call(NamedTuple):
     op: Any
     args: Any
     kwargs: Any
-    outputs: list[Tensor]
+    result: Any
 
     @property
     def inputs(self) -> list[Tensor]:
         return tensors_in(leaves_of((self.args, self.kwargs)))
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return tensors_in(leaves_of(self.result))
 
 
 class Step(NamedTuple):
@@ -114,7 +118,7 @@ class Recording:
 
     def add_operator(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         args, kwargs, result = self._aliased((args, kwargs, result))
-        call = Call(op, args, kwargs, tensors_in(leaves_of(result)))
+        call = Call(op, args, kwargs, result)
         inputs = call.inputs
         if op.namespace == "aten" and all(t.device != self.device for t in inputs + call.outputs):
             return  # a constant that the call works out on the host
@@ -163,7 +167,7 @@ class Recording:
         if self.device.type == "cuda":
             nest = (args, kwargs)
             args, kwargs = refill(nest, map(_as_it_is_now, leaves_of(nest)))
-        call = Call(op, args, kwargs, tensors_in(leaves_of(result)))
+        call = Call(op, args, kwargs, result)
         self.obstacles += _obstacles_in(call)
         node = node_of(op, args, kwargs, result)
         if torch.is_grad_enabled() and "rnn" in op.name():  # it then fills its workspace

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from rlbuffers.graphs.compiling.recording import Call, CannotCompile, Step, key_of, memory_of
 from rlbuffers.graphs.nodes import fresh_places
-from rlbuffers.graphs.trace import tensors_in
 from rlbuffers.memory.containers import leaves_of, refill
 from rlbuffers.ops.inductor import compile_operators
 from rlbuffers.ops.torch_internals import foreach_copy, storage_id
@@ -71,9 +70,10 @@ class Segment:
     def _call(self, call: Call, values: dict[Any, Tensor]) -> None:
         nest = (call.args, call.kwargs)
         args, kwargs = refill(nest, (self._value_of(part, values) for part in leaves_of(nest)))
-        outputs = tensors_in(leaves_of(call.op(*args, **kwargs)))
-        for recorded, output in zip(call.outputs, outputs, strict=True):
-            if (key := key_of(recorded)) in values:
+        outputs = leaves_of(call.op(*args, **kwargs))
+        for recorded, output in zip(leaves_of(call.result), outputs, strict=True):
+            # While it is traced, a backward operator may also give gradients that were None.
+            if not isinstance(recorded, Tensor) or (key := key_of(recorded)) in values:
                 continue
             if self._made.get(key[0]) is recorded and output.stride() != recorded.stride():
                 output = output.new_empty_strided(output.shape, recorded.stride()).copy_(output)
