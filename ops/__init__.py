@@ -13,6 +13,7 @@ from rlbuffers.ops.indexing import (
 )
 from rlbuffers.ops.replace import replace_layers
 from rlbuffers.ops.residual import AdaptiveMaxPool, ConvPool, ResidualBlock
+from rlbuffers.ops.shift import random_shift
 from rlbuffers.ops.view import view_bytes
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "SafeEmbedding",
     "check",
     "debug_enabled",
+    "random_shift",
     "replace_layers",
     "safe_gather",
     "safe_index_select",
