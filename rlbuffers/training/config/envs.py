@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import math
 import signal
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ import torch
 from gymnasium.envs import registration
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from rlbuffers.envs import control_suite
+from rlbuffers.envs.rendering import BadSetting, CannotRender
 from rlbuffers.envs.rollout import is_ale
 from rlbuffers.envs.tensor_rollout import device_of
 from rlbuffers.envs.vector import AsVectorEnv, ForScoring
@@ -105,14 +108,25 @@ def make_envs(
         same_step = {"autoreset_mode": AutoresetMode.SAME_STEP}  # no step is spent on a reset
         kwargs |= {"vectorization_mode": config.vectorization, "vector_kwargs": same_step}
         kwargs["wrappers"] = [wrap]
+    kwargs |= (scoring.kwargs if scoring else {}) | more
+    if _is_control_suite(config.id):
+        kwargs |= _control_suite_options(config, kwargs)
+    elif config.renderer is not None:
+        raise UsageError(
+            f"env=dmc and env=dmc_pixels take ids such as dm_control/cheetah-run-v0, but env.id is "
+            f"{config.id}. For that one, use env=gymnasium."
+        )
     try:
         with _ignoring_stop_signals():
-            envs = gym.make_vec(spec, count, **kwargs | (scoring.kwargs if scoring else {}) | more)
+            envs = gym.make_vec(spec, count, **kwargs)
+    except (BadSetting, CannotRender) as error:
+        raise UsageError(f"{config.id} cannot be made. {error}") from None
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         if spec.namespace in _SIMULATORS:
             raise missing_extra(config.id, _SIMULATORS[spec.namespace], error) from None
         if is_mujoco(config):
-            raise missing_extra(config.id, "mujoco", error) from None
+            extra = "dmc" if _is_control_suite(config.id) else "mujoco"
+            raise missing_extra(config.id, extra, error) from None
         raise UsageError(f"{config.id} needs a package that is missing: {error}") from None
     except (TypeError, gym.error.Error) as error:
         given = "env.kwargs and eval.env.kwargs" if scoring and scoring.kwargs else "env.kwargs"
@@ -152,6 +166,19 @@ def _native_options(
     return options | _ALE_UNSHAPED if of_ale and scoring else options
 
 
+def _control_suite_options(config: EnvConfig, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """These tasks repeat an action themselves, so that they render only after its last time."""
+    repeat = config.action_repeat or 1
+    options: dict[str, Any] = {"action_repeat": repeat, "renderer": config.renderer or "auto"}
+    for key in options.keys() & kwargs.keys():
+        raise UsageError(f"Give env.{key} in place of env.kwargs.{key}.")
+    if torch.cuda.is_initialized():
+        options["cuda_device"] = torch.cuda.current_device()
+    if isinstance(limit := kwargs.get("max_episode_steps"), int) and limit > 0:
+        options["max_episode_steps"] = math.ceil(limit / repeat)  # it counts the task's own steps
+    return options
+
+
 def _wrapped(
     config: EnvConfig, wrappers: dict[str, Any], scoring: bool, on_purpose: bool, env: gym.Env
 ) -> gym.Env:
@@ -168,7 +195,7 @@ def _wrapped(
         env = OwnObservations(GiveScore(without_shaping(env), keeper) if keeper else env)
     _refuse_normalizers(env, config)
     env = Batchable(env)
-    if (config.action_repeat or 1) > 1:
+    if (config.action_repeat or 1) > 1 and not _is_control_suite(config.id):
         env = RepeatAction(env, config.action_repeat or 1)
     if config.frame_stack > 1:
         env = gym.wrappers.FrameStackObservation(env, config.frame_stack)
@@ -188,6 +215,8 @@ def find_spec(name: str) -> registration.EnvSpec:
     if namespace in _SIMULATORS:
         entry_point = f"rlbuffers.envs.jax_envs:{_SIMULATORS[namespace]}"
         return registration.EnvSpec(name, vector_entry_point=entry_point, kwargs={"name": task})
+    if _is_control_suite(name):
+        return registration.EnvSpec(name, f"{control_suite.__name__}:make", kwargs={"name": name})
     module, _, own_name = name.rpartition(":")
     for package, (markers, extra) in _PLUGINS.items():
         # An id of the user's own may look like a package's, as in my_robots:FetchPushHard-v0.
@@ -211,8 +240,12 @@ def find_spec(name: str) -> registration.EnvSpec:
         ) from None
 
 
+def _is_control_suite(name: str) -> bool:
+    return name.startswith(control_suite.NAMESPACE)
+
+
 def is_mujoco(config: EnvConfig) -> bool:
-    return "mujoco" in str(find_spec(config.id).entry_point)
+    return _is_control_suite(config.id) or "mujoco" in str(find_spec(config.id).entry_point)
 
 
 def has_long_episodes(config: EnvConfig) -> bool:

@@ -45,7 +45,8 @@ class EnvConfig:
     kwargs: Task[dict[str, Any]]
     wrappers: Task[list[Node]]
     total_steps: Watching[int | None] = None  # a protocol's, for the run's default to refer to
-    compressible: Watching[bool] = False  # for the Atari experiments' buffer.compress to refer to
+    compressible: Watching[bool] = False  # for an experiment's buffer.compress to refer to
+    renderer: Running[Literal["auto", "egl", "osmesa", "glfw"] | None] = None  # the Control Suite's
 
     def __post_init__(self) -> None:
         _at_least(self, "env.", num_envs=1, frame_stack=1, action_repeat=1)
