@@ -26,6 +26,14 @@ from benchmarks.plugin import against_sbx, layers, moving, sb3, single_file
 from rlbuffers.files import replace
 
 _BTR_STEPS = ("total_steps=3e6", "eval.every=320_000", "stop_at_return=400")
+# For each experiment: its seeds, the steps between its evaluations, and the return to reach.
+_CONTROL = {
+    "humanoid_flashsac": (3, 20_000, 9000),
+    "halfcheetah_flashsac": (3, 10_000, 9500),
+    "cheetah_flashsac": (1, 512_000, 800),
+    "cheetah_drqv2": (2, 24_000, 570),
+    "cartpole_drqv2": (1, 12_000, 800),
+}
 
 
 def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -57,10 +65,14 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         "moving": partial(isolated, moving.moving),
         "eager-layers": partial(isolated, layers.eager_layers),
         "encoders": encoders.encoders,
-        "btr-update": encoders.updates,
+        "btr-update": partial(encoders.updates, "atari_btr"),
+        "drq-update": partial(encoders.updates, "cheetah_drqv2"),
         "train-pong": partial(training.against_sb3, "pong_dqn", "cuda", 32_000, 1),
         "train-sac": partial(training.against_sb3, "halfcheetah_sac", "cuda", 8_000, 1),
         "compile-sac": partial(training.compiled_against_not, "halfcheetah_sac", "cuda", 8_000),
+        "compile-flashsac": partial(
+            training.compiled_against_not, "humanoid_flashsac", "cuda", 8_000
+        ),
         "simulator-speed": partial(isolated, simulators.speeds, rows),
         "learn-ant": partial(training.learning, "ant_fasttd3", range(3), goal=3500),
         "learn-cheetah": partial(training.learning, "cheetah_fasttd3", range(3), goal=800),
@@ -71,6 +83,12 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
         ),
         "learn-halfcheetah": partial(training.learning, "halfcheetah_sac", range(3)),
         "learn-btr": partial(training.learning, "atari_btr", range(3), *_BTR_STEPS, goal=400),
+        **{
+            f"learn-{name.replace('_', '-')}": partial(
+                training.learning, name, range(seeds), f"eval.every={every}", goal=goal
+            )
+            for name, (seeds, every, goal) in _CONTROL.items()
+        },
         "learn-breakout": partial(training.learning, "breakout_dqn", range(1)),
     }
 

@@ -1,4 +1,4 @@
-"""Image encoders on our layers and on torch's, and BTR's update: python -m benchmarks.encoders
+"""Image encoders on our layers and on torch's, and whole updates: python -m benchmarks.encoders
 
 An encoder takes a forward and a backward pass from bytes, under bfloat16 autocast. torch's layers
 are channels-last, with `cudnn.benchmark`. "Compiled" is `torch.compile` in a CUDA graph.
@@ -24,7 +24,7 @@ from rlbuffers.training.run import Run
 
 _STAGES = ((4, 32), (32, 64), (64, 64))  # BTR's channels, in and out
 _DRQ_LAYERS = ((9, 2), (32, 1), (32, 1), (32, 1))  # channels in, and stride
-_EAGER_FLOAT32 = "capture=false network/conv=torch network.precision=float32"
+_EAGER_FLOAT32 = "capture=false network/conv=torch network.precision=float32 matmul_precision=null"
 _UPDATES = {"eager, float32": _EAGER_FLOAT32, "torch's layers": "network/conv=torch", "ours": ""}
 
 
@@ -86,12 +86,15 @@ def encoders(patience: float = sides.PATIENCE) -> Iterator[dict[str, Any]]:
             yield about | {"figures": races.microseconds(name, seconds=0.05)}
 
 
-def updates(patience: float = sides.PATIENCE) -> Iterator[dict[str, Any]]:
-    """A draw, an update and its priorities, as in `atari_btr`."""
-    makers = {("BTR", side): partial(_update, more.split()) for side, more in _UPDATES.items()}
+def updates(experiment: str, patience: float = sides.PATIENCE) -> Iterator[dict[str, Any]]:
+    """A draw, an update and any priorities, as in that experiment."""
+    makers = {
+        (experiment, side): partial(_update, [f"experiment={experiment}", *more.split()])
+        for side, more in _UPDATES.items()
+    }
     with sides.prepared(makers, patience) as races:
-        about = {"kind": "btr", "name": "atari_btr", **races.notes("BTR")}
-        yield about | {"figures": races.microseconds("BTR", seconds=0.1)}
+        about = {"kind": "whole-update", "name": experiment, **races.notes(experiment)}
+        yield about | {"figures": races.microseconds(experiment, seconds=0.1)}
 
 
 def _encoder(name: str, is_ours: bool, mode: str) -> Side:
@@ -117,7 +120,7 @@ def _encoder(name: str, is_ours: bool, mode: str) -> Side:
 def _update(overrides: list[str]) -> Side:
     forbid_fallbacks()
     short = ["learning_starts=4096", "log_every=4096", "buffer.capacity=65536", "eval.num_envs=1"]
-    config = checked_config(resolved(composed(["experiment=atari_btr", *short, *overrides])))
+    config = checked_config(resolved(composed([*overrides, *short])))
     stack = contextlib.ExitStack()  # it stays open for as long as the side's process lives
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     run = Run(config, folder, torch.device("cuda", 0), stack)
@@ -143,4 +146,5 @@ def _repeated(step: Callable[[], None], warm_up: int) -> Side:
 if __name__ == "__main__":
     patience = sides.command_line(__doc__).patience
     report.show(encoders(patience))
-    report.show(updates(patience))
+    for experiment in ("atari_btr", "cheetah_drqv2"):
+        report.show(updates(experiment, patience))

@@ -2,9 +2,9 @@ defaults:
   - base
   - _self_
   - env: gymnasium
-  - buffer: default # before the agent, which may choose its sampler
-  - agent: dqn
+  - buffer: default # these two before the agent, which may choose its sampler or its network
   - network: mlp
+  - agent: dqn
   - trainer: default
   - experiment: cartpole_dqn
   - debug: null

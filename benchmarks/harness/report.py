@@ -33,7 +33,7 @@ _TITLES = {
     "plugin": "With one import or two lines changed: steps a second",
     "update": "An update alone, in microseconds",
     "encoder": "An encoder's forward and backward pass, in microseconds",
-    "btr": "BTR's whole update, in microseconds",
+    "whole-update": "A draw, an update and its priorities, in microseconds",
     "sbx": "Against SBX: steps a second",
     "plugin-learning": "Learning with our classes for SB3",
     "moving": "Moving tensors to the GPU, in microseconds",

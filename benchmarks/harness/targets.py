@@ -50,6 +50,10 @@ def all_cells(records: list[Record]) -> list[Cell]:
         ("ant_fasttd3", "3,500", 30),
         ("cheetah_fasttd3", "800", 90),
         ("atari_btr", "400", 150),
+        ("humanoid_flashsac", "9,000", 200),
+        ("halfcheetah_flashsac", "9,500", 100),
+        ("cheetah_drqv2", "570", 300),
+        ("cartpole_drqv2", "800", 150),
     )
     for name, goal, most in goals:
         if runs := [r for r in records if (r["kind"], r["name"]) == ("learning", name)]:
@@ -168,7 +172,7 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
         if least := _ENCODERS.get(name := record["name"]):
             ratio = took["torch, compiled"] / took["ours, compiled"]
             yield "gain", gain(f"{name} against torch's, compiled", ratio, least)
-    elif kind == "btr" and {"eager, float32", "ours"} <= took.keys():
+    elif kind == "whole-update" and case == "atari_btr" and {"eager, float32", "ours"} <= set(took):
         ratio = took["eager, float32"] / took["ours"]
         yield "gain", gain("BTR's update against eager float32", ratio, 6)
     elif kind == "sbx" and record["device"] == "cuda" and {"SBX", "ours, compiled"} <= took.keys():

@@ -1,6 +1,6 @@
 # @package _global_
 # BTR for minutes of training. Each setting that departs from the paper has the paper's beside it,
-# and docs/training.md has them as one line of overrides.
+# and docs/agents.md has them as one line of overrides.
 defaults:
   - override /env: atari_sticky
   - override /agent: btr

@@ -69,6 +69,11 @@ def with_outputs(encoder: Any, outputs: int) -> nn.Module:
     return nn.Sequential(encoder, nn.Linear(encoder.out_features, outputs))
 
 
+def seeing(network: Network, space: spaces.Space, keys: Sequence[str] | None) -> Any:
+    """An encoder for values of `space`. With `keys`, it sees only those of a dict."""
+    return _Part(network, space, keys) if keys else network(space)
+
+
 def twin_critics(
     network: Network, space: spaces.Space, action_size: int, outputs: int = 1
 ) -> nn.ModuleList:
@@ -117,8 +122,8 @@ class ActorCritic(Agent):
         self.tau = real_number(tau, "tau", 0, 1)
 
         action_size = self.action_scale.size
-        part = _Part(network, observation_space, actor_keys) if actor_keys else None
-        self.actor = with_outputs(part or network(observation_space), actor_outputs * action_size)
+        encoder = seeing(network, observation_space, actor_keys)
+        self.actor = with_outputs(encoder, actor_outputs * action_size)
         if critic_hidden is not None:
             network = partial(network, hidden=critic_hidden)  # type: ignore[call-arg]
         self.critics = twin_critics(network, observation_space, action_size, value_size)

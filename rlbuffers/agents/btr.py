@@ -1,7 +1,6 @@
 """Beyond The Rainbow (Clark et al. 2025): implicit quantiles, Munchausen targets and noisy dueling
 streams. n-step returns and priorities are the buffer's, and the residual encoder is `Impala`."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rlbuffers.agents.encoder import Network, Trunk
+from rlbuffers.agents.encoder import Network, precision_of
 from rlbuffers.agents.impala import Impala
 from rlbuffers.agents.layers import NoisyLinear, acting, dueling_values
 from rlbuffers.agents.losses import quantile_loss, scaled_log_policy, soft_quantiles
@@ -192,13 +191,9 @@ class QuantileNetwork(nn.Module):
         The last layers stay in float32: bfloat16 would round a value by more than the temperature.
         """
         cosines = (fractions[..., None] * self.frequencies).cos()
-        with self._encoder_precision(features.device):
+        with precision_of(self.encoder, features.device):
             embedded = self.embedding(cosines).relu()
             rows = features.to(embedded.dtype)[:, None] * embedded
             hidden = [stream.hidden(rows).relu() for stream in streams]
         with torch.autocast(features.device.type, enabled=False):
             return [stream.output(h.float()).mT for stream, h in zip(streams, hidden, strict=True)]
-
-    def _encoder_precision(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-        is_ours = isinstance(self.encoder, Trunk)  # a user's network declares no precision
-        return self.encoder.autocast(device) if is_ours else contextlib.nullcontext()

@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from rlbuffers.checks import whole_number
 from rlbuffers.envs.spaces import fields_of, leaves_of_space
 from rlbuffers.memory.nest import leaf_values
 from rlbuffers.ops import CudnnConv2d, SafeEmbedding
+from rlbuffers.ops.shift import has_channels_last
 
 Layer = Callable[..., nn.Module]
 _CONTRAST_GAIN = 10
@@ -31,6 +32,13 @@ ImageShape = tuple[int, int, int]  # channels, height, width
 # Builds the layers for one image, and returns them with the shape of their output. It is given the
 # image's shape, the factor that its values need, and its name for errors. Bytes arrive as bytes.
 ImageLayers = Callable[[ImageShape, float, str], tuple[nn.Module, ImageShape]]
+
+
+class FeaturePart(NamedTuple):
+    """Adjacent features that come from one part of the observation."""
+
+    size: int
+    is_image: bool
 
 
 class Trunk(nn.Module):
@@ -58,43 +66,39 @@ class Trunk(nn.Module):
         self._bfloat16 = precision == "bfloat16"
         width = whole_number(embedding_size, "embedding_size", 1)
         self.parts = nn.ModuleList()
-        self.out_features = 0
-        has_image = False
-        leaves = list(leaves_of_space(space, "obs"))
-        # Beside an image with channels, a matrix of bytes is more likely a table.
-        takes_grey = not any(len(leaf.shape or ()) in (3, 4) for _, leaf in leaves)
-        for name, leaf in leaves:
+        self.feature_parts: list[FeaturePart] = []
+        images = images_in(space) if image_layers else {}
+        if image_layers and not images:
+            raise ValueError(
+                f"This network has convolutions, but {space} has no image. Use an MLP."
+            )
+        for name, leaf in leaves_of_space(space, "obs"):
             layers: list[nn.Module] = []
             shape = leaf.shape or ()
             is_grid = id_grids and len(shape) == 3 and np.issubdtype(leaf.dtype, np.integer)
             is_ids = is_grid or isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
-            is_bytes = not is_ids and leaf.dtype == np.uint8 and np.max(leaf.high) == 255
+            is_bytes = not is_ids and holds_bytes(leaf)
             if is_ids:
                 layers.append(ids := _Ids(leaf, name, width, embedding))
                 shape = ids.shape
             elif normalize and isinstance(leaf, spaces.Box) and not is_bytes:
                 layers.append(Standardize(leaf))
             scale = 1 / 255 if is_bytes else 1.0
-            is_grey = takes_grey and is_bytes and len(shape) == 2
-            if image_layers and (len(shape) in (3, 4) or is_grey):
+            if image_layers and name in images:
                 layers.append(image := _Image(shape, name, image_layers, scale, is_ids))
                 shape = image.shape
-                has_image = True
             else:
                 layers.append(_Flat(scale))
             self.parts.append(nn.Sequential(*layers))
-            self.out_features += math.prod(shape)
-        if image_layers and not has_image:
-            raise ValueError(
-                f"This network has convolutions, but {space} has no image. Use an MLP."
-            )
+            self.feature_parts.append(FeaturePart(math.prod(shape), name in images))
+        self.out_features = sum(part.size for part in self.feature_parts)
 
     def feature_space(self) -> spaces.Box:
         """The space of the features, for which to build the networks that share them."""
         return spaces.Box(-np.inf, np.inf, (self.out_features,))
 
     def autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-        """The context that gives this network its `precision`. A head's wide layers may use it."""
+        """The context that gives this network its `precision`."""
         return _bfloat16() if self._bfloat16 and _has_bfloat16(device) else contextlib.nullcontext()
 
     def forward(self, value: Any) -> Tensor:
@@ -154,9 +158,34 @@ class Encoder(Trunk):
             size = whole_number(size, "each hidden width", 1)
             self.hidden.extend([nn.Linear(self.out_features, size), nn.ReLU(inplace=True)])
             self.out_features = size
+            self.feature_parts = [FeaturePart(size, bool(image_layers))]
 
     def _features(self, leaves: list[Tensor]) -> Tensor:
         return self.hidden(super()._features(leaves))
+
+
+def images_in(space: spaces.Space) -> dict[str, Any]:
+    """The parts of `space` that are images, by name: those with three or four axes. Where there are
+    none, a matrix of bytes is a grey image; beside one, it is more likely a table."""
+    leaves = dict(leaves_of_space(space, "obs"))
+    with_channels = {name: x for name, x in leaves.items() if len(x.shape or ()) in (3, 4)}
+    grey = {name: x for name, x in leaves.items() if len(x.shape or ()) == 2 and holds_bytes(x)}
+    return with_channels or grey
+
+
+def holds_bytes(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
+
+
+def parts_of_features(encoder: Any) -> list[FeaturePart]:
+    """All that a user's network gives counts as the features of one image."""
+    is_ours = isinstance(encoder, Trunk)
+    return encoder.feature_parts if is_ours else [FeaturePart(encoder.out_features, True)]
+
+
+def precision_of(encoder: Any, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """The encoder's `autocast`, for a head's wide layers. A user's network declares none."""
+    return encoder.autocast(device) if isinstance(encoder, Trunk) else contextlib.nullcontext()
 
 
 @dataclass
@@ -274,7 +303,7 @@ class _Image(nn.Module):
         embedded: bool,
     ) -> None:
         super().__init__()
-        self.channels_last = embedded or (len(shape) > 2 and shape[-1] < shape[-3])
+        self.channels_last = embedded or has_channels_last(shape)
         height, width = shape[-3:-1] if self.channels_last else shape[-2:]
         channels = math.prod(shape) // (height * width)
         name = f"{name}, of shape {shape},"

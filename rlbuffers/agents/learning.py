@@ -52,11 +52,13 @@ def make_target(module: M) -> M:
 def polyak_update(target: nn.Module, online: nn.Module, tau: float | Tensor) -> None:
     """target = (1 - tau) * target + tau * online, for each parameter. So 1 copies, and 0 skips.
 
-    Buffers, such as the statistics of batch norm, are copied: not all can be averaged.
+    The target's buffers, such as the statistics of batch norm, are copied: not all can be averaged.
     """
     target_weights: list[Tensor] = list(target.parameters())
     online_weights: list[Tensor] = list(online.parameters())
-    for target_buffer, buffer in zip(target.buffers(), online.buffers(), strict=True):
+    buffers = dict(online.named_buffers())
+    for name, target_buffer in target.named_buffers():
+        buffer = buffers[name]
         if buffer is target_buffer:
             continue
         if isinstance(tau, Tensor):
@@ -88,17 +90,19 @@ class Every(nn.Module):
 
 
 class Delay(nn.Module):
-    """Returns True at every `period`-th call.
+    """Returns True at the last of each `period` calls, or with `first_call` at the first.
 
     It counts in Python, for `Agent.next_variant`. The tensor `calls` only carries the count to and
     from a `state_dict`.
     """
 
     calls: Tensor
+    first_call = False  # for pickles that lack it
 
-    def __init__(self, period: int, count: int = 0) -> None:
+    def __init__(self, period: int, count: int = 0, first_call: bool = False) -> None:
         super().__init__()
         self.period = period
+        self.first_call = first_call
         self.count = count
         self.register_buffer("calls", torch.tensor(count))
 
@@ -109,7 +113,7 @@ class Delay(nn.Module):
                 "agent.update(batch, **variant) once for each variant."
             )
         self.count += 1
-        return self.count % self.period == 0
+        return (self.count - self.first_call) % self.period == 0
 
     def _save_to_state_dict(self, *args: Any) -> None:
         self.calls.fill_(self.count)

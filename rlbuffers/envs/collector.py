@@ -65,6 +65,7 @@ class Collector:
 
     pacer: runs the updates, at the point of a step where they overlap with the environments.
     on_step: is called with the count of steps, before each vector step.
+    on_rewards: is called with the rollout's `rewards`, after each vector step.
     ranks: how many processes step in lock-step. Steps count over all of them.
     random_steps: up to this count, random actions take the place of the policy's.
     overlap_add: stores a step of arrays only while the environments take the next, and so after
@@ -82,6 +83,7 @@ class Collector:
         *,
         pacer: Pacer | None = None,
         on_step: Callable[[int], None] | None = None,
+        on_rewards: Callable[[Any, Any], None] | None = None,
         ranks: int = 1,
         random_steps: int = 0,
         overlap_add: bool = False,
@@ -95,6 +97,7 @@ class Collector:
         self._policy = policy
         self._pacer = pacer
         self._on_step = on_step
+        self._on_rewards = on_rewards
         self._new_steps = rollout.envs.num_envs * ranks
         self._random_steps = random_steps
         self._overlap_add = overlap_add and not rollout.on_device
@@ -135,6 +138,8 @@ class Collector:
         interval.lap("env")
 
         self._look_for_non_finite(steps + self._new_steps)
+        if self._on_rewards:
+            self._on_rewards(*rollout.rewards())
         if self._overlap_add and self._has_stored:  # the next updates need something to draw
             self._unstored = steps, pytree.tree_map(torch.clone, policy.extras)
         else:

@@ -38,6 +38,12 @@ class Rollout(Protocol):
     def receive(self) -> None:
         """Takes the result of that step."""
 
+    def rewards(self) -> tuple[Any, Any]:
+        """Returns that step's rewards [N] as they are stored, and where it ended an episode.
+
+        The reward of a step that only resets is NaN. Call this before `store`.
+        """
+
     def store(self, **extras: Any) -> None:
         """Adds the step that was received last to the buffer."""
 
@@ -109,6 +115,7 @@ class ArrayRollout:
         self.returns = np.zeros(count)
         self._lengths = np.zeros(count, np.int64)
         self._ended = np.zeros(count, bool)
+        self._only_reset = np.zeros(count, bool)  # in the latest step
         self._latest = _Transition(None, None, None, self.obs, None, None)
         self._info: Any = {}
         if self._buffer is not None:
@@ -128,6 +135,11 @@ class ArrayRollout:
 
     def receive(self) -> None:
         self._uncharted += self._finish_step()
+
+    def rewards(self) -> tuple[Any, Any]:
+        step = self._latest
+        reward = np.where(self._only_reset, np.nan, np.reshape(step.reward, -1))
+        return reward, np.logical_or(step.terminated, step.truncated)
 
     def store(self, **extras: Any) -> None:
         buffer, step = self._buffer, self._latest
@@ -180,7 +192,7 @@ class ArrayRollout:
         self._lengths += 1
         ended = np.logical_or(terminated, truncated)
         if self._mode == "next_step":  # after an end comes a step that only resets
-            self.is_first = self._ended
+            self.is_first = self._only_reset = self._ended
             self._ended = ended
             self._lengths -= self.is_first
         else:

@@ -74,10 +74,16 @@ class TensorRollout:
     def receive(self) -> None:
         self._result = self._receive()
 
+    def rewards(self) -> tuple[Tensor, Tensor]:
+        reward, *flags = self._outcome()
+        reward = self._clipped(reward.float())
+        if self._next_step:
+            reward = reward.masked_fill(self._ended, torch.nan)
+        return reward, torch.logical_or(*flags)
+
     def store(self, **extras: Any) -> None:
-        next_obs, *outcome, info = self._result
-        reward, *flags = (torch.as_tensor(part, device=self.is_first.device) for part in outcome)
-        reward = as_stored(reward, self._buffer)
+        next_obs, *_, info = self._result
+        reward, *flags = self._outcome()
         name = final_name(info)
         finals = {key: info[key] for key in (name, f"_{name}") if name and key in info}
         next_obs = filled(self._nest, iter(self._leaves(next_obs)))
@@ -102,9 +108,7 @@ class TensorRollout:
         info: dict[str, Any],
         extras: dict[str, Any],
     ) -> None:
-        stored = (
-            reward.clamp(-1, 1).where(reward.isfinite(), reward) if self._clip_rewards else reward
-        )
+        stored = self._clipped(reward)
         self._buffer.add(
             self.obs, action, stored, next_obs, terminated, truncated, info=info, **extras
         )
@@ -120,6 +124,17 @@ class TensorRollout:
         self._totals += (self._open * ended).sum(1)
         self._open[1:].masked_fill_(ended, 0)
         self._keep(next_obs)
+
+    def _outcome(self) -> list[Tensor]:
+        """The latest step's reward, `terminated` and `truncated`."""
+        device = self.is_first.device
+        reward, *flags = (torch.as_tensor(part, device=device) for part in self._result[1:-1])
+        return [as_stored(reward, self._buffer), *flags]
+
+    def _clipped(self, reward: Tensor) -> Tensor:
+        if not self._clip_rewards:
+            return reward
+        return reward.clamp(-1, 1).where(reward.isfinite(), reward)
 
     def _keep(self, obs: Any) -> None:
         for own, given in zip(self._leaves(self.obs), self._leaves(obs), strict=True):

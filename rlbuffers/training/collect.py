@@ -17,6 +17,7 @@ from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import RunFailed
 from rlbuffers.training.inference import Inference
 from rlbuffers.training.learner import Learner, UpdatePacer
+from rlbuffers.training.returns import ReturnFeed
 
 
 def local_collector(
@@ -25,6 +26,7 @@ def local_collector(
     buffer: ReplayBuffer,
     learner: Learner,
     normalizer: Normalizer | None,
+    return_feed: ReturnFeed | None,
     envs: VectorEnv,
     *,
     ranks: int,
@@ -68,6 +70,7 @@ def local_collector(
         inference,
         pacer=UpdatePacer(config, learner, ranks, wait),
         on_step=agent.on_step,
+        on_rewards=None if return_feed is None else return_feed.add_step,
         ranks=ranks,
         random_steps=config.random_steps,
         overlap_add=config.overlap_add,

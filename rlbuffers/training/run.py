@@ -45,6 +45,7 @@ from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes, rehearse
 from rlbuffers.training.learner import Learner, updates_by
 from rlbuffers.training.ranks import Ranks
+from rlbuffers.training.returns import ReturnFeed
 
 if TYPE_CHECKING:
     from rlbuffers.training.actors.pool import ActorPool
@@ -102,7 +103,8 @@ class Run:
             self.agent, self.buffer, config.batch_size, capture, goals.on_host(relabel), compile
         )
 
-        parts = config, self.agent, self.buffer, self.learner, normalizer
+        self._return_feed = ReturnFeed.of(self.agent, self.buffer, capture, ranks.size > 1)
+        parts = config, self.agent, self.buffer, self.learner, normalizer, self._return_feed
         if config.actors.count:
             self.collector = actors.open_pool(*parts, stack)
         else:
@@ -231,6 +233,8 @@ class Run:
             from rlbuffers.training.datasets.prefill import prefill  # loads Numba
 
             prefill(self.buffer, config.prefill, ranks, self._spaces, config.env)
+            if self._return_feed:
+                self._return_feed.add_all_stored()
         if ranks.rank == 0:
             self.checkpoints.clear_leftovers()
         ranks.barrier()

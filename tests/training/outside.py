@@ -212,6 +212,24 @@ class Exploding(Steps):
         return {"speed": np.array([np.nan if self.explodes and self.total == 25 else 0], "f")}
 
 
+class Robot(gym.Env):
+    """Two cameras and a state. The reward is for repeating the front camera's brightness."""
+
+    camera = spaces.Box(0, 255, (16, 16, 3), np.uint8)
+    observation_space = spaces.Dict(front=camera, joints=spaces.Box(-1, 1, (2,)), wrist=camera)
+    action_space = spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.brightness, other, *joints = self.np_random.random(4, np.float32)
+        front, wrist = (np.full((16, 16, 3), 255 * x, np.uint8) for x in (self.brightness, other))
+        return {"front": front, "joints": np.array(joints), "wrist": wrist}, {}
+
+    def step(self, action):
+        reward = -abs(action[0] - self.brightness)
+        return self.reset()[0], float(reward), True, False, {}
+
+
 class Bonus(gym.Wrapper):
     def step(self, action):
         obs, reward, *rest = self.env.step(action)
@@ -235,7 +253,7 @@ class Padded(gym.ObservationWrapper):
         return np.resize(obs, self.observation_space.shape)
 
 
-for kind in (Lives, Uneven, Choices, Exploding):
+for kind in (Lives, Uneven, Choices, Exploding, Robot):
     gym.register(f"{kind.__name__}-v0", kind)
 gym.register("Cut-v0", Lives, max_episode_steps=3)
 gym.register("Normalized-v0", lambda: gym.wrappers.NormalizeObservation(Steps()))

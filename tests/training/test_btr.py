@@ -40,7 +40,7 @@ def test_the_agent_brings_priorities_unless_another_sampler_is_chosen():
 
 
 def test_the_manuals_overrides_give_the_papers_settings():
-    manual = (ROOT / "docs" / "training.md").read_text()
+    manual = (ROOT / "docs" / "agents.md").read_text()
     (line,) = re.findall(r"^python train.py (experiment=atari_btr total_steps.*)", manual, re.M)
     config, paper = resolved(compose(*line.split())), resolved(compose("agent=btr"))
     assert config["agent"] == paper["agent"]

@@ -10,7 +10,7 @@ import torch
 from rlbuffers.training.config.schema import checked_config, resolved
 from rlbuffers.training.run import Run
 from tests.training.conftest import checkpoints, compose, finish, result_of
-from tests.training.outside import callback
+from tests.training.outside import callback, env
 
 pytestmark = pytest.mark.filterwarnings("error:.*not (compiled|captured)")
 
@@ -23,6 +23,8 @@ AGENTS = {
     "sac": ["experiment=pendulum_sac"],
     "td3": ["experiment=pendulum_td3"],
     "fasttd3": ["agent=fasttd3", "env.id=Pendulum-v1", "agent.critic_hidden=[32]"],
+    "flashsac": ["agent=flashsac", "env.id=Pendulum-v1", "agent.critic_width=16", "agent.blocks=1"],
+    "drqv2": ["agent=drqv2", env("Robot"), "agent.hidden=[32]", "network.precision=float32"],
 }
 
 

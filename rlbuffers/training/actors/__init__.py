@@ -10,6 +10,7 @@ from rlbuffers.training.config.envs import missing_extra
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.learner import Learner
+from rlbuffers.training.returns import ReturnFeed
 
 if TYPE_CHECKING:
     from rlbuffers.training.actors.pool import ActorPool
@@ -34,6 +35,7 @@ def open_pool(
     buffer: ReplayBuffer,
     learner: Learner,
     normalizer: Normalizer | None,
+    return_feed: ReturnFeed | None,
     stack: contextlib.ExitStack,
 ) -> "ActorPool":
     """`stack` stops the actors, and a Ray that was started for them."""
@@ -42,5 +44,5 @@ def open_pool(
 
     stack.enter_context(connected(config.actors))
     return stack.enter_context(
-        contextlib.closing(ActorPool(config, agent, buffer, learner, normalizer))
+        contextlib.closing(ActorPool(config, agent, buffer, learner, normalizer, return_feed))
     )

@@ -24,6 +24,7 @@ from rlbuffers.training.actors.worker import Delivery, EnvironmentCrashed, Weigh
 from rlbuffers.training.collect import explain_add_error
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.learner import Learner, UpdatePacer
+from rlbuffers.training.returns import ReturnFeed
 
 _LONGEST_PAUSE = 60  # seconds before a new attempt; they double up to this
 _CLOSING_SECONDS = 30  # for an environment to end its step and close
@@ -70,12 +71,14 @@ class ActorPool:
         buffer: ReplayBuffer,
         learner: Learner,
         normalizer: Normalizer | None,
+        return_feed: ReturnFeed | None,
     ) -> None:
         self.non_finite: str | None = None
         self._config = config
         self._agent = agent
         self._buffer = buffer
         self._normalizer = normalizer
+        self._return_feed = return_feed
         self._pacer = UpdatePacer(config, learner)
         envs = config.env.num_envs
         self._chunk_steps = config.actors.chunk_steps * envs
@@ -164,7 +167,7 @@ class ActorPool:
 
     def _store(self, slot: _Slot, delivery: Delivery, interval: Interval) -> None:
         self.non_finite = self.non_finite or delivery.non_finite
-        with self._normalizing(slot.rings):
+        with self._observing(slot.rings):
             try:
                 self._buffer.extend(delivery.chunk, slot.rings)
             except Exception as error:
@@ -174,17 +177,22 @@ class ActorPool:
             interval.episodes[interval.env_steps] = delivery.episode_charts
 
     @contextlib.contextmanager
-    def _normalizing(self, rings: range) -> Iterator[None]:
-        """Shows the normalizer the steps that these rings get meanwhile. Their numbers differ."""
-        if self._normalizer is None:
+    def _observing(self, rings: range) -> Iterator[None]:
+        """Shows the agent's statistics the steps that these rings get meanwhile. Their numbers
+        differ."""
+        if self._normalizer is None and self._return_feed is None:
             yield
             return
-        newest = torch.tensor(rings)[:, None], torch.arange(self._config.actors.chunk_steps)
+        oldest_first = torch.arange(self._config.actors.chunk_steps).flip(0)
+        newest = torch.tensor(rings), oldest_first[:, None]
         before = self._buffer.key_at(*newest)
         yield
         keys = self._buffer.key_at(*newest)
-        if len(keys := keys[(keys >= 0) & ~torch.isin(keys, before)]):
-            self._normalizer.observe(self._buffer.get(keys).obs)
+        is_new = (keys >= 0) & ~torch.isin(keys, before)
+        if self._normalizer and is_new.any():
+            self._normalizer.observe(self._buffer.get(keys[is_new]).obs)
+        if self._return_feed:
+            self._return_feed.add_stored(keys.where(is_new, -1), rings)
 
     def _request(self, slot: _Slot, interval: Interval) -> None:
         weights = self._weights

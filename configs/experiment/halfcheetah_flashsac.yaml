@@ -1,0 +1,8 @@
+# @package _global_
+defaults:
+  - humanoid_flashsac
+  - _self_
+
+total_steps: 100_000 # the paper: 1M
+env:
+  id: HalfCheetah-v4

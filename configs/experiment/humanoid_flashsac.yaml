@@ -1,0 +1,16 @@
+# @package _global_
+# FlashSAC as its paper runs it on Gymnasium's MuJoCo tasks, but for fewer steps.
+defaults:
+  - override /agent: flashsac
+
+total_steps: 200_000 # the paper: 1M
+learning_starts: 10_000
+log_every: 2_000
+matmul_precision: high
+env:
+  id: Humanoid-v4
+  num_envs: 1
+buffer:
+  capacity: 1_000_000
+eval:
+  every: 50_000

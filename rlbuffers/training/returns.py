@@ -1,0 +1,89 @@
+"""`ReturnFeed`: shows an agent's `RewardScale` the discounted return of each step of a run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlbuffers.agents.reward_scale import RewardScale
+from rlbuffers.graphs.captured import Captured
+from rlbuffers.replay.buffer import ReplayBuffer
+
+_PIECE = 1024  # steps to read at once, each of which comes with its observations
+
+
+class ReturnFeed:
+    """Steps come from the run's own environments, from actors, or from a `prefill`.
+
+    With `over_ranks`, all ranks must make the same calls.
+    """
+
+    def __init__(
+        self, scale: RewardScale, buffer: ReplayBuffer, capture: bool, over_ranks: bool
+    ) -> None:
+        self._scale = scale
+        self._buffer = buffer
+        self._gamma = buffer.gamma
+        self._over_ranks = over_ranks
+        # The latest return in each ring. A resume begins new episodes, so these are not saved.
+        self._latest = torch.zeros(buffer.num_envs or 1, dtype=torch.float64, device=buffer.device)
+        self.add_step: Callable[[Any, Any], None] = self._add_step
+        if capture:
+            self.add_step = Captured(self._add_step, buffer.device, name="Scaling rewards")
+
+    @classmethod
+    def of(
+        cls, agent: nn.Module, buffer: ReplayBuffer, capture: bool, over_ranks: bool
+    ) -> "ReturnFeed | None":
+        """The feed for an agent that has a `RewardScale`."""
+        scale = next((m for m in agent.modules() if isinstance(m, RewardScale)), None)
+        return None if scale is None else cls(scale, buffer, capture, over_ranks)
+
+    def add_stored(self, keys: Tensor, rings: range) -> None:
+        """Adds the steps `keys` [T, rings] of the buffer, oldest first. A key of -1 is no step."""
+        self._add(*self._read(keys), self._latest[rings.start : rings.stop])
+
+    def add_all_stored(self) -> None:
+        """Adds all that the buffer holds, as if one environment had played it."""
+        keys = nn.functional.pad(self._buffer.keys(), (1, 0), value=-1)  # a rank may have none
+        self._add(*self._read(keys[:, None]), self._latest.new_zeros(1))
+
+    def _add_step(self, reward: Any, ended: Any) -> None:
+        """Adds one vector step: arrays or tensors [rings]."""
+        device = self._latest.device
+        reward, ended = (torch.as_tensor(part, device=device)[None] for part in (reward, ended))
+        self._add(reward, ended, self._latest)
+
+    def _add(self, reward: Tensor, ended: Tensor, latest: Tensor) -> None:
+        """`reward` and `ended` are [T, N]. A reward that is not finite is no step."""
+        is_step = reward.isfinite()
+        # As in Gymnasium's NormalizeReward, the sum starts anew at an episode's last step.
+        decay = latest.new_full((), self._gamma).where(is_step, 1).masked_fill(ended, 0)
+        returns = decayed_sums(reward.double().where(is_step, 0), decay, latest)
+        latest.copy_(returns[-1])
+        self._scale.observe(returns, is_step, self._over_ranks)
+
+    def _read(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """The single rewards of these steps, and whether each ended an episode."""
+        keys = keys.to(self._latest.device)
+        reward = torch.full(keys.shape, torch.nan, device=keys.device)
+        ended = torch.zeros_like(keys, dtype=torch.bool)
+        for places in (keys >= 0).nonzero().split(_PIECE):
+            if len(places):
+                where = places.unbind(1)
+                steps = self._buffer.get(keys[where], length=1)
+                reward[where] = steps.reward.flatten().float()
+                ended[where] = (steps.terminated | steps.truncated).flatten()
+        return reward, ended
+
+
+def decayed_sums(terms: Tensor, decay: Tensor, before: Tensor) -> Tensor:
+    """sums[t] = terms[t] + decay[t] * sums[t - 1] along the first axis, where `before` is the sum
+    before the first. Each pass doubles the span of steps that is summed."""
+    span = 1
+    while span < len(terms):
+        terms = torch.cat([terms[:span], terms[span:] + decay[span:] * terms[:-span]])
+        decay = torch.cat([decay[:span], decay[span:] * decay[:-span]])
+        span *= 2
+    return torch.addcmul(terms, decay, before)
