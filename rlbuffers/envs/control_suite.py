@@ -3,13 +3,13 @@
 A process that renders imports this module, so it must not import torch.
 """
 
+import contextlib
 import difflib
 import functools
-import importlib
 import importlib.util
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -47,8 +47,8 @@ def make(
     )
     if cameras is not None or render_mode is not None:
         return Rendered(task, renderer, cuda_device)
-    _import_without_renderer()
-    return task()
+    with _without_renderer():
+        return task()
 
 
 class Task(gym.Env):
@@ -146,13 +146,14 @@ def _sides(size: Any) -> tuple[int, int]:
         raise BadSetting(f"size must be in pixels, as 84 or [64,96] is, but is {size!r}.") from None
 
 
-def _import_without_renderer() -> None:
+@contextlib.contextmanager
+def _without_renderer() -> Iterator[None]:
     """On its first import, dm_control would otherwise open a display, or fail for lack of one."""
     renderer, disabled = os.environ.get("MUJOCO_GL"), logging.root.manager.disable
     os.environ["MUJOCO_GL"] = "off"
-    logging.disable(logging.INFO)  # it announces its choice
+    logging.disable(logging.WARNING)  # it logs its choice, and what is deprecated in its models
     try:
-        importlib.import_module("dm_control.suite")
+        yield
     finally:
         logging.disable(disabled)
         del os.environ["MUJOCO_GL"]
