@@ -46,12 +46,40 @@ def compile_operators(function: Callable[..., Any], tensors: list[Tensor]) -> Ca
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)  # the caches need a ShapeEnv
     options = _OPTIONS | (_OPTIONS_ON_A_GPU if tensors[0].is_cuda else {})
     options["post_grad_custom_post_pass"] = _as_pass(_keep_old_values)
-    with tracing(TracingContext(mode)), warnings.catch_warnings():
+    with tracing(TracingContext(mode)), warnings.catch_warnings(), _reads_before_writes():
         warnings.filterwarnings("ignore", "TensorFloat32")  # advice, and not about this function
         fakes = [mode.from_tensor(tensor) for tensor in tensors]
         graph = make_fx(function, tracing_mode="fake")(*fakes)
         compiled: Any = compile_fx(graph, fakes, config_patches=options, ignore_shape_env=True)
     return compiled
+
+
+@contextlib.contextmanager
+def _reads_before_writes() -> Iterator[None]:
+    """Mends Inductor before torch 2.13, which may overwrite a tensor before its last read.
+
+    When it reshapes a loop for the CPU, it works out the loop's dependencies from the body alone.
+    That loses those which only say what must run first.
+    """
+    from torch._inductor.dependencies import MemoryDep
+    from torch._inductor.scheduler import SchedulerNode
+
+    def reshape(node: Any, *arguments: Any, **options: Any) -> None:
+        for_order = [read for read in node.read_writes.reads if not isinstance(read, MemoryDep)]
+        original(node, *arguments, **options)
+        accesses = node.read_writes.rename(node.mutation_renames)
+        for read in for_order:
+            accesses = accesses.with_read(read)
+        node.set_read_writes(accesses)
+
+    with _one_patch_at_a_time:
+        original = SchedulerNode.recompute_size_and_body
+        if torch.__version__ < "2.13":
+            SchedulerNode.recompute_size_and_body = reshape  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            SchedulerNode.recompute_size_and_body = original  # type: ignore[method-assign]
 
 
 def _keep_old_values(graph: torch.fx.Graph) -> None:
