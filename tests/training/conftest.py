@@ -6,9 +6,13 @@ from pathlib import Path
 
 import hydra
 import pytest
+from absl import logging as absl_logging
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from rlbuffers.training import train
+
+# dm-control logs through absl, which would close pytest's stream when Hydra sets up logging.
+absl_logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 ROOT = Path(__file__).parents[2]
 SHORT = [

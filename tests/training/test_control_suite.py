@@ -9,7 +9,6 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from absl import logging as absl_logging
 from PIL import Image
 
 from rlbuffers.envs import control_suite, rendering
@@ -22,9 +21,6 @@ from tests.training.conftest import compose, finish, result_of, start
 
 if sys.version_info >= (3, 13):  # there the extra "dev" leaves it out
     pytestmark = pytest.mark.skipif(not find_spec("dm_control"), reason="needs dm-control")
-
-# dm-control logs through absl, which would close pytest's stream when Hydra sets up logging.
-absl_logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 RENDERER = "osmesa" if sys.platform == "linux" else "glfw"
 CARTPOLE = "env.id=dm_control/cartpole-swingup-v0"

@@ -23,6 +23,7 @@ from rlbuffers.training.run import Run
 
 _PACKAGES = (
     *("rlbuffers", "torch", "numpy", "gymnasium", "lightning", "ale-py", "mujoco", "minigrid"),
+    *("dm-control", "shimmy"),
     *("gymnasium-robotics", "brax", "jax", "mujoco-mjx", "playground"),
 )
 
