@@ -1,7 +1,8 @@
 """Runs the benchmark suite, and writes its tables and charts: python -m benchmarks [PART ...]
 
-By default it runs every part that the machine can. A part takes less than 8 minutes, and brings its
-own peers. The report covers all parts that have run into the same folder.
+By default it runs every part that the machine can. A part brings its own peers, and takes less than
+8 minutes, or so long for each seed if it learns. The report covers all parts that have run into the
+same folder.
 """
 
 import argparse
@@ -24,19 +25,27 @@ from benchmarks.harness.processes import isolated
 from benchmarks.harness.timing import machine
 from benchmarks.plugin import against_sbx, layers, moving, sb3, single_file
 from rlbuffers.files import replace
+from rlbuffers.report.atari_scores import ATARI_5_WEIGHTS
 
-_BTR_STEPS = ("total_steps=3e6", "eval.every=320_000", "stop_at_return=400")
-# For each experiment: its seeds, the steps between its evaluations, and the return to reach.
-_CONTROL = {
-    "humanoid_flashsac": (3, 20_000, 9000),
-    "halfcheetah_flashsac": (3, 10_000, 9500),
-    "cheetah_flashsac": (1, 512_000, 800),
-    "cheetah_drqv2": (2, 24_000, 570),
-    "cartpole_drqv2": (1, 12_000, 800),
+# Each experiment whose learning is measured, with its overrides, seeds and goal.
+_LEARNING = {
+    "learn-ant": ("ant_fasttd3", 3, 3500),
+    "learn-cheetah": ("cheetah_fasttd3", 3, 800),
+    "learn-pong": ("pong_dqn eval.every=72_000", 5, 19),
+    "learn-halfcheetah": ("halfcheetah_sac", 3, None),
+    "learn-breakout": ("breakout_dqn", 1, None),
+    "learn-btr": ("atari_btr total_steps=3e6 eval.every=320_000 stop_at_return=400", 3, 400),
+    "learn-humanoid-flashsac": ("humanoid_flashsac eval.every=20_000", 3, 9000),
+    "learn-halfcheetah-flashsac": ("halfcheetah_flashsac eval.every=10_000", 3, 9500),
+    "learn-cheetah-flashsac": ("cheetah_flashsac eval.every=512_000", 1, 800),
+    "learn-cheetah-drqv2": ("cheetah_drqv2 eval.every=24_000", 2, 570),
+    "learn-cartpole-drqv2": ("cartpole_drqv2 eval.every=12_000", 1, 800),
 }
 
 
-def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def parts(
+    rows: int | None, seeds: list[int] | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those for any machine, and those that need a GPU. Each yields records when it is called."""
     anywhere = {name: partial(isolated, sampling.uniform, name, rows) for name in workloads.NAMES}
     anywhere |= {
@@ -74,23 +83,24 @@ def parts(rows: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
             training.compiled_against_not, "humanoid_flashsac", "cuda", 8_000
         ),
         "simulator-speed": partial(isolated, simulators.speeds, rows),
-        "learn-ant": partial(training.learning, "ant_fasttd3", range(3), goal=3500),
-        "learn-cheetah": partial(training.learning, "cheetah_fasttd3", range(3), goal=800),
         "ablation": training.ablation,
         "start-up": training.start_up,
-        "learn-pong": partial(
-            training.learning, "pong_dqn", range(5), "eval.every=72_000", goal=19
-        ),
-        "learn-halfcheetah": partial(training.learning, "halfcheetah_sac", range(3)),
-        "learn-btr": partial(training.learning, "atari_btr", range(3), *_BTR_STEPS, goal=400),
-        **{
-            f"learn-{name.replace('_', '-')}": partial(
-                training.learning, name, range(seeds), f"eval.every={every}", goal=goal
-            )
-            for name, (seeds, every, goal) in _CONTROL.items()
-        },
-        "learn-breakout": partial(training.learning, "breakout_dqn", range(1)),
+        **learning_parts(seeds),
     }
+
+
+def learning_parts(seeds: list[int] | None) -> dict[str, Any]:
+    found = {}
+    for part, (line, count, goal) in _LEARNING.items():
+        experiment, *overrides = line.split()
+        chosen = seeds or range(count)
+        found[part] = partial(training.learning, experiment, chosen, *overrides, goal=goal)
+    for game in ATARI_5_WEIGHTS:
+        endless = ("atari_btr", seeds or [0], f"env.id=ALE/{game}-v5", "total_steps=1e9")
+        found[f"learn-{game.lower()}"] = partial(
+            training.learning, *endless, seconds=300, name=game
+        )
+    return found
 
 
 def main() -> None:
@@ -99,10 +109,12 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=", ".join([*anywhere, *with_gpu, "or report"]))
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="%(default)s")
     parser.add_argument("--rows", type=int, help="of the buffers, for a machine with less memory")
+    parser.add_argument("--seed", type=int, action="append", help="in place of a learn part's own")
     arguments = parser.parse_args()
     if arguments.rows is not None and (arguments.rows < 2000 or arguments.rows % workloads.EPISODE):
         parser.error("--rows must be a multiple of 1,000, and at least 2,000.")
-    possible = parts(arguments.rows)[0] | (with_gpu if torch.cuda.is_available() else {})
+    anywhere, with_gpu = parts(arguments.rows, arguments.seed)
+    possible = anywhere | (with_gpu if torch.cuda.is_available() else {})
     names = [name for name in arguments.parts or possible if name != "report"]
     for name in names:
         if name not in possible:

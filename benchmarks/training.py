@@ -103,13 +103,20 @@ def start_up() -> Iterator[dict[str, Any]]:
 
 
 def learning(
-    experiment: str, seeds: Sequence[int], *overrides: str, goal: float | None = None
+    experiment: str,
+    seeds: Sequence[int],
+    *overrides: str,
+    goal: float | None = None,
+    seconds: float | None = None,
+    name: str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """`result.json`, and the mean return of the training episodes in each part of the run.
 
     With a `goal`, also the seconds of training until an evaluation first reached it. Those leave
-    out the compiling of the update.
+    out the compiling of the update, and so do the `seconds` after which a run ends.
     """
+    progress = f"{{_target_:benchmarks.harness.progress.Progress,seconds:{seconds or 'null'}}}"
+    overrides += (f"trainer.callbacks=[{progress}]", "trainer.enable_checkpointing=false")
     for seed in seeds:
         start = time.perf_counter()
         result, charts = isolated(_run, [f"experiment={experiment}", f"seed={seed}", *overrides])
@@ -125,7 +132,7 @@ def learning(
             times = [clock[step] for step, value in charts["eval/return"] if value >= goal]
             extra["seconds to the goal"] = min(times, default=math.inf)
         extra["evaluations"] = charts["eval/return"]
-        yield {"kind": "learning", "name": experiment, "seed": seed, **result, **extra}
+        yield {"kind": "learning", "name": name or experiment, "seed": seed, **result, **extra}
 
 
 def _training_clock(charts: dict[str, list[tuple[int, float]]]) -> dict[int, float]:

@@ -45,6 +45,23 @@ def test_a_pong_run_that_falls_short_counts_as_endless():
     assert [(cell.value, cell.holds) for cell in cells] == [(30, True), (float("inf"), False)]
 
 
+def test_the_atari_5_score_waits_for_all_five_games():
+    published = {"BattleZone": 41_513, "DoubleDunk": -21.0, "NameThisGame": 18_941}
+    published |= {"Phoenix": 31_085, "Qbert": 6_563}
+    runs = [record("learning", {}, name=game, eval_return=x) for game, x in published.items()]
+    assert targets.all_cells(runs[1:]) == []
+    assert [round(cell.value) for cell in targets.all_cells(runs)] == [103]
+
+
+def test_a_learning_run_prints_its_curve_and_can_end_by_the_clock(capfd, monkeypatch):
+    monkeypatch.setattr(training, "isolated", lambda function, *given: function(*given))
+    short = ["total_steps=1e9", "log_every=200", "eval.every=null", "eval.final_episodes=1"]
+    short += ["trainer.accelerator=cpu"]
+    (run,) = training.learning("cartpole_dqn", [3], *short, seconds=1e-6, name="short")
+    assert (run["name"], run["seed"], run["env_steps"]) == ("short", 3, 200)
+    assert " s, step 200, training return " in capfd.readouterr().out
+
+
 def test_evaluations_do_not_count_as_training():
     logged = {
         "eval/return": [(100, 5), (300, 9)],

@@ -4,6 +4,9 @@ import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from rlbuffers.report.atari_games import REFERENCES
+from rlbuffers.report.atari_scores import ATARI_5_WEIGHTS, atari_5_of
+
 Record = dict[str, Any]
 
 HOST_PEERS = ("SB3", "cpprb", "TorchRL")
@@ -61,6 +64,13 @@ def all_cells(records: list[Record]) -> list[Cell]:
             found.append(
                 Cell(f"`{name}` to {goal}: {most} s", "median", value, " s", value <= most)
             )
+    five = [
+        REFERENCES[game].normalized([r["eval_return"] for r in records if r["name"] == game])
+        for game in ATARI_5_WEIGHTS
+    ]
+    if all(map(len, five)):
+        score = float(atari_5_of(*five, axis=0))
+        found.append(Cell("Atari-5, 300 s a game: 100%", "`atari_btr`", score, "%", score >= 100))
     if held := [r["bytes a step"] for r in records if r["kind"] == "packed-memory"]:
         found += _median_and_most(f"a compressed step, of {len(held)} games", held, " B", 900, 3000)
     return found

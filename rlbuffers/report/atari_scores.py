@@ -90,7 +90,7 @@ def _score(
     atari_5 = None
     if ATARI_5_WEIGHTS.keys() <= games.keys():
         five = [games[game].normalized for game in ATARI_5_WEIGHTS]
-        atari_5 = Atari5(*stratified(five, _atari_5))
+        atari_5 = Atari5(*stratified(five, atari_5_of))
 
     by_steps = by_seconds = no_curve = None
     charted = {game: [curves.get(run.folder) for run in method.games[game]] for game in games}
@@ -106,7 +106,7 @@ def _score(
     return MethodScore(method, games, over_games, atari_5, by_steps, by_seconds, no_curve)
 
 
-def _atari_5(*games: np.ndarray, axis: int) -> np.ndarray:
+def atari_5_of(*games: np.ndarray, axis: int) -> np.ndarray:
     """10^(sum of w log10(1 + max(h, 0))) - 1, where h is a game's mean over seeds, in percent."""
     means = np.stack([game.mean(axis) for game in games], axis=-1)
     return 10 ** (np.log10(1 + means.clip(min=0)) @ list(ATARI_5_WEIGHTS.values())) - 1
