@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+
 
 def random_shift(images: Tensor, pad: int, *, channels_last: bool | None = None) -> Tensor:
     """Moves each image by up to `pad` pixels along each axis, and repeats its edge into the gap.
@@ -20,6 +23,9 @@ def random_shift(images: Tensor, pad: int, *, channels_last: bool | None = None)
     if images.dim() < 3 + channels_last:
         form = "[B, ..., H, W, C]" if channels_last else "[B, ..., H, W]"
         raise ValueError(f"images must be {form}, but have the shape {tuple(images.shape)}.")
+    if images.dtype in _UNSIGNED or (images.is_floating_point() and images.itemsize == 1):
+        bits = images.view(_SIGNED[images.itemsize])  # torch gathers none of those types
+        return random_shift(bits, pad, channels_last=channels_last).view(images.dtype)
     is_channels_last_in_memory = images.dim() == 4 and images.stride(1) == 1 < images.shape[1]
     if is_channels_last_in_memory and not channels_last:  # the result keeps that format
         return _shifted(images.movedim(1, -1), pad, height_axis=1).movedim(-1, 1)

@@ -25,13 +25,14 @@ from rlbuffers.agents.encoder import (
 from rlbuffers.agents.layers import acting
 from rlbuffers.agents.learning import adam, gradient_step, make_target, polyak_update
 from rlbuffers.checks import real_number, whole_number
-from rlbuffers.envs.spaces import fields_of
+from rlbuffers.envs.spaces import fields_of, leaves_of_space
 from rlbuffers.graphs.branches import run_in_parallel
 from rlbuffers.memory.nest import filled, leaf_values, named_fields
 from rlbuffers.ops import CudnnConv2d, SafeEmbedding, random_shift
 from rlbuffers.replay.batch import Batch
 
 _CONVOLUTIONS = ((32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1))
+_SMALLEST_IMAGE = 15  # the side that those reduce to one pixel
 _ACTION_LIMIT = 1 - 1e-6
 
 
@@ -186,6 +187,13 @@ class ShiftImages:
 
     def __init__(self, space: spaces.Space, pad: int) -> None:
         images = images_in(space)
+        for name, leaf in leaves_of_space(space, "obs"):
+            shape = leaf.shape or ()
+            if name not in images and len(shape) == 2 and min(shape) >= _SMALLEST_IMAGE:
+                raise ValueError(
+                    f"{name}, of shape {shape}, may be a camera or a table. In a wrapper, give a "
+                    f"camera an axis of channels, as in {(*shape, 1)}, or flatten a table."
+                )
         if not images:
             raise ValueError(
                 f"DrQV2 learns from images, but the observation space {space} has none. For "

@@ -204,7 +204,10 @@ class Convolutions:
                 raise ValueError(f"A convolution is [channels, kernel size, stride], not {layer}.")
             size, kernel, stride = (whole_number(n, f"each number of {layer}", 1) for n in layer)
             if kernel > min(height, width):
-                raise ValueError(f"{name} is too small for the convolutions.")
+                raise ValueError(
+                    f"{name} is too small for the convolutions. Any part with three axes or more "
+                    f"counts as an image, so if it is none, flatten it in a wrapper."
+                )
             layers.append(
                 self.conv(channels, size, kernel, stride, activation="relu", input_scale=scale)
             )

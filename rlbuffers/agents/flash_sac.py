@@ -12,7 +12,14 @@ from torch import Tensor, nn
 
 from rlbuffers.agents.actor_critic import ActionScale, seeing
 from rlbuffers.agents.agent import Agent
-from rlbuffers.agents.encoder import Network, Trunk, holds_bytes, images_in, parts_of_features
+from rlbuffers.agents.encoder import (
+    Encoder,
+    Network,
+    Trunk,
+    holds_bytes,
+    images_in,
+    parts_of_features,
+)
 from rlbuffers.agents.layers import acting
 from rlbuffers.agents.learning import Delay, adam, gradient_step, make_target, polyak_update
 from rlbuffers.agents.losses import categorical_loss, squashed_gaussian
@@ -69,7 +76,7 @@ class FlashSAC(Agent):
         super().__init__()
         self.action_scale = ActionScale(action_space, type(self).__name__)
         trunk = network(observation_space)
-        _refuse_flattened_pixels(observation_space, trunk)
+        _check_trunk(observation_space, trunk)
         action_size = self.action_scale.size
         v_max = real_number(v_max, "v_max", 1e-30)
         atoms = whole_number(atoms, "atoms", 2)
@@ -243,9 +250,14 @@ def _joined(batches: list[Tensor]) -> Tensor:
     return batches[0] if len(batches) == 1 else torch.cat(batches)
 
 
-def _refuse_flattened_pixels(space: spaces.Space, trunk: Any) -> None:
+def _check_trunk(space: spaces.Space, trunk: Any) -> None:
     if any(part.is_image for part in parts_of_features(trunk)):
         return
+    if isinstance(trunk, Encoder) and trunk.hidden:  # as from an experiment of another agent
+        raise ValueError(
+            "FlashSAC has layers of its own, and network.hidden would put plain ones before them. "
+            "Set network.hidden=[], and size it with agent.actor_width and agent.critic_width."
+        )
     for name, leaf in images_in(space).items():
         if holds_bytes(leaf):
             raise ValueError(

@@ -53,7 +53,7 @@ class QLearner(Agent):
         if not isinstance(action_space, spaces.Discrete):
             raise ValueError(
                 f"{type(self).__name__} needs a Discrete action space, but this one is "
-                f"{action_space}. For a Box, use SAC or TD3 (agent=sac)."
+                f"{action_space}. For a Box, use agent=sac, or from pixels agent=drqv2."
             )
         self.actions = int(action_space.n)
         self.first_action = int(action_space.start)

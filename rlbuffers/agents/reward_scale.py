@@ -1,5 +1,7 @@
 """`RewardScale`: sizes rewards by the discounted returns that have been seen."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -28,6 +30,11 @@ class RewardScale(nn.Module):
         variance = (squares / count - (total / count).square()).clamp(min=0)
         divisor = torch.maximum((variance + _EPS).sqrt(), self.largest / self.limit)
         return divisor.where(count > 0, 1).float()
+
+    def make_room_for(self, size: float) -> None:
+        """Keeps a return of this size within the limit, although no step may have had one."""
+        if math.isfinite(size):
+            self.largest.clamp_(min=size)
 
     def observe(self, returns: Tensor, counted: Tensor, over_ranks: bool = False) -> None:
         """Takes in the `returns` at which `counted` is true."""

@@ -87,7 +87,7 @@ class Run:
         self.agent, normalizer = build_agent(config, *self._spaces, device)
         state.require_savable(self.agent)
         if config.init_from and ranks.rank == 0 and not self.checkpoints.newest_first("step"):
-            state.load_agent(self.agent, model_of(config.init_from))  # the other ranks get these
+            state.start_from(self.agent, model_of(config.init_from))  # the other ranks get these
 
         seed = seed_for(config.seed, ranks.rank, 0, 0, 0)
         relabel = goals.relabelling(config, device, stack)
@@ -103,7 +103,9 @@ class Run:
             self.agent, self.buffer, config.batch_size, capture, goals.on_host(relabel), compile
         )
 
-        self._return_feed = ReturnFeed.of(self.agent, self.buffer, capture, ranks.size > 1)
+        self._return_feed = ReturnFeed.of(
+            self.agent, self.buffer, capture=capture, over_ranks=ranks.size > 1, robust=on_device
+        )
         parts = config, self.agent, self.buffer, self.learner, normalizer, self._return_feed
         if config.actors.count:
             self.collector = actors.open_pool(*parts, stack)
@@ -235,6 +237,8 @@ class Run:
             prefill(self.buffer, config.prefill, ranks, self._spaces, config.env)
             if self._return_feed:
                 self._return_feed.add_all_stored()
+        if self._return_feed:
+            self._return_feed.add_reached_goal()
         if ranks.rank == 0:
             self.checkpoints.clear_leftovers()
         ranks.barrier()

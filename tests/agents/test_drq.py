@@ -138,6 +138,13 @@ def test_each_camera_has_a_projection_and_the_state_stands_beside_them():
     assert torch.equal(projected[:, 5:9], obs["joints"])
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_a_depth_camera_without_channels_is_not_taken_for_a_state(dtype):
+    space = spaces.Dict({"colour": CAMERA, "depth": spaces.Box(0, 255, (16, 16), dtype)})
+    with pytest.raises(ValueError, match=r"obs.depth.*\(16, 16, 1\)"):
+        DrQV2(space, TORQUE)
+
+
 def test_it_takes_another_encoder():
     network = partial(Impala, width=1, pool_size=None, hidden=[7])
     agent = DrQV2(ROBOT, TORQUE, network=network, hidden=[8])

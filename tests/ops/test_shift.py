@@ -28,18 +28,19 @@ def test_each_image_gets_one_of_all_windows_with_equal_odds(device):
     assert matches.sum(0).tolist() == pytest.approx([200] * 25, abs=60)
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "bool", "float8_e5m2", "bfloat16", "float64"])
 def test_every_dtype_and_layout_gives_the_same_pixels(device, dtype):
+    dtype = getattr(torch, dtype)
     images = torch.randint(0, 4, (5, 6, 9, 8), device=device)
 
     def shifted(given, **options):
         torch.manual_seed(0)
         result = random_shift(given.to(dtype), 3, **options)
         assert (result.shape, result.dtype) == (given.shape, dtype)
-        return result
+        return result.float()
 
     expected = shifted(images)
-    assert not torch.equal(expected, images.to(dtype))
+    assert not torch.equal(expected, images.to(dtype).float())
     in_memory = shifted(images.contiguous(memory_format=torch.channels_last))
     assert in_memory.is_contiguous(memory_format=torch.channels_last)
     stacks = images.unflatten(1, (2, 3))

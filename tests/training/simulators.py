@@ -9,11 +9,16 @@ from examples.torch_simulator import Pendulums
 class Exploding(Pendulums):
     """Every ten steps, the first robot shows huge numbers, and then a NaN with a NaN reward."""
 
+    def __init__(self, *args, jackpot=None, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.jackpot = jackpot  # a reward that comes with the huge numbers
+
     def step(self, actions):
         assert actions.isfinite().all()
         obs, reward, *rest = super().step(actions)
         if self.steps[0] % 10 == 4:
             obs[0] = 1e18
+            reward[0] = self.jackpot or reward[0]
         if self.steps[0] % 10 == 5:
             obs[0], reward[0] = torch.tensor([torch.nan, 1e30, 1e30]), torch.nan
         return obs, reward, *rest

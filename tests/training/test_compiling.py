@@ -23,8 +23,20 @@ AGENTS = {
     "sac": ["experiment=pendulum_sac"],
     "td3": ["experiment=pendulum_td3"],
     "fasttd3": ["agent=fasttd3", "env.id=Pendulum-v1", "agent.critic_hidden=[32]"],
-    "flashsac": ["agent=flashsac", "env.id=Pendulum-v1", "agent.critic_width=16", "agent.blocks=1"],
-    "drqv2": ["agent=drqv2", env("Robot"), "agent.hidden=[32]", "network.precision=float32"],
+    "flashsac": [
+        "agent=flashsac",
+        "env.id=Pendulum-v1",
+        "agent.critic_width=16",
+        "agent.blocks=1",
+        "network.hidden=[]",
+    ],
+    "drqv2": [
+        "agent=drqv2",
+        env("Robot"),
+        "agent.hidden=[32]",
+        "network.precision=float32",
+        "network.hidden=[]",
+    ],
 }
 
 
@@ -42,7 +54,7 @@ def weights_of(run):
 def test_ten_compiled_updates_give_the_eager_weights(tmp_path, device, agent):
     changes = []
     for mode in ("capture=false", "compile=true"):
-        with opened(tmp_path, device, *AGENTS[agent], *SMALL, "learning_starts=200", mode) as run:
+        with opened(tmp_path, device, *SMALL, *AGENTS[agent], "learning_starts=200", mode) as run:
             run.start()
             while not run.finished:
                 run.advance()

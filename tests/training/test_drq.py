@@ -5,10 +5,13 @@ import re
 import numpy as np
 import pytest
 
+from rlbuffers.envs.rollout import seed_for
 from rlbuffers.training import load_policy
-from rlbuffers.training.config.schema import resolved
+from rlbuffers.training.config.envs import opened
+from rlbuffers.training.config.schema import checked_config, resolved
 from tests.training.conftest import ROOT, compose
 from tests.training.outside import env
+from tests.training.test_drawing import saved_buffer
 
 pytestmark = pytest.mark.filterwarnings("error:.*not (compiled|captured)")
 
@@ -19,12 +22,31 @@ def test_the_agent_brings_its_network_unless_another_is_chosen():
     assert (impala["_target_"].endswith("Impala"), impala["hidden"]) == (True, [])
 
 
-def test_the_manuals_overrides_leave_nothing_that_departs_from_the_paper():
+def test_the_manuals_overrides_give_the_papers_values_that_the_file_names():
     manual = (ROOT / "docs" / "agents.md").read_text()
     (line,) = re.findall(r"^python train.py (experiment=cheetah_drqv2 total_steps.*)", manual, re.M)
     config = compose(*line.split())
-    found = config.env.num_envs, config.overlap_add, config.matmul_precision
-    assert (*found, config.network.precision) == (1, False, "highest", "float32")
+    file = (ROOT / "configs" / "experiment" / "cheetah_drqv2.yaml").read_text()
+    papers = dict(re.findall(r"^(\w+): .*# .*the paper: (\S+)$", file, re.M))
+    assert float(papers.pop("total_steps").replace(",", "")) == config.total_steps
+    assert {key: str(config[key]).lower() for key in papers} == papers
+    assert (config.env.num_envs, config.network.precision) == (1, "float32")
+
+
+def test_the_experiments_buffer_holds_what_its_actions_give_when_played_again(run, tmp_path):
+    small = ["experiment=cheetah_drqv2", "env.num_envs=2", "env.kwargs.size=24", "agent.hidden=[8]"]
+    small += ["+env.kwargs.max_episode_steps=30", "total_steps=80", "eval.every=null"]
+    run(*small)
+    buffer = saved_buffer(tmp_path)
+    buffer.n_step = 1
+    steps = buffer.get(buffer.keys().view(2, 40).T.flatten())
+    with opened(checked_config(resolved(compose(*small))).env, 2) as envs:
+        obs, _ = envs.reset(seed=seed_for(0, 0, 0))
+        for step in steps.split(40):
+            assert np.array_equal(step.obs, obs)
+            obs, reward, *_ = envs.step(step.action.numpy())
+            assert step.reward.numpy() == pytest.approx(reward)
+    assert len(steps.obs.flatten(1).unique(dim=0)) > 70
 
 
 def test_a_robot_with_two_cameras_learns_from_the_right_one(run, tmp_path, device):

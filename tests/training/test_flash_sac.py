@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from rlbuffers.agents import DrQV2, FlashSAC
+from rlbuffers import Field, ReplayBuffer
+from rlbuffers.agents import DrQV2, FlashSAC, RewardScale
 from rlbuffers.training import load_policy
 from rlbuffers.training.config.schema import resolved
-from rlbuffers.training.returns import decayed_sums
+from rlbuffers.training.returns import ReturnFeed, decayed_sums
 from tests.training.conftest import compose, finish, result_of, start
 from tests.training.outside import callback
 from tests.training.test_actors import actors  # noqa: F401
+from tests.training.test_compiling import opened
 from tests.training.test_drawing import saved_buffer
 
 pytestmark = pytest.mark.filterwarnings("error:.*not (compiled|captured)")
@@ -98,6 +100,45 @@ def test_normalising_keeps_an_exploding_robot_out_of_batch_norm(run, tmp_path):
     env = ["env=tensors", "env.id=tests.training.simulators:Exploding-v1", "env.num_envs=4"]
     run(*SMALL, *env, "network.normalize=true", "replay_ratio=0.25", "eval.every=null")
     assert max(value.abs().max() for value in load_policy(tmp_path).agent.actor.buffers()) < 1000
+
+
+def test_a_lone_huge_reward_of_a_simulator_counts_as_twice_the_crowds_return(device):
+    fields = {"obs": Field((1,), "float32"), "action": Field((1,), "float32")}
+    buffer = ReplayBuffer(4000, fields, num_envs=300, gamma=0.5, device=device)
+    feed = ReturnFeed(scale := RewardScale(5).to(device), buffer, capture=True, robust=True)
+    for step in range(30):
+        reward = torch.full((300,), 5.0, device=device)
+        reward[2 * step : 2 * step + 2] = 1e12 * (step > 24)  # a crowd is three robots
+        feed.add_step(reward, torch.zeros(300, dtype=torch.bool, device=device))
+    assert feed.add_step.captured
+    assert scale.largest.item() == pytest.approx(20)
+
+
+def test_a_run_on_a_simulator_keeps_its_scale_through_explosions(run, tmp_path):
+    env = ["env=tensors", "env.id=tests.training.simulators:Exploding-v1", "env.num_envs=4"]
+    run(*SMALL, *env, "+env.kwargs.jackpot=1e12", "replay_ratio=0.25", "eval.every=null")
+    assert 10 < statistics_in(tmp_path)[-1] < 2 * 50 * 17  # a step costs at most 17
+
+
+def test_the_reward_of_a_relabelled_goal_fits_before_any_is_reached(run, tmp_path):
+    task = ["env.id=PointMaze_Large-v3", "env.num_envs=1", "eval.max_episode_steps=5"]
+    hindsight = ["buffer/relabel=hindsight", "buffer.relabel.terminated_fn=null"]
+    with pytest.warns(match="cut off"):
+        run(*SMALL, *task, *hindsight, "total_steps=60")
+    assert statistics_in(tmp_path) == [60, 0, 0, 1]
+
+
+def test_init_from_takes_the_weights_but_starts_the_rates_and_the_scale_afresh(run, tmp_path):
+    run(*PENDULUM, "agent.decay_updates=100")
+    with opened(tmp_path / "new", torch.device("cpu"), *PENDULUM, f"init_from={tmp_path}") as new:
+        agent, saved = new.agent, load_policy(tmp_path).agent
+        assert torch.equal(agent.critics.network.bias, saved.critics.network.bias)
+        assert (agent.policy_due.count, agent.reward_scale.divisor()) == (0, 1)
+
+
+def test_the_plain_layers_of_another_agents_experiment_are_refused(command):
+    code, output = command("experiment=halfcheetah_sac", "agent=flashsac")
+    assert (code, "network.hidden=[]" in output) == (2, True)
 
 
 def test_a_prefill_counts_as_played(run, tmp_path):

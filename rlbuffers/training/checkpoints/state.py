@@ -3,6 +3,7 @@
 `require_savable` refuses, before training, an agent that those would not bring back.
 """
 
+import copy
 import io
 import pickle
 import random
@@ -17,7 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rlbuffers.agents import Agent
+from rlbuffers.agents import Agent, RewardScale
+from rlbuffers.agents.learning import Delay
 from rlbuffers.graphs.captured import Captured
 from rlbuffers.memory.containers import leaves_of
 from rlbuffers.training.config.schema import RunConfig
@@ -57,6 +59,15 @@ def load_agent(agent: torch.nn.Module, model: dict[str, Any]) -> None:
         lines += [f"  and {len(changed) - 8} more"] if len(changed) > 8 else []
         raise UsageError("The saved agent has other shapes than this one:\n" + "\n".join(lines))
     agent.load_state_dict(saved)
+
+
+def start_from(agent: torch.nn.Module, model: dict[str, Any]) -> None:
+    """Loads another run's agent, without that run's count of updates and scale of rewards."""
+    parts = [part for part in agent.modules() if isinstance(part, Delay | RewardScale)]
+    fresh = [copy.deepcopy(part.state_dict()) for part in parts]
+    load_agent(agent, model)
+    for part, state in zip(parts, fresh, strict=True):
+        part.load_state_dict(state)
 
 
 def optimizer_settings(agent: Agent) -> GroupOptions:
