@@ -11,15 +11,15 @@ def random_shift(images: Tensor, pad: int, *, channels_last: bool | None = None)
     """Moves each image by up to `pad` pixels along each axis, and repeats its edge into the gap.
 
     `images` are [B, ..., H, W], or with `channels_last` [B, ..., H, W, C], of any dtype. All that
-    lies between B and H, such as a stack of frames, moves together. By default, the channels count
-    as last if an image's last axis is shorter than its third from last.
+    lies between B and H, such as a stack of frames, moves together. `channels_last` may be left
+    out if H and W are both at least four times the channels.
     """
     if not isinstance(images, Tensor):
         raise TypeError(f"images must be a tensor, not a {type(images).__name__}.")
     if isinstance(pad, bool) or not isinstance(pad, int) or pad < 0:
         raise ValueError(f"pad must be a whole number of pixels, 0 or more, not {pad!r}.")
     if channels_last is None:
-        channels_last = has_channels_last(images.shape[1:])
+        channels_last = _plainly_channels_last(images.shape)
     if images.dim() < 3 + channels_last:
         form = "[B, ..., H, W, C]" if channels_last else "[B, ..., H, W]"
         raise ValueError(f"images must be {form}, but have the shape {tuple(images.shape)}.")
@@ -43,6 +43,19 @@ def _shifted(images: Tensor, pad: int, height_axis: int) -> Tensor:
     shape = [1] * pixels.dim()
     shape[0], shape[height_axis] = sources.shape
     return pixels.gather(height_axis, sources.view(shape).expand_as(pixels)).view(images.shape)
+
+
+def _plainly_channels_last(shape: tuple[int, ...]) -> bool:
+    if len(shape) < 4:
+        return False
+    channels_last = has_channels_last(shape)
+    channels, *sides = shape[:-4:-1] if channels_last else shape[-3:]
+    if 4 * channels > min(sides):
+        raise ValueError(
+            f"Images of shape {tuple(shape)} may be [B, ..., C, H, W] or [B, ..., H, W, C]. "
+            f"Pass channels_last=False for the first, or True for the second."
+        )
+    return channels_last
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:

@@ -29,6 +29,7 @@ from rlbuffers.envs.spaces import fields_of, leaves_of_space
 from rlbuffers.graphs.branches import run_in_parallel
 from rlbuffers.memory.nest import filled, leaf_values, named_fields
 from rlbuffers.ops import CudnnConv2d, SafeEmbedding, random_shift
+from rlbuffers.ops.shift import has_channels_last
 from rlbuffers.replay.batch import Batch
 
 _CONVOLUTIONS = ((32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1))
@@ -200,13 +201,16 @@ class ShiftImages:
                 f"states, use FlashSAC (agent=flashsac)."
             )
         self._nest = fields_of(space, "obs")
-        self._is_image = [name in images for name, _ in named_fields(self._nest, "obs")]
-        self._pad = pad
+        self._shifts = [
+            partial(random_shift, pad=pad, channels_last=has_channels_last(field.shape))
+            if name in images
+            else None
+            for name, field in named_fields(self._nest, "obs")
+        ]
 
     def __call__(self, obs: Any) -> Any:
-        leaves = zip(leaf_values(self._nest, obs, "obs"), self._is_image, strict=True)
-        shifted = (random_shift(leaf, self._pad) if is_image else leaf for leaf, is_image in leaves)
-        return filled(self._nest, shifted)
+        leaves = zip(leaf_values(self._nest, obs, "obs"), self._shifts, strict=True)
+        return filled(self._nest, (shift(leaf) if shift else leaf for leaf, shift in leaves))
 
 
 class Projection(nn.Module):

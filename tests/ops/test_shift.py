@@ -22,7 +22,7 @@ def test_the_edge_is_repeated_into_the_gap(monkeypatch):
 def test_each_image_gets_one_of_all_windows_with_equal_odds(device):
     torch.manual_seed(0)
     image = torch.arange(2 * 6 * 7, device=device).view(2, 6, 7)
-    shifted = random_shift(image.expand(5000, -1, -1, -1), 2)
+    shifted = random_shift(image.expand(5000, -1, -1, -1), 2, channels_last=False)
     matches = (shifted[:, None] == crops_of(image, 2)).flatten(2).all(2)
     assert matches.sum(1).eq(1).all()
     assert matches.sum(0).tolist() == pytest.approx([200] * 25, abs=60)
@@ -31,7 +31,7 @@ def test_each_image_gets_one_of_all_windows_with_equal_odds(device):
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "bool", "float8_e5m2", "bfloat16", "float64"])
 def test_every_dtype_and_layout_gives_the_same_pixels(device, dtype):
     dtype = getattr(torch, dtype)
-    images = torch.randint(0, 4, (5, 6, 9, 8), device=device)
+    images = torch.randint(0, 4, (5, 6, 25, 24), device=device)
 
     def shifted(given, **options):
         torch.manual_seed(0)
@@ -53,7 +53,7 @@ def test_every_dtype_and_layout_gives_the_same_pixels(device, dtype):
     ]
     assert all(torch.equal(other, expected) for other in others)
     assert torch.equal(shifted(images[:, 0]), expected[:, 0])
-    deep = shifted(images.repeat(1, 2, 1, 1), channels_last=False)  # more channels than columns
+    deep = shifted(images.repeat(1, 5, 1, 1), channels_last=False)  # more channels than columns
     assert torch.equal(deep[:, :6], expected)
 
 
@@ -65,13 +65,13 @@ def test_gradients_go_back_to_the_pixels_that_were_read(monkeypatch):
 
 
 def test_no_pad_and_no_images_change_nothing():
-    images = torch.rand(2, 3, 5, 5)
+    images = torch.rand(2, 3, 12, 12)
     assert torch.equal(random_shift(images, 0), images)
-    assert random_shift(images[:0], 2).shape == (0, 3, 5, 5)
+    assert random_shift(images[:0], 2).shape == (0, 3, 12, 12)
 
 
 def test_each_captured_call_draws_what_the_plain_one_does(device):
-    images = torch.rand(4, 3, 8, 8, device=device)
+    images = torch.rand(4, 2, 8, 8, device=device)
     captured = capture(lambda: random_shift(images, 2), device=device)
     results = []
     for function in (captured, lambda: random_shift(images, 2)):
@@ -86,6 +86,9 @@ def test_each_captured_call_draws_what_the_plain_one_does(device):
     [
         ((8, 8), 1, {}, r"\[B, ..., H, W\], but have the shape \(8, 8\)"),
         ((2, 8, 8), 1, {"channels_last": True}, "H, W, C"),
+        ((2, 64, 8, 8), 1, {}, "Pass channels_last"),
+        ((2, 8, 8, 64), 1, {}, "Pass channels_last"),
+        ((2, 32, 16, 8), 1, {}, "Pass channels_last"),
         ((2, 8, 8), -1, {}, "pad must be"),
         ((2, 8, 8), 1.5, {}, "pad must be"),
     ],
