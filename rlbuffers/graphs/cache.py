@@ -110,11 +110,12 @@ class CacheEntry:
     def is_due_for_audit(self) -> bool:
         return self.replays == self._next_audit
 
-    def repeat(self) -> Any:
+    def repeat(self, follows_itself: bool) -> Any:
+        """After another graph of the function, the leaves hold that one's gradients."""
         assert self.graph is not None
         self.replays += 1
         self.callee.optimizers.read_rates()
-        return self.graph.repeat()
+        return self.graph.repeat() if follows_itself else self.graph.replay([])
 
     def _observe(self, arguments: Arguments) -> Any:
         earlier = self._latest if self._traces else None

@@ -150,19 +150,31 @@ class Captured(Generic[R]):
                 _this_thread.in_a_capture = False
         return arguments.call_plainly(self._function, self._device)
 
-    def repeat_unchecked(self) -> Any:
-        """A call without arguments, by one who promises that nothing has changed since the last
-        but the values of tensors and learning rates. It seldom checks the guards."""
+    @property
+    def repeatable(self) -> CacheEntry | None:
+        """The latest call's entry, if its replays leave all guards as they find them."""
         entry = self._latest
-        if not self.captured or entry is None or not entry.repeats:
-            return self()
+        return entry if self.captured and entry is not None and entry.repeats else None
+
+    def repeat_unchecked(self, entry: CacheEntry | None = None, /, **kwargs: Any) -> Any:
+        """Repeats the call with `kwargs` that left `entry` repeatable, by default the latest.
+
+        The caller promises that only such calls have run since, and that nothing else has changed
+        but the values of tensors and learning rates. It seldom checks the guards.
+        """
+        entry = entry or self.repeatable
+        if entry is None:
+            return self(**kwargs)
         is_checked = entry.is_due_for_audit or entry.replays % _CHECK_REPEATS_EVERY == 0
         if is_checked and self._compiles and not entry.is_compiled and entry.guards.hold():
-            return self()  # it may be time to compile
+            return self(**kwargs)  # it may be time to compile
         if is_checked and not entry.guards.hold():
             changed = [Cause(x.where, "reads {}.", x.variable) for x in entry.guards.failed()]
             raise BrokenPromise(f"{self._name} has had a value changed:{CannotCapture(*changed)}")
-        return self() if entry.is_due_for_audit else entry.repeat()
+        if entry.is_due_for_audit:
+            return self(**kwargs)
+        follows_itself, self._latest = entry is self._latest, entry
+        return entry.repeat(follows_itself)
 
     def _call(self, arguments: Arguments) -> Any:
         if (cache := self._cache_for(arguments)) is None:

@@ -90,8 +90,9 @@ class Gradients:
             leaf.restore()
         self._moved = []
 
-    def prepare(self) -> None:
-        """Puts the gradients that the graph adds to, or steps with, where it reads them."""
+    def prepare(self) -> bool:
+        """Puts the gradients that the graph adds to, or steps with, where it reads them, and says
+        whether all were there already."""
         self._borrowed = []
         for leaf, stays in self._read:
             if (grad := leaf.tensor().grad) is not leaf.grad:  # type: ignore[union-attr]
@@ -101,6 +102,7 @@ class Gradients:
             with torch.no_grad():
                 self._earlier = copies_of(own)  # they may be the caller's, from an earlier call
                 foreach_copy(own, given)
+        return not self._borrowed
 
     def apply(self) -> None:
         self._moved = []

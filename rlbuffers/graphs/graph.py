@@ -36,9 +36,9 @@ class Graph:
 
     def replay(self, tensors: list[Tensor]) -> Any:
         self._inputs.load(tensors)
-        self.gradients.prepare()
+        were_in_place = self.gradients.prepare()
         self.launch()
-        self.repeats = self._settles
+        self.repeats = self._settles and were_in_place
         return self.finish(tensors)
 
     def repeat(self) -> Any:

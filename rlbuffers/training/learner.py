@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlbuffers.agents import Agent
 from rlbuffers.envs.collector import Interval
+from rlbuffers.graphs.cache import CacheEntry
 from rlbuffers.graphs.captured import Captured
 from rlbuffers.graphs.sums import Sums
 from rlbuffers.ops.torch_internals import pytree
@@ -25,29 +26,31 @@ from rlbuffers.training.errors import UsageError
 
 
 class GuardCache:
-    """Remembers which captured functions have checked their guards since Python values could last
-    change. Those replay without checking. Whoever may change a value must call `clear`."""
+    """Remembers which calls of captured functions have checked their guards since Python values
+    could last change. Those replay without checking. Whoever may change a value must `clear`."""
 
     def __init__(self) -> None:
-        self._checked: set[Captured] = set()
+        self._checked: dict[Captured, list[tuple[dict[str, Any], CacheEntry]]] = {}
 
     def clear(self) -> None:
         self._checked.clear()
 
-    def call(self, function: Captured, /, *args: Any, **kwargs: Any) -> Any:
-        """A call with arguments always checks, since they choose its graph."""
-        has_arguments = bool(args or kwargs)
+    def call(self, function: Captured, /, *inputs: Any, **variant: Any) -> Any:
+        """A call with inputs always checks, since their shapes choose its graph."""
         was_captured = function.captured
-        if has_arguments or function not in self._checked:
-            result = function(*args, **kwargs)
+        checked = [] if inputs else self._checked.setdefault(function, [])
+        known = next((entry for keywords, entry in checked if keywords == variant), None)
+        if known is None:
+            result = function(*inputs, **variant)
         else:
-            result = function.repeat_unchecked()
-        if not (was_captured and function.captured):  # its own Python may have changed anything
-            self._checked.clear()
-        elif has_arguments:
-            self._checked.discard(function)
-        else:
-            self._checked.add(function)
+            result = function.repeat_unchecked(known, **variant)
+        entry = function.repeatable
+        if not (was_captured and function.captured) or (variant and entry is None):
+            self.clear()  # its Python has run, or its graph may have changed what guards read
+        elif entry is None or known not in (None, entry):
+            self._checked.pop(function, None)
+        elif known is None:
+            checked.append((variant, entry))
         return result
 
 
@@ -102,8 +105,7 @@ class Learner:
             if not isinstance(variant, Mapping):
                 raise ValueError(f"next_variant must return a dict of keywords, not {variant!r}.")
             self._variant = dict(variant)
-            self.guards.clear()  # each variant leaves gradients of its own, which guards may read
-        elif not self._agent.steady and (self._has_variants or not follows_update):
+        if not self._agent.steady and (self._has_variants or not follows_update):
             self.guards.clear()
         if self._samples_eagerly:
             batch = self._sample()

@@ -7,6 +7,7 @@ import torch
 
 from rlbuffers.graphs.cache import CacheEntry
 from rlbuffers.graphs.captured import Captured
+from rlbuffers.graphs.guards.checks import Guards
 from rlbuffers.training import load_policy
 from rlbuffers.training.learner import GuardCache
 from tests.training.conftest import charts
@@ -117,3 +118,38 @@ def test_a_call_without_arguments_never_repeats_the_graph_of_one_with_them(devic
         guards.call(function)
         guards.call(function)
     assert (function.captured, total) == (True, 2040)
+
+
+def test_variants_in_turn_seldom_check_their_guards_and_each_leaves_its_gradient(device):
+    weight, guards = torch.ones((), device=device, requires_grad=True), GuardCache()
+
+    def backward(factor):
+        weight.grad = None
+        (factor * weight).backward()
+
+    function = Captured(backward, device)
+    for factor in [2, 3] * 20:
+        guards.call(function, factor=factor)
+    with mock.patch.object(Guards, "hold", autospec=True, side_effect=Guards.hold) as hold:
+        for factor in [2, 3, 3] * 20:
+            guards.call(function, factor=factor)
+            assert weight.grad == factor
+    assert hold.call_count < 5
+
+
+def test_a_variant_that_drops_a_gradient_has_the_others_check_again(device):
+    weight, guards = torch.ones((), device=device, requires_grad=True), GuardCache()
+
+    def accumulate(drop):
+        if drop:
+            weight.data.add_(0)
+            weight.grad = None
+        else:
+            weight.clone().backward()
+
+    function = Captured(accumulate, device)
+    for _ in range(30):
+        for drop in (True, False, False, False):
+            guards.call(function, drop=drop)
+        assert (weight.grad, weight) == (3, 1)
+    assert function.captured
