@@ -87,9 +87,10 @@ def encoders(patience: float = sides.PATIENCE) -> Iterator[dict[str, Any]]:
 
 
 def updates(experiment: str, patience: float = sides.PATIENCE) -> Iterator[dict[str, Any]]:
-    """A draw, an update and any priorities, as in that experiment."""
+    """A draw, an update and any priorities, as in that experiment, at the papers' batch size."""
+    chosen = [f"experiment={experiment}", "batch_size=256"]
     makers = {
-        (experiment, side): partial(_update, [f"experiment={experiment}", *more.split()])
+        (experiment, side): partial(_update, [*chosen, *more.split()])
         for side, more in _UPDATES.items()
     }
     with sides.prepared(makers, patience) as races:

@@ -7,6 +7,7 @@ _target_: rlbuffers.agents.BTR
 fractions: 8
 cosines: 64
 stream_width: 512
+noise_scale: 0.5
 temperature: 0.03
 munchausen_scale: 0.9
 munchausen_clip: -1.0

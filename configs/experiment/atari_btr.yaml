@@ -9,6 +9,9 @@ defaults:
 total_steps: ${oc.select:env.total_steps,2_000_000} # the paper: 50M
 learning_starts: 40_000 # the paper: 200,000
 random_steps: ${learning_starts} # the paper: 0
+# Twice as many updates of half the size cost a GPU little more, and learn more from a step.
+batch_size: 128 # the paper: 256
+replay_ratio: 0.03125 # the paper: 0.015625
 compile: gpu
 overlap_add: true
 log_every: 32_000
@@ -17,13 +20,15 @@ env:
   num_envs: 64
 agent:
   learning_rate: 2.5e-4 # the paper: 1e-4
-  target_period: 250 # the paper: 500
+  noise_scale: 0.1 # the paper: 0.5
+  target_period: 200 # the paper: 500
   epsilon_decay: linear # the paper: exponential
   epsilon_steps: 300_000 # the paper: 2M
 agent_defaults:
   beta: 0.2 # for buffer.sampler.beta; the paper: 0
 buffer:
   capacity: 1_048_576
+  n_step: 5 # the paper: 3
   compress: ${oc.select:env.compressible,false}
 eval:
   every: null

@@ -29,6 +29,7 @@ class BTR(QLearner):
     fractions: how many quantiles of the return each pass draws.
     cosines: how many cosines embed a fraction.
     stream_width: the hidden width of the value stream, and of the advantage stream.
+    noise_scale: the streams' first noise, which is sigma_0 in Fortunato et al. 2018.
     temperature: of the softmax policy that the targets assume.
     munchausen_scale, munchausen_clip: the reward gains scale * max(temperature * log pi, clip).
     Other options are those of `QLearner`.
@@ -46,6 +47,7 @@ class BTR(QLearner):
         fractions: int = 8,
         cosines: int = 64,
         stream_width: int = 512,
+        noise_scale: float = 0.5,
         temperature: float = 0.03,
         munchausen_scale: float = 0.9,
         munchausen_clip: float = -1.0,
@@ -80,8 +82,10 @@ class BTR(QLearner):
         self.munchausen_clip = real_number(munchausen_clip, "munchausen_clip", -math.inf, 0)
         cosines = whole_number(cosines, "cosines", 1)
         stream_width = whole_number(stream_width, "stream_width", 1)
+        noise_scale = real_number(noise_scale, "noise_scale", 0)
         encoder = network(observation_space)
-        self._set_network(QuantileNetwork(encoder, self.actions, cosines, stream_width))
+        online = QuantileNetwork(encoder, self.actions, cosines, stream_width, noise_scale)
+        self._set_network(online)
 
     def act(self, obs: Any, state: Any, is_first: Tensor, explore: bool) -> tuple[Tensor, None]:
         """Without `explore`, the fractions are evenly spaced, so that nothing is random."""
@@ -151,10 +155,10 @@ class DrawnStreams(NamedTuple):
 class NoisyStream(nn.Module):
     """One side of a dueling head: two noisy layers, which have a ReLU between them."""
 
-    def __init__(self, features: int, width: int, outputs: int) -> None:
+    def __init__(self, features: int, width: int, outputs: int, noise_scale: float) -> None:
         super().__init__()
-        self.hidden = NoisyLinear(nn.Linear(features, width))
-        self.output = NoisyLinear(nn.Linear(width, outputs))
+        self.hidden = NoisyLinear(nn.Linear(features, width), noise_scale)
+        self.output = NoisyLinear(nn.Linear(width, outputs), noise_scale)
 
     def draw(self) -> DrawnStream:
         return DrawnStream(self.hidden.draw(), self.output.draw())
@@ -168,13 +172,15 @@ class QuantileNetwork(nn.Module):
 
     frequencies: Tensor
 
-    def __init__(self, encoder: Any, actions: int, cosines: int, stream_width: int) -> None:
+    def __init__(
+        self, encoder: Any, actions: int, cosines: int, stream_width: int, noise_scale: float
+    ) -> None:
         super().__init__()
         self.encoder = encoder
         self.register_buffer("frequencies", math.pi * torch.arange(cosines), persistent=False)
         self.embedding = nn.Linear(cosines, encoder.out_features)
-        self.value = NoisyStream(encoder.out_features, stream_width, 1)
-        self.advantage = NoisyStream(encoder.out_features, stream_width, actions)
+        self.value = NoisyStream(encoder.out_features, stream_width, 1, noise_scale)
+        self.advantage = NoisyStream(encoder.out_features, stream_width, actions, noise_scale)
 
     def draw_streams(self) -> DrawnStreams:
         return DrawnStreams(self.value.draw(), self.advantage.draw())

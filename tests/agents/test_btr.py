@@ -98,6 +98,13 @@ def test_an_update_draws_each_layers_noise_once(monkeypatch):
     assert len(drawn) == len(set(drawn)) == 8
 
 
+def test_each_layers_first_noise_is_the_scale_over_the_root_of_its_inputs():
+    agent = BTR(ONE_HOT, TWO_ACTIONS, network=identity, stream_width=16, noise_scale=0.2)
+    for stream in (agent.online.value, agent.target.advantage):
+        assert stream.hidden.spread.weight.unique().item() == pytest.approx(0.2 / 3**0.5)
+        assert stream.output.spread.weight.unique().item() == pytest.approx(0.05)
+
+
 def test_a_drawn_layer_gives_every_row_the_noise_that_one_row_would_get():
     layer, row = NoisyLinear(nn.Linear(5, 3)), torch.randn(1, 5)
     torch.manual_seed(0)
@@ -149,6 +156,7 @@ def test_continuous_actions_are_refused():
         ("fractions", 0),
         ("cosines", 1.5),
         ("stream_width", 0),
+        ("noise_scale", -1),
         ("temperature", 0),
         ("munchausen_scale", 2),
         ("munchausen_clip", 1),

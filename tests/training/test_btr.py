@@ -45,7 +45,8 @@ def test_the_manuals_overrides_give_the_papers_settings():
     config, paper = resolved(compose(*line.split())), resolved(compose("agent=btr"))
     assert config["agent"] == paper["agent"]
     assert config["buffer"]["sampler"] == paper["buffer"]["sampler"]
-    assert config["replay_ratio"] == 1 / 64
+    assert (config["batch_size"], config["replay_ratio"]) == (256, 1 / 64)
+    assert config["buffer"]["n_step"] == 3
 
 
 @pytest.mark.filterwarnings("ignore:.*max_episode_steps")
@@ -90,7 +91,7 @@ def test_the_full_update_is_the_same_on_eight_streams_as_on_one(tmp_path, monkey
             run.start()
             while not run.finished:
                 run.advance()
-            for _ in range(60):
+            for _ in range(1000):
                 run.learner.update()
             assert run.learner.compiled
             networks = (run.agent.target.state_dict(), run.agent.online.state_dict())
