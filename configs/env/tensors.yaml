@@ -6,3 +6,4 @@ defaults:
 id: ???
 num_envs: 1024
 vectorization: native
+explodes: true # a simulated robot may, with huge observations

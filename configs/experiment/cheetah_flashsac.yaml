@@ -13,8 +13,6 @@ log_every: 102_400
 matmul_precision: high # the paper: float16
 env:
   num_envs: 1024
-network:
-  normalize: true # keeps an exploding robot's huge numbers out of batch norm; the paper: false
 agent:
   decay_updates: 100_000
 buffer:

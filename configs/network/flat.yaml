@@ -4,3 +4,4 @@ defaults:
   - _self_
 
 hidden: []
+normalize: ${oc.select:env.explodes,false} # it clips what would spoil a batch norm for good

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -46,3 +47,10 @@ class RewardScale(nn.Module):
             dist.all_reduce(largest, dist.ReduceOp.MAX)
         self.sums += sums
         self.largest.clamp_(min=largest)
+
+    def observe_array(self, returns: np.ndarray) -> None:
+        """Takes in returns from the host. The sums travel as kernels' arguments, without a copy."""
+        sums = len(returns), returns.sum(), returns @ returns
+        for total, part in zip(self.sums.unbind(), sums, strict=True):
+            total.add_(float(part))
+        self.make_room_for(float(np.abs(returns).max(initial=0)))

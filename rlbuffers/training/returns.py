@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,9 +20,9 @@ _MARGIN = 2  # by which a robot's return may exceed that of the crowd
 class ReturnFeed:
     """Steps come from the run's own environments, from actors, or from a `prefill`.
 
-    With `over_ranks`, all ranks must make the same calls. `robust` is for simulators, in which a
-    robot may explode with huge rewards: a return then counts as at most twice the largest that a
-    crowd of robots has had at once, or as 2 if that is more.
+    With `over_ranks`, all ranks must make the same calls. `robust` is for the tensors of
+    simulators, in which a robot may explode with huge rewards: a return then counts as at most
+    twice the largest that a crowd of robots has had at once, or as 2 if that is more.
     """
 
     def __init__(
@@ -40,8 +41,11 @@ class ReturnFeed:
         # The latest return in each ring. A resume begins new episodes, so these are not saved.
         self._latest = torch.zeros(buffer.num_envs or 1, dtype=torch.float64, device=buffer.device)
         self._crowds_return = self._latest.new_ones(()) if robust else None
+        self._latest_on_host = np.zeros(len(self._latest))
         self.add_step: Callable[[Any, Any], None] = self._add_step
-        if capture:
+        if not robust and not over_ranks:
+            self.add_step = self._add_step_on_host
+        elif capture:
             self.add_step = Captured(self._add_step, buffer.device, name="Scaling rewards")
 
     @classmethod
@@ -68,6 +72,13 @@ class ReturnFeed:
             field = fields["obs"]["achieved_goal"]
             goal = self._latest.new_zeros(1, *field.shape, dtype=field.dtype)
             self._scale.make_room_for(float(hindsight.reward_fn(goal, goal).abs().max()))
+
+    def _add_step_on_host(self, reward: np.ndarray, ended: np.ndarray) -> None:
+        """`_add_step` for arrays, where its graph would hold up both the host and the GPU."""
+        is_step, latest = np.isfinite(reward), self._latest_on_host
+        latest[ended] = 0
+        latest[is_step] = returns = reward[is_step] + self._gamma * latest[is_step]
+        self._scale.observe_array(returns)
 
     def _add_step(self, reward: Any, ended: Any) -> None:
         """Adds one vector step: arrays or tensors [rings]."""

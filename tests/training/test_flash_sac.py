@@ -96,9 +96,9 @@ def test_a_simulators_clipped_rewards_count_and_its_resets_do_not(
     assert statistics_in(tmp_path) == statistics_of([ring] * 4, gamma=0.5)
 
 
-def test_normalising_keeps_an_exploding_robot_out_of_batch_norm(run, tmp_path):
+def test_an_exploding_robot_stays_out_of_batch_norm_by_default(run, tmp_path):
     env = ["env=tensors", "env.id=tests.training.simulators:Exploding-v1", "env.num_envs=4"]
-    run(*SMALL, *env, "network.normalize=true", "replay_ratio=0.25", "eval.every=null")
+    run(*SMALL, *env, "replay_ratio=0.25", "eval.every=null")
     assert max(value.abs().max() for value in load_policy(tmp_path).agent.actor.buffers()) < 1000
 
 

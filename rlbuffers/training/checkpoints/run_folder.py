@@ -20,7 +20,7 @@ from rlbuffers.training.errors import UsageError
 CONFIG, RESULT = "config.yaml", "result.json"
 STOPPED = "stopped_by_callback"  # an empty file, from before the final evaluation
 _REFERENCE = re.compile(r"\$\{(oc\.select:)?(?!hydra)[\w.,]+\}")
-_DEFAULT = re.compile(r"\$\{oc\.select:(agent_defaults|env\.total_steps|env\.compressible)")
+_DEFAULT = re.compile(r"\$\{oc\.select:(agent_defaults|env\.(total_steps|compressible|explodes))")
 
 
 @contextlib.contextmanager

@@ -46,6 +46,7 @@ class EnvConfig:
     wrappers: Task[list[Node]]
     total_steps: Watching[int | None] = None  # a protocol's, for the run's default to refer to
     compressible: Watching[bool] = False  # for an experiment's buffer.compress to refer to
+    explodes: Watching[bool] = False  # for network.normalize to refer to
     renderer: Running[Literal["auto", "egl", "osmesa", "glfw"] | None] = None  # the Control Suite's
 
     def __post_init__(self) -> None:
