@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from rlbuffers.envs.spaces import fields_of, with_options
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.nest import filled, leaf_values, named_fields
 from rlbuffers.memory.pinning import resolve_device
+from rlbuffers.memory.transfer import transfer
 from rlbuffers.memory.values import as_array
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
@@ -66,7 +68,12 @@ class Classic:
         options = dict(self._options)
         if options["seed"] is None:  # these libraries' own buffers draw from NumPy's generator
             options["seed"] = int(np.random.randint(2**62))
-        return ReplayBuffer(capacity, self._fields, num_envs=envs, device=self.device, **options)
+        device = self._arena_device
+        return ReplayBuffer(capacity, self._fields, num_envs=envs, device=device, **options)
+
+    @property
+    def _arena_device(self) -> torch.device:
+        return self.device
 
     @property
     def is_open(self) -> bool:
@@ -77,9 +84,10 @@ class Classic:
         """Keeps options for `arena`. Wrong ones raise now, and not at its first use."""
         self._options = given = self._options | options
         rest = {name: given[name] for name in ("n_step", "gamma", "sampler")}
+        rest["relabel"] = given.get("relabel")
         capacity = self.buffer_size * self.n_envs
-        Settings(Schema(self._fields), capacity, self.n_envs, autoreset=None, relabel=None, **rest)
-        check_storage(given["storage"], self.device, given.get("directory"))
+        Settings(Schema(self._fields), capacity, self.n_envs, autoreset=None, **rest)
+        check_storage(given["storage"], self._arena_device, given.get("directory"))
 
     def size(self) -> int:
         """The transitions that can be drawn, for each environment."""
@@ -108,10 +116,12 @@ class Classic:
 
     def _columns(self, batch: Batch) -> tuple[Any, Tensor, Any, Tensor, Tensor]:
         """Observations, actions, next observations, dones and rewards. The last two are [B, 1]."""
-        if batch.reward.device != self.device:  # a buffer that was loaded for another device
-            batch = batch.to(self.device)
         dones = batch.terminated.float().unsqueeze(1)
         return batch.obs, batch.action, batch.next_obs, dones, batch.reward.unsqueeze(1)
+
+    def _delivered(self, nest: Any) -> Any:
+        """The arena may have another device, as one that was loaded for another does."""
+        return nest if self.arena.device == self.device else transfer(nest, self.device)
 
     def _add(self, obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> None:
         self.arena.add(obs, action, reward, next_obs, *flags)

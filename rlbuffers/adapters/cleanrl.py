@@ -87,7 +87,7 @@ class ReplayBuffer(Classic):
 
     def sample(self, batch_size: int) -> ReplayBufferSamples:
         self._warn_of_weights((batch := self.arena.sample(batch_size)).weight)
-        return ReplayBufferSamples(*self._columns(batch))
+        return ReplayBufferSamples(*self._columns(self._delivered(batch)))
 
 
 class PrioritizedBatch(NamedTuple):

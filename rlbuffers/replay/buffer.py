@@ -17,7 +17,7 @@ from rlbuffers.memory.graph_safety import held_for_graphs, reads_count_of
 from rlbuffers.memory.nest import Nest
 from rlbuffers.memory.pinning import resolve_device
 from rlbuffers.ops.faults import Faults
-from rlbuffers.replay import drawer, hindsight, snapshot
+from rlbuffers.replay import drawer, snapshot
 from rlbuffers.replay import keys as by_key
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.codecs import codec_for
@@ -256,7 +256,7 @@ class ReplayBuffer:
         batch = (
             self._pick(draw, batch_size) if draw.source == GIVEN else self._draw(draw, batch_size)
         )
-        return hindsight.relabel(batch, relabel) if relabel else batch
+        return relabel.apply(batch) if relabel else batch
 
     def sample_sequences(
         self,
@@ -299,7 +299,7 @@ class ReplayBuffer:
         size, relabel = whole_number(batch_size, "batch_size", 1), self.relabel
         draw = self._spec.draw._replace(source=GIVEN)
         batches = self._walk(lambda writer: drawer.Epoch(writer, size), draw)
-        return (hindsight.relabel(batch, relabel) for batch in batches) if relabel else batches
+        return (relabel.apply(batch) for batch in batches) if relabel else batches
 
     def episodes(self) -> Iterator[Batch]:
         """Each episode that is held now, as single steps: ring after ring, oldest first."""

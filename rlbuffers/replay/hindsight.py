@@ -43,6 +43,10 @@ class Hindsight:
             raise ValueError(f"strategy must be one of {list(STRATEGIES)}, not {self.strategy!r}.")
         object.__setattr__(self, "ratio", real_number(self.ratio, "ratio", 0, 1))
 
+    def apply(self, batch: Batch) -> Batch:
+        """Finishes a batch whose plan chose goals. An adapter may do so by its library's rule."""
+        return relabel(batch, self)
+
 
 def goal_leaf(schema: Schema) -> Leaf:
     """The leaf that goals are read from, once the two goal fields are seen to match."""
@@ -63,9 +67,14 @@ def goal_leaf(schema: Schema) -> Leaf:
     return next(leaf for leaf in schema.leaves["obs"] if leaf.name == "obs.achieved_goal")
 
 
+def take_goals(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Removes from a batch the goals that its plan chose, and the mask of the steps with one."""
+    return batch.__dict__.pop("_goal"), batch.__dict__.pop("_relabelled")
+
+
 def relabel(batch: Batch, hindsight: Hindsight) -> Batch:
     """Finishes, in place, a batch whose plan chose goals. It never waits for the GPU."""
-    goal, chosen = batch.__dict__.pop("_goal"), batch.__dict__.pop("_relabelled")
+    goal, chosen = take_goals(batch)
 
     def replace(old: Tensor, new: Tensor) -> None:
         torch.where(chosen.view(-1, *[1] * (old.dim() - 1)), new, old, out=old)

@@ -7,6 +7,7 @@ import weakref
 import gymnasium as gym
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
@@ -18,6 +19,7 @@ from torch import nn
 
 from rlbuffers import Prioritized
 from rlbuffers.adapters import sb3 as ours
+from rlbuffers.adapters import sb3_contrib as our_contrib
 from rlbuffers.adapters.sb3 import ArenaReplayBuffer
 from tests.adapters.test_sb3 import SPACES, VECTOR, Noise, noise_envs
 from tests.ops.conftest import run_python
@@ -25,15 +27,21 @@ from tests.ops.conftest import run_python
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 NAMES = ["DQN", "SAC", "TD3", "DDPG"]
+CONTRIB = {ours: our_contrib, sb3: sb3_contrib}
 
 
 def make(library, name, space=VECTOR, wrap=lambda envs: envs, policy_kwargs=(), **options):
     space.seed(0)
-    envs = wrap(noise_envs(space, spaces.Discrete(3) if name == "DQN" else spaces.Box(-2, 2, (2,))))
+    envs = wrap(noise_envs(space, spaces.Discrete(3) if "DQN" in name else spaces.Box(-2, 2, (2,))))
     options = {"buffer_size": 900, "batch_size": 8, "learning_starts": 9, "seed": 0} | options
     options = {"train_freq": 1, "device": "cpu", "learning_rate": 1e-3} | options
     policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
     policy_kwargs = {"net_arch": [16], **dict(policy_kwargs)}
+    if name == "CrossQ":
+        # The gradient of a bias before a batch norm is nothing but rounding. With its usual eps,
+        # Adam makes whole steps of that.
+        policy_kwargs["optimizer_kwargs"] = {"betas": (0.5, 0.999), "eps": 1e-3}
+    library = CONTRIB[library] if name in our_contrib.__all__ else library
     return getattr(library, name)(policy, envs, policy_kwargs=policy_kwargs, **options)
 
 
@@ -83,7 +91,11 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_batches_and_noise_give_sb3s_weights_actions_and_logs(device, case):
-    name, options = CASES[case]
+    assert_learns_as_the_original(device, *CASES[case])
+
+
+def assert_learns_as_the_original(device, name, options):
+    """Over 27 updates or more, of which all but the first few are replays."""
     outcomes = []
     for library in (ours, sb3):
         if library is sb3:  # the same seed draws the same batches
@@ -94,6 +106,7 @@ def test_the_same_batches_and_noise_give_sb3s_weights_actions_and_logs(device, c
         model.learn(90, logs)
         outcomes.append((model.policy.state_dict(), logs.seen, model.replay_buffer.actions.copy()))
         assert library is sb3 or is_captured(model)
+        assert library is sb3 or "DQN" in name or model._captured_graphs.acting.run.captured
     torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-4)
 
 
@@ -232,15 +245,11 @@ class Doubling(VecNormalize):
     [
         ({"replay_buffer_class": Custom}, "its buffer is a Custom"),
         ({"wrap": Doubling}, "Doubling normalises in its own way"),
-        ({"use_sde": True}, "use_sde"),
     ],
 )
 def test_what_cannot_be_sped_up_gives_sb3s_result_after_one_warning(options, reason):
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         mine = make(ours, "SAC", **options).learn(45).policy.state_dict()
-    if "use_sde" in options:
-        options = options | {"replay_buffer_class": ArenaReplayBuffer}
-        options["replay_buffer_kwargs"] = {"seed": 0}
     torch.testing.assert_close(mine, make(sb3, "SAC", **options).learn(45).policy.state_dict())
     assert len(caught) == 1
 

@@ -1,4 +1,4 @@
-"""`ArenaReplayBuffer`, for the DQN, SAC, TD3 and DDPG of Stable-Baselines3."""
+"""`ArenaReplayBuffer`, for the off-policy algorithms of Stable-Baselines3."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -133,14 +133,14 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         (samples, weights), _ = self.draw(batch_size, Normalization.of(env))
         if weights is not None:
             self._warn_of_weights(weights)
-        return samples
+        return self._delivered(samples)
 
     def reset(self) -> None:
         if self.is_open:
             old = self.arena
             options: dict[str, Any] = {"n_step": old.n_step, "gamma": old.gamma, "seed": self.seed}
             options |= {"device": old.device, "storage": old.storage, "sampler": old.sampler}
-            options["directory"] = old.directory
+            options |= {"directory": old.directory, "relabel": old.relabel}
             old.close()
             self.arena = ReplayBuffer(old.capacity, self._fields, num_envs=self.n_envs, **options)
         self.pos, self.full = 0, False
@@ -188,7 +188,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             )
         batch = self.arena.get(keys)
         batch.reward = normalization.reward(batch.reward)
-        return self._samples(batch, normalization)
+        return self._delivered(self._samples(batch, normalization))
 
     # For the algorithms of this package
 
@@ -213,7 +213,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             self.arena.n_step, self.arena.gamma = n_steps, gamma
 
     def draw(self, batch_size: int, normalization: Normalization | None) -> tuple[Weighted, Tensor]:
-        """Draws a batch as SB3 has it, and returns its keys too."""
+        """Draws a batch as SB3 has it, on the arena's device, and returns its keys too."""
         arena = self.arena
         normalization = (normalization or Normalization()).to(arena.device)
         if arena.n_step == 1 or normalization.return_deviation is None:
@@ -233,9 +233,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         batch.obs, batch.next_obs = map(normalization.obs, (batch.obs, batch.next_obs))
         batch.action = self._action_scale.scaled(batch.action)
         # SB3 applies `dones` itself, and its own gamma where there are no discounts.
-        discounts = (
-            None if self.n_steps == 1 else (self.gamma**batch.steps).to(self.device)[:, None]
-        )
+        discounts = None if self.n_steps == 1 else (self.gamma**batch.steps)[:, None]
         is_dict = isinstance(self.observation_space, spaces.Dict)
         kind = DictReplayBufferSamples if is_dict else ReplayBufferSamples
         return kind(*self._columns(batch), discounts)

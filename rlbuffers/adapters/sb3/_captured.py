@@ -19,7 +19,9 @@ from torch.optim import Optimizer
 from rlbuffers.adapters.sb3._acting import Acting
 from rlbuffers.adapters.sb3._buffer import ArenaReplayBuffer, Weighted
 from rlbuffers.adapters.sb3._normalization import Normalization, is_standard
+from rlbuffers.adapters.sb3._sde import draw_noise_in_place
 from rlbuffers.adapters.sb3._setup import OwnsBuffer
+from rlbuffers.adapters.sb3._updates import Update
 from rlbuffers.graphs.captured import Captured, should_compile
 from rlbuffers.graphs.sums import Names, Sums
 from rlbuffers.memory.pinning import resolve_device
@@ -57,10 +59,7 @@ class _Graphs:
             )
 
     def _captured(self, name: str, method: Any, compile: bool = False) -> Any:
-        model: Any = self.model()
-        if model.use_sde:
-            return method
-        name = f"{type(model).__name__}.{name}"
+        name = f"{type(self.model()).__name__}.{name}"
         return Captured(method, self.device, name=name, fuse=True, compile=compile)
 
     def __reduce__(self) -> Any:
@@ -70,6 +69,7 @@ class _Graphs:
 class CapturedAlgorithm(OwnsBuffer):
     """Its private names are long, so that those of a user's subclass do not collide with them."""
 
+    actor: Any
     compile: bool | None = None
 
     def __init__(self, *args: Any, compile: bool | None = None, **kwargs: Any) -> None:
@@ -86,15 +86,19 @@ class CapturedAlgorithm(OwnsBuffer):
         """Whether this step does the part of `_captured_update` that only some steps do."""
 
     @abstractmethod
-    def _captured_update(
-        self, samples: Any, weights: Tensor | None, variant: bool
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """One gradient step. It returns what SB3 logs, and with weights, the TD errors."""
+    def _captured_update(self, samples: Any, weights: Tensor | None, variant: bool) -> Update:
+        """One gradient step."""
+
+    def _make_policy_capturable(self) -> None:
+        """Converts, in place, those parts of the policy that no graph could hold."""
+        if self.use_sde:
+            draw_noise_in_place(self.actor)
 
     @property
     def _captured_graphs(self) -> _Graphs:
         graphs = vars(self).get(_GRAPHS)
         if graphs is None or graphs.model() is not self:
+            self._make_policy_capturable()
             graphs = _Graphs(self, self._captured_learn, self._draw_and_learn)
             vars(self)[_GRAPHS] = graphs
         return graphs
@@ -104,6 +108,7 @@ class CapturedAlgorithm(OwnsBuffer):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         total_steps, callback = super()._setup_learn(*args, **kwargs)
+        self._make_policy_capturable()  # it may have been replaced
         steps = max(total_steps - max(self.num_timesteps, self.learning_starts), 0)
         period: Any = self.train_freq
         if self.gradient_steps >= 0:  # else there is an update for each step
@@ -126,8 +131,8 @@ class CapturedAlgorithm(OwnsBuffer):
                 self._why_not_replaced() or f"its buffer is a {type(buffer).__name__}"
             )
             return super().train(gradient_steps, batch_size)
-        if self.use_sde:
-            self._warn_of_sb3_speed("use_sde replaces the policy's noise at every step")
+        if self.use_sde and (noise := draw_noise_in_place(self.actor)):
+            noise.choose_memory(self.actor.log_std, 1)  # as each update will
         assert isinstance(buffer, ArenaReplayBuffer)
         graphs.choose_updates(self.compile)
         graphs.training_thread = threading.get_ident()
@@ -164,6 +169,8 @@ class CapturedAlgorithm(OwnsBuffer):
     def _captured_learn(self, losses: Sums, drawn: Weighted, variant: bool) -> tuple[Names, Any]:
         # Switching modes takes longer than a replay. So it is done in here, and undone again.
         self.policy.set_training_mode(True)
+        if self.use_sde:
+            self.actor.reset_noise()
         logged, errors = self._captured_update(drawn.samples, drawn.weights, variant)
         self.policy.set_training_mode(False)
         return losses.add(logged), errors

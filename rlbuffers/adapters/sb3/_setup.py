@@ -6,18 +6,22 @@ import warnings
 from typing import Any, Self
 
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from rlbuffers.adapters.sb3 import _normalization, _stacks
+from rlbuffers.adapters.sb3 import _her, _normalization, _stacks
 from rlbuffers.adapters.sb3._buffer import ArenaReplayBuffer
+from rlbuffers.adapters.sb3._her import ArenaHerReplayBuffer
 
+_WITH_HINDSIGHT = (HerReplayBuffer, ArenaHerReplayBuffer)
 _REPLACED = (
     None,
     buffers.ReplayBuffer,
     buffers.DictReplayBuffer,
     buffers.NStepReplayBuffer,
     ArenaReplayBuffer,
+    *_WITH_HINDSIGHT,
 )
 _RETURNS = ("n_steps", "gamma")
 # In a saved model: the buffer's options that SB3 does not know, as bytes that it need not open.
@@ -77,6 +81,8 @@ class OwnsBuffer(OffPolicyAlgorithm):
         if type(buffer) is ArenaReplayBuffer and not buffer.is_open and self._replaces_buffer():
             self.replay_buffer = self._make_arena_buffer()  # now that its frame stack can be read
             self.replay_buffer.reseed(buffer.seed)
+        elif isinstance(buffer, ArenaHerReplayBuffer) and buffer.env is None:
+            buffer.env = self.env
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         super().load_replay_buffer(path, truncate_last_traj)
@@ -94,11 +100,12 @@ class OwnsBuffer(OffPolicyAlgorithm):
         plain = copy.copy(self)
         if self._replaces_buffer():
             ours, returns = dict(self.replay_buffer_kwargs), self._n_step_settings()
-            theirs = {
-                name: ours.pop(name) for name in ["handle_timeout_termination"] if name in ours
-            }
+            known = ("handle_timeout_termination", *_her.OPTIONS)
+            theirs = {name: ours.pop(name) for name in known if name in ours}
             plain.replay_buffer_class, plain.optimize_memory_usage = buffers.ReplayBuffer, False
-            if isinstance(self.observation_space, spaces.Dict):
+            if self.replay_buffer_class in _WITH_HINDSIGHT:
+                plain.replay_buffer_class = HerReplayBuffer
+            elif isinstance(self.observation_space, spaces.Dict):
                 plain.replay_buffer_class = buffers.DictReplayBuffer
             elif returns["n_steps"] > 1:
                 plain.replay_buffer_class, theirs = buffers.NStepReplayBuffer, theirs | returns
@@ -112,6 +119,11 @@ class OwnsBuffer(OffPolicyAlgorithm):
     def _why_not_replaced(self) -> str | None:
         if self.replay_buffer_class not in _REPLACED:
             return f"its buffer is a {getattr(self.replay_buffer_class, '__name__', '')}"
+        if self.replay_buffer_class is HerReplayBuffer:
+            if not _her.has_like_goals(self.observation_space):
+                return "its achieved_goal and desired_goal differ in shape or type"
+            if self.n_steps > 1:
+                return "it has both n_steps and a HerReplayBuffer"
         if not _normalization.is_standard(self._vec_normalize_env):
             return f"{type(self._vec_normalize_env).__name__} normalises in its own way"
         return None
@@ -125,15 +137,20 @@ class OwnsBuffer(OffPolicyAlgorithm):
     def _make_arena_buffer(self) -> ArenaReplayBuffer:
         options = dict(self.replay_buffer_kwargs) | self._n_step_settings()
         sampler = options.pop("sampler", None)
-        read = {} if "frame_stack" in options else _stacks.stack_of(self.env)
+        kind: Any = ArenaReplayBuffer
+        read = {}
+        if self.replay_buffer_class in _WITH_HINDSIGHT:
+            kind, options["env"] = ArenaHerReplayBuffer, self.env
+        elif "frame_stack" not in options:
+            read = _stacks.stack_of(self.env)
         options = {"seed": self.seed} | read | options
-        buffer = ArenaReplayBuffer(
+        buffer = kind(
             self.buffer_size,
             self.observation_space,
             self.action_space,
-            self.device,
-            self.n_envs,
-            self.optimize_memory_usage,
+            device=self.device,
+            n_envs=self.n_envs,
+            optimize_memory_usage=self.optimize_memory_usage,
             **options,
         )
         buffer.configure(sampler, drops_unslid_steps=bool(read))
