@@ -23,7 +23,7 @@ from benchmarks.frames import compression, disk
 from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
 from benchmarks.harness.timing import machine
-from benchmarks.plugin import against_sbx, layers, moving, sb3, single_file
+from benchmarks.plugin import against_sbx, layers, moving, sb3, single_file, zoo
 from rlbuffers.files import replace
 from rlbuffers.report.atari_scores import ATARI_5_WEIGHTS
 
@@ -65,9 +65,11 @@ def parts(
         "train-cpu": partial(training.against_sb3, "cartpole_dqn", "cpu", 8_000, 2),
         "compile-cpu": partial(training.compiled_against_not, "pendulum_sac", "cpu", 4_000),
         "sb3-cpu": partial(isolated, sb3.speeds, "cpu"),
+        "sb3-zoo-cpu": partial(zoo.speeds, "cpu"),
     }
     return anywhere, {
         "sb3": partial(isolated, sb3.speeds, "cuda"),
+        "sb3-zoo": partial(zoo.speeds, "cuda"),
         "learn-sb3": partial(isolated, sb3.sac_learning),
         "single-file": partial(single_file.speeds, "cuda"),
         "sbx": partial(against_sbx.speeds, "cuda"),

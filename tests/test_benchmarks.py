@@ -99,6 +99,16 @@ def test_the_compiled_classes_are_judged_against_sbx(name, holds):
     assert verdicts(race) == {"gain over SBX": (2.5, holds)}
 
 
+def test_tqc_is_judged_against_its_original_and_against_sbx():
+    figures = {"plain": 100, "SBX": 400, "ours": 500, "ours, compiled": 1000}
+    assert verdicts(record("plugin", figures, name="TQC, HalfCheetah", device="cuda")) == {
+        "gain": (5, False),
+        "gain over SBX": (1.25, False),
+        "gain, compiled": (10, True),
+        "gain over SBX, compiled": (2.5, True),
+    }
+
+
 def test_the_row_says_why_a_peer_is_left_out():
     race = record("sbx", {"SB3": 100, "ours, compiled": 1000}, device="cuda")
     race["left out"] = {"SBX": "not importable"}

@@ -21,7 +21,9 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def forbid_fallbacks() -> None:
     """Makes it an error in this process that a function is not captured, or not compiled."""
-    warnings.filterwarnings("error", ".* not (captured|compiled)", RuntimeWarning)
+    warnings.filterwarnings(
+        "error", ".* (not captured|not compiled|SB3's own speed)", RuntimeWarning
+    )
 
 
 def _finished(function: Callable[..., Any], *arguments: Any) -> Any:

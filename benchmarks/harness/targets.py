@@ -14,6 +14,8 @@ _LARGE = 4e6  # bytes of a batch that cross the bus
 _NEAR_FLOOR = 1.5
 _AGAINST_SB3 = {"pong_dqn": 15, "halfcheetah_sac": 25, "cartpole_dqn": 1.5}
 _PLUGIN = {"SAC, HalfCheetah": 10, "TD3, HalfCheetah": 10, "DQN, Pong": 4, "SAC in one file": 15}
+_PLUGIN |= {f"{name}, HalfCheetah": 6 for name in ("TQC", "CrossQ", "SAC with gSDE")}
+_PLUGIN |= {"QR-DQN, Pong": 4, "SAC with HER, FetchReach": 4}
 _ENCODERS = {"BTR's encoder": 1.7, "DrQ-v2's encoder": 1.3}
 _AGAINST_SBX = {"SAC, Ant": 3, "TD3, Ant": 3, "SAC, Ant, 32 updates at once": 2}
 _MOVING = {"2 small": 0.77, "8 small": 1.5, "32 small": 1.5}
@@ -171,6 +173,9 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
             if {"plain", "ours" + end} <= took.keys():
                 title = f"{case} on {record['device']}{end}"
                 yield f"gain{end}", gain(title, took["ours" + end] / took["plain"], least)
+            if {"SBX", "ours" + end} <= took.keys():
+                ratio = took["ours" + end] / took["SBX"]
+                yield f"gain over SBX{end}", gain(f"{case}{end}, against SBX", ratio, 2)
     elif kind == "update" and record["device"] == "cuda" and "compiled" in took:
         for peer, least in (("captured", 2), ("by hand", 1)):
             if times := [time for name, time in took.items() if name.startswith(peer)]:

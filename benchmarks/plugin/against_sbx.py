@@ -33,12 +33,12 @@ _TURN_SECONDS = 0.25
 def speeds(device: str, patience: float = sides.PATIENCE) -> Iterator[dict[str, Any]]:
     libraries = {
         "SB3": partial(_in_torch, stable_baselines3),
-        "SBX": _in_jax,
+        "SBX": in_jax,
         "ours": partial(_in_torch, sb3, compile=False),
         "ours, compiled": partial(_in_torch, sb3, compile=True),
     }
     makers = {
-        (case, side): partial(make, algorithm, device, **options)
+        (case, side): partial(make, algorithm, "Ant-v5", device, **options)
         for case, (algorithm, options) in _CASES.items()
         for side, make in libraries.items()
     }
@@ -48,13 +48,13 @@ def speeds(device: str, patience: float = sides.PATIENCE) -> Iterator[dict[str, 
             yield about | {"figures": races.speeds(case, _TURN_SECONDS)}
 
 
-def _in_torch(library: Any, algorithm: str, device: str, **options: Any) -> Side:
+def _in_torch(library: Any, algorithm: str, env: str, device: str, **options: Any) -> Side:
     forbid_fallbacks()
-    model = getattr(library, algorithm)("MlpPolicy", "Ant-v5", seed=0, device=device, **options)
-    return _side(model, getattr(torch, device).synchronize)
+    model = getattr(library, algorithm)("MlpPolicy", env, seed=0, device=device, **options)
+    return side_of(model, getattr(torch, device).synchronize)
 
 
-def _in_jax(algorithm: str, device: str, **options: Any) -> Side:
+def in_jax(algorithm: str, env: str, device: str, **options: Any) -> Side:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if device == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
@@ -65,12 +65,12 @@ def _in_jax(algorithm: str, device: str, **options: Any) -> Side:
         raise Unavailable(f"not importable: {error}") from error
     if device == "cuda" and jax.default_backend() != "gpu":
         raise Unavailable("JAX has no GPU")
-    model = getattr(sbx, algorithm)("MlpPolicy", "Ant-v5", seed=0, device="cpu", **options)
-    policy = model.policy
-    return _side(model, lambda: jax.block_until_ready((policy.actor_state, policy.qf_state)))
+    model = getattr(sbx, algorithm)("MlpPolicy", env, seed=0, device="cpu", **options)
+    states = [name for name in vars(model.policy) if name.endswith("_state")]
+    return side_of(model, lambda: jax.block_until_ready([getattr(model.policy, x) for x in states]))
 
 
-def _side(model: Any, wait: Callable[[], Any]) -> Side:
+def side_of(model: Any, wait: Callable[[], Any], warm_up_steps: int = _WARM_UP_STEPS) -> Side:
     model.set_logger(Logger(None, []))  # or each call of `learn` makes a logger and its folder
 
     def run(steps: int) -> int:
@@ -78,7 +78,7 @@ def _side(model: Any, wait: Callable[[], Any]) -> Side:
         wait()
         return taken
 
-    return sides.warmed_up(run, _WARM_UP_STEPS)
+    return sides.warmed_up(run, warm_up_steps)
 
 
 if __name__ == "__main__":

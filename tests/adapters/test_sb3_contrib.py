@@ -133,7 +133,7 @@ def test_saved_models_and_pickled_policies_load_without_this_package(tmp_path, d
         model = make(ours, name, device=device, replay_buffer_kwargs=buffer, **options).learn(18)
         model.save(tmp_path / name)
         actions += 2 * [model.predict(np.ones(3), deterministic=True)[0].tolist()]
-        loaded = type(model).load(tmp_path / name, model.env, device).learn(54)
+        loaded = type(model).load(tmp_path / name, model.env, device).learn(81)
         assert (loaded.replay_buffer.arena.sampler.alpha, is_captured(loaded)) == (0.3, True)
         torch.save(model.policy, tmp_path / f"{name}.pt")
     program = f"""

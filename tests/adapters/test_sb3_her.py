@@ -176,7 +176,7 @@ class OwnHer(HerReplayBuffer):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"kind": NarrowGoal}, "differ in shape or type"),
+        ({"kind": NarrowGoal}, "of one shape and type"),
         ({"n_steps": 2}, "both n_steps and a HerReplayBuffer"),
         ({"replay_buffer_class": OwnHer}, "its buffer is a OwnHer"),
     ],

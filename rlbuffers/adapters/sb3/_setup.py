@@ -121,7 +121,7 @@ class OwnsBuffer(OffPolicyAlgorithm):
             return f"its buffer is a {getattr(self.replay_buffer_class, '__name__', '')}"
         if self.replay_buffer_class is HerReplayBuffer:
             if not _her.has_like_goals(self.observation_space):
-                return "its achieved_goal and desired_goal differ in shape or type"
+                return "it has no achieved_goal and desired_goal of one shape and type"
             if self.n_steps > 1:
                 return "it has both n_steps and a HerReplayBuffer"
         if not _normalization.is_standard(self._vec_normalize_env):
