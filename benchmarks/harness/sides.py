@@ -126,12 +126,12 @@ def prepared(
         raise RuntimeError(f"These sides failed: {'; '.join(map(': '.join, failed))}.")
 
 
-def command_line(description: str | None, patience: float = PATIENCE) -> argparse.Namespace:
+def command_line(description: str | None) -> argparse.Namespace:
     """The options of a module that runs its races alone, without the suite's slow imports."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="%(default)s")
     about = "seconds after which a side that is not ready is left out: %(default)s"
-    parser.add_argument("--patience", type=float, default=patience, help=about)
+    parser.add_argument("--patience", type=float, default=PATIENCE, help=about)
     return parser.parse_args()
 
 

@@ -2,7 +2,7 @@
 
 The sides of a case have the same arguments. Our compiled side is given `compile=True`, since the
 default does not compile a run as short as these. SBX multiplies in TF32 on a GPU, and is optional:
-pip install sbx-rl. HER needs the extra "robotics".
+pip install sbx-rl
 """
 
 from collections.abc import Callable, Iterator
@@ -17,13 +17,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.harness import report, sides
 from benchmarks.harness.processes import forbid_fallbacks
-from benchmarks.harness.sides import Side, Unavailable
+from benchmarks.harness.sides import Side
 from benchmarks.plugin import against_sbx
 from benchmarks.sb3_agents import Pong
 from rlbuffers.adapters import sb3 as our_sb3
 from rlbuffers.adapters import sb3_contrib as our_contrib
 
-_PATIENCE = 150.0
 _TURN_SECONDS = 0.25
 
 
@@ -36,11 +35,7 @@ class _Case(NamedTuple):
 
 
 def _fetch_reach() -> Any:
-    try:
-        import gymnasium_robotics  # noqa: F401 (it registers its tasks)
-    except ImportError as error:
-        raise Unavailable(f"not importable: {error}") from error
-    return VecNormalize(make_vec_env("FetchReach-v4"))
+    return VecNormalize(make_vec_env("gymnasium_robotics:FetchReach-v4"))
 
 
 _CROSSQ = {"net_arch": {"pi": [256, 256], "qf": [1024, 1024]}}  # sb3-contrib's default
@@ -55,7 +50,7 @@ CASES = {
 }
 
 
-def speeds(device: str, patience: float = _PATIENCE) -> Iterator[dict[str, Any]]:
+def speeds(device: str, patience: float = sides.PATIENCE) -> Iterator[dict[str, Any]]:
     """Prints each case's row as it comes. On the CPU, there is neither compiling nor SBX."""
     makers: dict[sides.Name, Callable[[], Side]] = {}
     for name, case in CASES.items():
@@ -88,5 +83,5 @@ def _in_torch(library: Any, case: _Case, device: str, **options: Any) -> Side:
 
 
 if __name__ == "__main__":
-    arguments = sides.command_line(__doc__, _PATIENCE)
+    arguments = sides.command_line(__doc__)
     list(speeds(arguments.device, arguments.patience))

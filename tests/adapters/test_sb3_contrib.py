@@ -164,3 +164,16 @@ def test_a_buffer_of_ones_own_gives_the_originals_result_after_one_warning(name)
     theirs = make(sb3, name, **options).learn(39).policy.state_dict()
     torch.testing.assert_close(mine, theirs, rtol=1e-3, atol=1e-4)
     assert len(caught) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*NAMES, "SAC"])
+def test_on_a_gpu_one_graph_draws_learns_and_sets_priorities(name):
+    options = {"replay_buffer_kwargs": {"sampler": Prioritized()}, "wrap": VecNormalize}
+    options |= {} if name == "QRDQN" else {"use_sde": True}
+    model = make(ours, name, device="cuda", **options).learn(120)
+    arena = model.replay_buffer.arena
+    before = arena.priorities(arena.keys())
+    model.train(3, 8)
+    assert model._captured_graphs.draw_and_learn.captured
+    assert not torch.equal(arena.priorities(arena.keys()), before)

@@ -142,6 +142,24 @@ def test_a_model_and_its_buffer_are_saved_and_go_on(tmp_path, device):
     assert (model.learn(9).replay_buffer.sample(8).rewards != -7).sum() == 4
 
 
+@pytest.mark.gpu
+def test_a_model_from_the_cpu_goes_on_without_waiting_for_the_gpu(tmp_path):
+    saved = her(ours, outer=VecNormalize, use_sde=True).learn(18)
+    saved.save(tmp_path / "model")
+    saved.save_replay_buffer(tmp_path / "buffer")
+    model = ours.SAC.load(tmp_path / "model", saved.env, "cuda")
+    model.load_replay_buffer(tmp_path / "buffer")
+    before = model.learn(90).actor.log_std.detach().clone()
+    model._captured_graphs.acts_next = True  # as within `learn`, which reads the losses later
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model.train(3, 8)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert is_captured(model) and model.replay_buffer.arena.device.type == "cpu"
+    assert model.actor.log_std.is_cuda and not torch.equal(model.actor.log_std, before)
+
+
 class OneReward(Walk):
     def compute_reward(self, achieved, desired, infos):
         return -np.linalg.norm(achieved - desired)
@@ -152,7 +170,8 @@ class OneReward(Walk):
     [
         ({"kind": OneReward}, r"for 6 goals it gave the shape \(\)"),
         ({"buffer": {"goal_selection_strategy": "next"}}, "strategy must be one of"),
-        ({"buffer": {"n_sampled_goal": -1}}, "n_sampled_goal must be at least 0"),
+        ({"buffer": {"n_sampled_goal": -1}}, "n_sampled_goal must be a number of 0 or more"),
+        ({"buffer": {"n_sampled_goal": "4"}}, "n_sampled_goal must be a number"),
         ({"buffer": {"online_sampling": True}}, "cannot honour online_sampling"),
         ({"buffer": {"storage": "device"}}, 'cannot honour storage="device"'),
         ({"buffer": {"frame_stack": 2}}, "frame_stack cannot be honoured for the goals"),

@@ -13,6 +13,7 @@ from stable_baselines3.her import GoalSelectionStrategy
 from torch import Tensor
 
 from rlbuffers.adapters.sb3._buffer import ArenaReplayBuffer
+from rlbuffers.checks import real_number
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.hindsight import Hindsight, take_goals
 
@@ -105,8 +106,7 @@ class ArenaHerReplayBuffer(ArenaReplayBuffer, HerReplayBuffer):
                 f"Hindsight draws on the CPU, for compute_reward, so it cannot honour "
                 f'storage="{storage}". Leave that out.'
             )
-        if n_sampled_goal < 0:
-            raise ValueError(f"n_sampled_goal must be at least 0, but is {n_sampled_goal}.")
+        real_number(n_sampled_goal, "n_sampled_goal", 0)
         super().__init__(
             buffer_size,
             observation_space,
@@ -122,14 +122,15 @@ class ArenaHerReplayBuffer(ArenaReplayBuffer, HerReplayBuffer):
                 "A new goal is a whole achieved_goal, so frame_stack cannot be honoured for the "
                 'goals. Give it for other keys only, as in {"observation": 4}.'
             )
-        self.n_sampled_goal, self.copy_info_dict = n_sampled_goal, copy_info_dict
+        self.n_sampled_goal = n_sampled_goal
+        self.copy_info_dict = copy_info_dict
         self._rewards = _Rewards(env, ratio=1 - 1.0 / (n_sampled_goal + 1))
         self._has_open_episodes = False
         strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
         self._check_options(relabel=_Sb3Hindsight(self._rewards, strategy=strategy, ratio=1))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+        return vars(self)  # SB3's would remove `env`, which `_Rewards` leaves out itself
 
     @property
     def env(self) -> VecEnv | None:
