@@ -18,12 +18,12 @@ from rlbuffers import ReplayBuffer
 from rlbuffers.envs import control_suite
 
 _TASKS = ("cartpole-swingup", "reacher-easy", "cheetah-run", "walker-walk")
-_REPEAT, _STACK, _SIZE = 2, 3, 84
+_REPEAT, _STACK, _SIZE, _SHADOW_SIZE = 2, 3, 84, 512
 
 
-def _ours(task: str, renderer: str) -> gym.Env:
-    name = f"dm_control/{task}-v0"
-    return control_suite.make(name, cameras=0, size=_SIZE, action_repeat=_REPEAT, renderer=renderer)
+def _ours(task: str, renderer: str, shadow_size: int | None = None) -> gym.Env:
+    options: Any = {"size": _SIZE, "shadow_size": shadow_size, "action_repeat": _REPEAT}
+    return control_suite.make(f"dm_control/{task}-v0", cameras=0, renderer=renderer, **options)
 
 
 def storing(task: str, renderer: str, episodes: int, rows: int) -> dict[str, Any]:
@@ -57,18 +57,23 @@ def stepping(task: str, renderer: str) -> dict[str, Any]:
     from dm_control import suite
 
     plain = suite.load(*task.split("-"), task_kwargs={"random": 0})
-    with _ours(task, renderer) as ours:
+    with _ours(task, renderer) as ours, _ours(task, renderer, _SHADOW_SIZE) as coarse:
         action = np.zeros(ours.action_space.shape, np.float32)
         plain.reset()
-        ours.reset(seed=0)
+        for env in (ours, coarse):
+            env.reset(seed=0)
+        ours.action_space.seed(0)
+        actions = [ours.action_space.sample() for _ in range(200)]
+        changed = np.mean([(ours.step(a)[0] != coarse.step(a)[0]).any(-1) for a in actions])
 
         def step_plain() -> None:
             for _ in range(_REPEAT):
                 plain.step(action)
             plain.physics.render(_SIZE, _SIZE, 0)
 
-        times = race({"dm_control": step_plain, "ours": partial(ours.step, action)}, 3.0, 30)
-    return {"task": task} | times
+        sides = {"dm_control": step_plain, "ours": partial(ours.step, action)}
+        times = race(sides | {"small shadow map": partial(coarse.step, action)}, 3.0, 30)
+    return {"task": task} | times | {"pixels that it changes": f"{changed:.2%}"}
 
 
 def main() -> None:

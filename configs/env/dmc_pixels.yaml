@@ -12,4 +12,5 @@ compressible: true
 kwargs:
   cameras: auto # camera 0, or 2 for the quadruped
   size: 84
+  shadow_size: null # the task's own
   state: false

@@ -12,6 +12,8 @@ matmul_precision: high # the paper: highest
 log_every: 4_000
 env:
   id: dm_control/cheetah-run-v0
+  kwargs:
+    shadow_size: 512 # the paper: the task's own
 buffer:
   capacity: 1_000_000
   compress: ${oc.select:env.compressible,false}

@@ -22,6 +22,7 @@ from rlbuffers.envs.rendering import BadSetting, Rendered
 NAMESPACE = "dm_control/"
 _PUBLISHED_CAMERAS = {"quadruped": 2}  # DrQ-v2 sees the other domains through camera 0
 _CLIP_SIZE = (240, 320)
+_LARGEST_SHADOW = 8192
 
 Camera = int | str
 
@@ -31,6 +32,7 @@ def make(
     *,
     cameras: Camera | Sequence[Camera] | None = None,
     size: int | Sequence[int] = 84,
+    shadow_size: int | None = None,
     state: bool = False,
     action_repeat: int = 1,
     task_kwargs: dict[str, Any] | None = None,
@@ -42,9 +44,8 @@ def make(
     for package in ("dm_control", "shimmy"):
         if importlib.util.find_spec(package) is None:
             raise ImportError(f"No module named {package!r}")
-    task = functools.partial(
-        Task, name, _listed(cameras), _sides(size), state, action_repeat, task_kwargs, render_mode
-    )
+    view = _listed(cameras), _sides(size), _shadow_side(shadow_size), state
+    task = functools.partial(Task, name, *view, action_repeat, task_kwargs, render_mode)
     if cameras is not None or render_mode is not None:
         return Rendered(task, renderer, cuda_device)
     with _without_renderer():
@@ -59,6 +60,7 @@ class Task(gym.Env):
         name: str,
         cameras: list[Camera],
         size: tuple[int, int],
+        shadow_size: int | None,
         state: bool,
         action_repeat: int,
         task_kwargs: dict[str, Any] | None,
@@ -75,6 +77,8 @@ class Task(gym.Env):
         if not cameras and render_mode is None:
             _forgo_contexts(self.physics)
 
+        if shadow_size is not None:
+            self.physics.model.vis.quality.shadowsize = shadow_size
         published = _PUBLISHED_CAMERAS.get(domain, 0)
         cameras = [published if camera == "auto" else camera for camera in cameras]
         _require_views(self.physics.model, cameras, size)
@@ -144,6 +148,12 @@ def _sides(size: Any) -> tuple[int, int]:
         return whole_number(height, "height", 1), whole_number(width, "width", 1)
     except ValueError:
         raise BadSetting(f"size must be in pixels, as 84 or [64,96] is, but is {size!r}.") from None
+
+
+def _shadow_side(side: Any) -> int | None:
+    if side is not None and (type(side) is not int or not 0 <= side <= _LARGEST_SHADOW):
+        raise BadSetting(f"shadow_size must be null, or 0 to {_LARGEST_SHADOW}, but is {side!r}.")
+    return side
 
 
 @contextlib.contextmanager

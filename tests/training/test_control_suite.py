@@ -76,6 +76,15 @@ def test_pixels_are_those_of_the_published_protocol(tmp_path):
     assert [step[1][0] for step in steps] == pytest.approx(rewards)
 
 
+def test_a_smaller_shadow_map_keeps_the_shadows_and_0_drops_them():
+    frames = {}
+    for side in (None, 512, 0):
+        with control_suite.make("dm_control/cheetah-run-v0", cameras=0, shadow_size=side) as env:
+            frames[side], _ = env.reset(seed=0)
+    changed = {side: (frames[side] != frames[None]).any(-1).mean() for side in (512, 0)}
+    assert changed[512] < 0.01 < changed[0]
+
+
 def test_a_repeated_action_is_rendered_once(monkeypatch):
     control_suite.make("dm_control/cartpole-swingup-v0")  # imports dm_control without a renderer
     times = []
@@ -148,6 +157,7 @@ def test_the_final_evaluation_has_ten_episodes():
         ("env.kwargs.cameras=[0,5]", r"no camera 5. Its cameras are 0 \(side\), 1 \(back\)"),
         ("env.kwargs.cameras=[]", "cameras must be"),
         ("env.kwargs.size=0", "size must be"),
+        ("env.kwargs.shadow_size=-1", "shadow_size must be"),
         ("env.kwargs.size=1000", r"at most \[480, 640\]"),
         ("+env.kwargs.action_repeat=4", "Give env.action_repeat"),
     ],

@@ -31,6 +31,7 @@ def test_the_manuals_overrides_give_the_papers_values_that_the_file_names():
     assert float(papers.pop("total_steps").replace(",", "")) == config.total_steps
     assert {key: str(config[key]).lower() for key in papers} == papers
     assert (config.env.num_envs, config.network.precision) == (1, "float32")
+    assert config.env.kwargs.shadow_size is None
 
 
 def test_the_experiments_buffer_holds_what_its_actions_give_when_played_again(run, tmp_path):
