@@ -1,6 +1,6 @@
 """Trains an agent. `python train.py --help` lists the experiments and every setting."""
 
-from rlbuffers.training.cli import main
+from rlbuffers_train import main
 
 if __name__ == "__main__":
     main()

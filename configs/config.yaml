@@ -50,6 +50,14 @@ hydra:
   sweep:
     dir: runs/${rlbuffers.once:${rlbuffers.run_name:}}/${now:%Y-%m-%d_%H-%M-%S_%f}
     subdir: ${hydra.job.num}
+  hydra_logging: # by default, Hydra would also show what every other library logs
+    root:
+      level: WARNING
+    loggers:
+      hydra:
+        level: INFO
+      hydra_plugins:
+        level: INFO
   help:
     app_name: rlbuffers
     header: "Trains an off-policy agent. Example: experiment=pong_dqn seed=3 total_steps=5e5"

@@ -1,13 +1,18 @@
-"""The command line: `python train.py`, installed as `rlbuffers-train`."""
+"""The command line: `python train.py`, installed as `rlbuffers-train`.
+
+torch and Lightning take seconds to import, so they wait until the settings have been read.
+"""
 
 import argparse
+import functools
 import gc
-import json
 import math
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import hydra
@@ -19,19 +24,13 @@ from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from rlbuffers.ops import BadIndexError
-from rlbuffers.training import train
-from rlbuffers.training.checkpoints import run_folder
+from rlbuffers import training
+from rlbuffers.training import ending
 from rlbuffers.training.config import mistakes, typed
+from rlbuffers.training.config.schema import checked_config, resolved
 from rlbuffers.training.errors import RunFailed, UsageError
-from rlbuffers.training.lightning import slurm
-from rlbuffers.training.policy import evaluate
 
 _USAGE_ERRORS = (UsageError, HydraException, OmegaConfBaseException, YAMLError, UnicodeError)
-_FAILURES = (RunFailed, BadIndexError)
-
-# The imported objects live until exit, and scanning them takes a second at each full collection.
-gc.freeze()
 
 
 def main() -> None:
@@ -71,7 +70,7 @@ def main() -> None:
         # Python 3.14 checks that each help is text, and one of Hydra's is not.
         with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
             hydra.main(f"pkg://{mistakes.CONFIGS}", "config", version_base="1.3")(job)()
-    except (*_USAGE_ERRORS, *_FAILURES) as error:
+    except Exception as error:
         sys.exit(_report(error, asked == "1"))
     except KeyboardInterrupt:
         sys.exit(130)
@@ -99,21 +98,37 @@ def _job(config: DictConfig) -> float:
     place = "sweep" if sweeping else "run"
     if config.get("resume") and "${now" in str(getattr(hydra_config, place)):
         raise UsageError(f"resume=auto needs the same folder each time. Set hydra.{place}.dir.")
-    folder = Path(hydra_config.runtime.output_dir)
-    if earlier := slurm.earlier_run(folder, overrides):
-        folder, config.resume = earlier, "auto"
-    slurm.mark(folder, overrides)
     choices = hydra_config.runtime.choices
     with open_dict(config):
         config.choices = {k: choices[k] for k in choices if not k.startswith(("hydra", "agent_d"))}
     try:
-        return train(config, folder)["eval_return"]
+        checked_config(resolved(config))
+        return _start_run(config, Path(hydra_config.runtime.output_dir), overrides)
     except typed.UnknownKey as error:
         raise mistakes.blame_experiment(error, hydra_config) from None
 
 
+def _start_run(config: DictConfig, folder: Path, overrides: list[str]) -> float:
+    train = _load_trainer()
+    from rlbuffers.training.lightning import slurm
+
+    if earlier := slurm.earlier_run(folder, overrides):
+        folder, config.resume = earlier, "auto"
+    slurm.mark(folder, overrides)
+    return train(config, folder)["eval_return"]
+
+
+@functools.cache
+def _load_trainer() -> Callable[[DictConfig, Path], dict[str, Any]]:
+    train = training.train
+    gc.freeze()  # the imported objects live until exit, and a full scan of them takes a second
+    return train
+
+
 def _open_run(mode: str, path: str, overrides: list[str]) -> float:
     """The saved config takes the place of the defaults, and the overrides apply to it."""
+    from rlbuffers.training.checkpoints import run_folder
+
     folder = run_folder.run_of(path)
     if mode == "resume" and folder != Path(path).expanduser().resolve():
         raise UsageError(f"resume takes the folder of a run, and finds the checkpoint: {folder}")
@@ -144,18 +159,27 @@ def _open_run(mode: str, path: str, overrides: list[str]) -> float:
     with hydra.initialize_config_dir(str(folder), version_base="1.3"):
         config = hydra.compose(run_folder.CONFIG, kept)
     if mode == "evaluate":
-        print(json.dumps(result := evaluate(config, path)))
+        from rlbuffers.training.policy import evaluate
+
+        ending.after_evaluating(result := evaluate(config, path))
         return result["eval_return"]
     config.resume = "."  # not "auto", which may not change how the run learns
-    return train(config, folder)["eval_return"]
+    return _load_trainer()(config, folder)["eval_return"]
 
 
 def _report(error: Exception, full_traceback: bool) -> int:
     """Prints the error, and returns the exit code for it."""
-    is_usage, is_known = isinstance(error, _USAGE_ERRORS), isinstance(error, _FAILURES)
+    is_usage = isinstance(error, _USAGE_ERRORS)
+    is_known = not is_usage and _is_known_failure(error)
     if full_traceback or not (is_usage or is_known):
         traceback.print_exception(error)
     elif is_known and error.__cause__:
         traceback.print_exception(error.__cause__)
     print(f"Error: {mistakes.explained(error) if is_usage else error}", file=sys.stderr)
     return 2 if is_usage else 1
+
+
+def _is_known_failure(error: Exception) -> bool:
+    from rlbuffers.ops import BadIndexError
+
+    return isinstance(error, RunFailed | BadIndexError)

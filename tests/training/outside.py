@@ -1,5 +1,6 @@
 """Agents, environments and callbacks such as a user would write, outside the package."""
 
+import logging
 import os
 import signal
 from pathlib import Path
@@ -156,6 +157,12 @@ class Keep(Callback):
     def on_train_end(self, trainer, module):
         kept = {"weights": module.agent.state_dict(), "captured": module.learner.captured}
         torch.save(kept, self.folder / f"kept_{trainer.global_rank}.pt")
+
+
+class Logs(Callback):
+    def on_train_start(self, *_):
+        logging.getLogger("a_library").info("some news")
+        logging.getLogger("a_library").warning("a warning")
 
 
 def callback(kind, **arguments):

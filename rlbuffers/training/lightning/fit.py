@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import json
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,9 +14,11 @@ from omegaconf import DictConfig
 from rlbuffers.adapters.lightning import CheckIndices
 from rlbuffers.graphs.captured import BrokenPromise
 from rlbuffers.ops import check
+from rlbuffers.training import ending
 from rlbuffers.training.build import apply_process_settings, setting_up, will_capture
 from rlbuffers.training.checkpoints import run_folder
 from rlbuffers.training.checkpoints.experiment import Experiment
+from rlbuffers.training.config.envs import find_spec
 from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.learner import updates_by
@@ -44,7 +45,8 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
     if result is None:
         raise UsageError("The trainer's limits, such as trainer.max_time, allow no step.")
     if job.run.ranks.rank == 0:
-        print(json.dumps(result))
+        can_film = find_spec(job.run.config.env.id).entry_point is not None
+        ending.after_training(result, Path(folder).resolve(), saved=job.saves, can_film=can_film)
     return result
 
 
@@ -66,7 +68,7 @@ class _Job:
             self._experiment = Experiment(config, given, folder)
         self.run = run = Run(config, folder, device, stack, ranks)
 
-        saves = options.pop("enable_checkpointing", True)
+        self.saves = saves = options.pop("enable_checkpointing", True)
         self._saving = Saving(run, saves, slurm.requeue_signal(options.get("plugins")))
         self._evaluations = Evaluations(run, self._saving)
         callbacks = [_Start(run, folder, self._experiment), CheckIndices(), Charts(run)]
