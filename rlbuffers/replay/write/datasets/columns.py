@@ -14,7 +14,7 @@ from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.write.datasets.labels import Labels
 from rlbuffers.replay.write.datasets.resets import refuse_resets
-from rlbuffers.replay.write.datasets.trajectory import Steps, Trajectory
+from rlbuffers.replay.write.datasets.trajectory import Steps, Trajectory, rows_of
 from rlbuffers.replay.write.step import FLAG, PRIORITY, TRANSITION, Step, no_discount_field, step_of
 
 _ENDS = ("terminated", "truncated")
@@ -204,11 +204,11 @@ class Columns:
         if derived:
             last = self._length - 1 - start
             following = slice(1, None) if kept is None else np.minimum(here + 1, last)
-            data["next_obs"] = pytree.tree_map(lambda leaf: leaf[following], data["obs"])
+            data["next_obs"] = rows_of(data["obs"], following)
         for name, flags in zip(_ENDS, self._ends, strict=True):
             data[name] = flags[start:stop]
         for name in (*self._nests, *_ENDS):
-            data[name] = pytree.tree_map(lambda leaf: leaf[here], data[name])
+            data[name] = rows_of(data[name], here)
         return Steps(step_of(data), no_final=data["terminated"] & (kept is not None))
 
     def _flags(self, column: Any, name: str) -> np.ndarray:

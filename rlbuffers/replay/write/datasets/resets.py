@@ -1,5 +1,6 @@
 """Finds the resets of a vector environment in a dataset that has kept them as steps."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class _Rows:
 
     def __init__(self, read: Reader, count: int) -> None:
         self._read = read
+        self._step = functools.cache(self._read_step)  # each read of a file is slow
         self.envs = 1
         if not np.array_equal(start := self._step(0).next_obs, self._step(1).obs):
             leaves = _leaves(read(1, min(count, _MOST_ENVS + 1))["obs"])
@@ -106,7 +108,7 @@ class _Rows:
     def _moves(self, rows: np.ndarray) -> list[float]:
         return [np.abs(step.next_obs - step.obs).sum() for step in map(self._step, rows)]
 
-    def _step(self, row: int | np.integer) -> _Step:
+    def _read_step(self, row: int | np.integer) -> _Step:
         data = self._read(int(row), int(row) + 1)
         obs, next_obs = (
             np.concatenate([leaf.ravel() for leaf in _leaves(data[name])]).astype(np.float64)

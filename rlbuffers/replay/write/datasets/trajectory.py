@@ -2,12 +2,11 @@
 
 import heapq
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rlbuffers.checks import whole_number
-from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.layout.index import RING, Index, filled_rows
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.store.journal import bulk_steps
@@ -88,12 +87,12 @@ class Trajectory:
             starts[np.append(0, gaps + 1)], stops[np.append(gaps, -1)], strict=True
         ):
             for staged in self._stage(int(start), int(stop), min(most_steps, self._most_steps)):
-                positions = np.arange(staged.start, staged.stop)
-                piece = stops.searchsorted(positions, "right")
-                self._staging.steps.scalars["truncated"][: len(staged)] |= (
-                    stops[piece] == positions + 1
-                )
-                yield self._staging, envs[piece]
+                first, last = stops.searchsorted([staged.start, staged.stop - 1], "right")
+                ends = stops[first : last + 1] - staged.start
+                self._staging.steps.scalars["truncated"][ends[ends <= len(staged)] - 1] = True
+                counts = np.minimum(ends, len(staged))
+                counts[1:] -= ends[:-1]
+                yield self._staging, envs[first : last + 1].repeat(counts)
 
     def _check(self) -> np.ndarray:
         """Returns where the episodes end."""
@@ -117,15 +116,22 @@ class Trajectory:
         read_steps = _STAGINGS_IN_A_READ * self._most_steps
         for first in range(start, stop, read_steps):
             read = range(first, min(first + read_steps, stop))
-            leaves, structure = pytree.tree_flatten(self._source.read(read.start, read.stop))
+            step, no_final = self._source.read(read.start, read.stop)
             for at in range(0, len(read), size):
-                parts = [None if leaf is None else leaf[at : at + size] for leaf in leaves]
-                step, no_final = pytree.tree_unflatten(parts, structure)
-                positions = read[at : at + size]
-                self._staging.fill(positions, step)
-                self._staging.steps.scalars["no_final"][: len(positions)] = no_final
+                positions = read[rows := slice(at, at + size)]
+                self._staging.fill(positions, Step(*rows_of(tuple(step), rows)))
+                self._staging.steps.scalars["no_final"][: len(positions)] = no_final[rows]
                 yield positions
         self._staged = range(start, stop) if stop - start <= size else range(0)
+
+
+def rows_of(nest: Any, rows: slice | np.ndarray) -> Any:
+    """Those rows of each array. torch's `tree_map` would take longer than writing them."""
+    if isinstance(nest, dict):
+        return {key: rows_of(part, rows) for key, part in nest.items()}
+    if isinstance(nest, tuple):
+        return tuple(rows_of(part, rows) for part in nest)
+    return None if nest is None else nest[rows]
 
 
 def spread(
