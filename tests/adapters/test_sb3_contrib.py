@@ -10,6 +10,7 @@ import stable_baselines3 as sb3
 import torch
 from sb3_contrib.common.torch_layers import BatchRenorm1d
 from sb3_contrib.common.utils import quantile_huber_loss
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlbuffers import Prioritized
@@ -29,6 +30,13 @@ from tests.ops.conftest import run_python
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
+
+class Renormed(FlattenExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.flatten = BatchRenorm1d(3, momentum=0.2)
+
+
 NAMES = ["TQC", "CrossQ", "QRDQN"]
 FEW = {"n_quantiles": 7}
 SHORT_WARM_UP = {"policy_kwargs": {"renorm_warmup_steps": 4}}
@@ -42,6 +50,10 @@ CASES = {
     "CrossQ": ("CrossQ", {}),
     "CrossQ past its warm-up": ("CrossQ", SHORT_WARM_UP | {"gradient_steps": 2, "n_steps": 2}),
     "CrossQ with gSDE": ("CrossQ", {"use_sde": True, "policy_delay": 2, "ent_coef": 0.3}),
+    "CrossQ with a shared extractor": (
+        "CrossQ",
+        {"policy_kwargs": SHARED | {"features_extractor_class": Renormed}},
+    ),
     "QRDQN": ("QRDQN", {}),
     "QRDQN on a dict": (
         "QRDQN",
@@ -123,6 +135,25 @@ def test_a_hook_on_the_critic_is_called_as_in_the_original(name):
         model.critic.register_forward_hook(lambda *_, seen=calls: seen.append(None))
         found.append((model.learn(36).policy.state_dict(), len(calls)))
     assert found[0][1] == {"TQC": 18, "CrossQ": 12}[name]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+def freeze_the_entropy_coefficient(model):
+    model.ent_coef_optimizer, model.ent_coef_tensor = None, torch.tensor(3.0)
+
+
+def replace_the_critics_forward(model):
+    forward = model.critic.forward
+    model.critic.forward = lambda obs, action: forward(obs, -action)
+
+
+@pytest.mark.parametrize("change", [freeze_the_entropy_coefficient, replace_the_critics_forward])
+@pytest.mark.parametrize("name", ["TQC", "CrossQ"])
+def test_a_change_between_trainings_acts_as_in_the_original(name, change):
+    found = []
+    for model in pair(name, "cpu"):
+        change(model.learn(30))
+        found.append(model.learn(30).policy.state_dict())
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 

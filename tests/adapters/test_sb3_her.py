@@ -109,6 +109,11 @@ def test_a_fixed_number_get_new_goals_and_priorities_do_not_decide_which(device)
         assert relabelled.any(0).all() and not relabelled.all(0).any()
 
 
+def test_the_buffers_seed_decides_which_steps_get_new_goals():
+    models = [her(ours, buffer={"seed": 1}, learning_starts=99).learn(18) for _ in range(2)]
+    assert torch.equal(*(model.replay_buffer.sample(64).rewards for model in models))
+
+
 def test_infos_stay_with_their_steps_when_the_rings_wrap():
     options = {"buffer": {"copy_info_dict": True}, "buffer_size": 33, "learning_starts": 999}
     buffer = her(ours, **options).learn(150).replay_buffer
@@ -117,6 +122,59 @@ def test_infos_stay_with_their_steps_when_the_rings_wrap():
     achieved, desired = batch.next_obs["achieved_goal"], batch.next_obs["desired_goal"]
     expected = achieved[:, 1] / 8 - (achieved - 2 * desired).abs().sum(1) / 50
     torch.testing.assert_close(batch.reward, expected.float())
+
+
+def test_no_step_gets_anothers_info_once_copying_is_switched_off():
+    options = {"buffer": {"copy_info_dict": True}, "buffer_size": 33, "learning_starts": 999}
+    model = her(ours, **options).learn(30)
+    model.replay_buffer.copy_info_dict, model.replay_buffer.her_ratio = False, 1
+    batch = model.learn(30).replay_buffer.arena.sample(50)
+    achieved, desired = batch.next_obs["achieved_goal"], batch.next_obs["desired_goal"]
+    torch.testing.assert_close(batch.reward, -(achieved - 2 * desired).abs().sum(1).float() / 50)
+
+
+def test_a_reset_between_trainings_ends_the_episodes():
+    model = her(ours, learning_starts=999).learn(15).learn(18)
+    model.replay_buffer.her_ratio = 1
+    obs = model.replay_buffer.sample(500).observations
+    assert torch.equal(obs["desired_goal"][:, 0], obs["achieved_goal"][:, 0])  # the episode
+
+
+class Shifting(VecNormalize):
+    def normalize_reward(self, reward):
+        return reward + 5
+
+    def _normalize_obs(self, obs, running):
+        return obs + 0.25
+
+    def _unnormalize_obs(self, obs, running):
+        return obs - 0.25
+
+
+def patched(envs):
+    envs = VecNormalize(envs)
+    envs.normalize_reward = lambda reward: reward + 5
+    return envs
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [(Shifting, {}), (patched, {}), (Shifting, {"replay_buffer_class": None})],
+)
+def test_a_normalisation_with_its_own_rule_that_comes_later_is_applied(device, rule, options):
+    found = []
+    for library in (ours, sb3):
+        model = her(library, learning_starts=99, device=device, **options)
+        model.set_env(rule(model.env))
+        found.append(shares(model.learn(18))[::2])
+    torch.testing.assert_close(found[0][0], found[1][0])
+    assert found[0][1] == found[1][1]
+
+
+def test_such_a_rule_gives_no_reward_for_steps_beyond_an_episode():
+    model = her(ours, replay_buffer_class=None, n_steps=3, gamma=0.5, learning_starts=99).learn(18)
+    rewards = model.replay_buffer.sample(200, Shifting(model.env)).rewards
+    assert rewards.unique().tolist() == [-3.5, -3, -2]
 
 
 def test_a_model_and_its_buffer_are_saved_and_go_on(tmp_path, device):

@@ -17,7 +17,7 @@ from torch import Tensor
 from rlbuffers.adapters._classic import Classic
 from rlbuffers.adapters.sb3 import _positions, _stacks
 from rlbuffers.adapters.sb3._actions import ActionScale
-from rlbuffers.adapters.sb3._normalization import Normalization
+from rlbuffers.adapters.sb3._normalization import AnyNormalization, Normalization, normalization_of
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import PathLike, ReplayBuffer, reseed
@@ -130,7 +130,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        (samples, weights), _ = self.draw(batch_size, Normalization.of(env))
+        (samples, weights), _ = self.draw(batch_size, normalization_of(env))
         if weights is not None:
             self._warn_of_weights(weights)
         return self._delivered(samples)
@@ -176,8 +176,8 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         return self.arena.gamma if self.is_open else self._options["gamma"]
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
-        normalization = Normalization.of(env).to(self.arena.device)
-        if self.n_steps > 1 and normalization.return_deviation is not None:
+        normalization = normalization_of(env).to(self.arena.device)
+        if self.n_steps > 1 and normalization.changes_rewards:
             raise NotImplementedError("For n-step returns under VecNormalize, use sample().")
         envs = np.random.randint(self.n_envs, size=len(batch_inds))
         keys = _positions.keys_by_position(self.arena, self.pos)[batch_inds, envs]
@@ -212,11 +212,13 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         if self.is_open:
             self.arena.n_step, self.arena.gamma = n_steps, gamma
 
-    def draw(self, batch_size: int, normalization: Normalization | None) -> tuple[Weighted, Tensor]:
+    def draw(
+        self, batch_size: int, normalization: AnyNormalization | None
+    ) -> tuple[Weighted, Tensor]:
         """Draws a batch as SB3 has it, on the arena's device, and returns its keys too."""
         arena = self.arena
         normalization = (normalization or Normalization()).to(arena.device)
-        if arena.n_step == 1 or normalization.return_deviation is None:
+        if arena.n_step == 1 or not normalization.changes_rewards:
             batch = arena.sample(batch_size)
             batch.reward = normalization.reward(batch.reward)
         else:  # each reward is clipped before they are summed
@@ -229,7 +231,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
         if errors is not None and keeps_priorities(self.arena.sampler):
             self.arena.update_priorities(keys, errors)
 
-    def _samples(self, batch: Batch, normalization: Normalization) -> Any:
+    def _samples(self, batch: Batch, normalization: AnyNormalization) -> Any:
         batch.obs, batch.next_obs = map(normalization.obs, (batch.obs, batch.next_obs))
         batch.action = self._action_scale.scaled(batch.action)
         # SB3 applies `dones` itself, and its own gamma where there are no discounts.
@@ -280,17 +282,18 @@ class _Dones(np.ndarray):
         super().__setitem__(position, done)  # it is read-only, and says so
 
 
-def _returns(sequences: Batch, gamma: float, normalization: Normalization) -> Batch:
+def _returns(sequences: Batch, gamma: float, normalization: AnyNormalization) -> Batch:
     """The n-step transitions that the sequences make up."""
     steps = sequences.mask.sum(1)
     rows, last = torch.arange(len(steps), device=steps.device), steps - 1
     discounts = gamma ** torch.arange(sequences.mask.shape[1], device=steps.device)
+    rewards = normalization.reward(sequences.reward).where(sequences.mask, 0)
     return Batch(
         obs=pytree.tree_map(lambda leaf: leaf[:, 0].contiguous(), sequences.obs),
         action=sequences.action[:, 0].contiguous(),
         next_obs=pytree.tree_map(lambda leaf: leaf[rows, last], sequences.next_obs),
         terminated=sequences.terminated[rows, last],
-        reward=(normalization.reward(sequences.reward) * discounts).sum(1),
+        reward=(rewards * discounts).sum(1),
         steps=steps,
         weight=sequences.weight,
         key=sequences.key[:, 0].contiguous(),

@@ -22,12 +22,21 @@ OPTIONS = ("n_sampled_goal", "goal_selection_strategy", "copy_info_dict")
 
 
 class _Rewards:
-    """The first environment's `compute_reward`. `infos` has one for each row, if they are kept."""
+    """Which steps get new rewards, and the first environment's `compute_reward` for them.
+
+    `infos` has one for each row, if they are kept.
+    """
 
     def __init__(self, env: VecEnv | None, ratio: float) -> None:
         self.env = env
         self.ratio = ratio
         self.infos: np.ndarray | None = None
+        self.generator: np.random.Generator | None = None  # without a seed, NumPy's own serves
+
+    def choose(self, batch_size: int) -> np.ndarray:
+        # A prioritised batch is in order, so the first steps would always be the same ones.
+        order = (self.generator or np.random).permutation(batch_size)
+        return order[: int(self.ratio * batch_size)]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"env": None}
@@ -62,8 +71,7 @@ class _Sb3Hindsight(Hindsight):
     def apply(self, batch: Batch) -> Batch:
         goals = take_goals(batch)[0].numpy()  # every step has one
         batch.discount.masked_fill_(batch.terminated, 0)
-        # A prioritised batch is in order, so the first steps would always be the same ones.
-        chosen = np.random.permutation(len(goals))[: int(self.reward_fn.ratio * len(goals))]
+        chosen = self.reward_fn.choose(len(goals))
         if len(chosen):
             achieved = batch.next_obs["achieved_goal"].numpy()[chosen]
             desired = goals[chosen].reshape(achieved.shape)
@@ -78,7 +86,7 @@ class ArenaHerReplayBuffer(ArenaReplayBuffer, HerReplayBuffer):
     """It takes the arguments of `HerReplayBuffer`, and the options of `ArenaReplayBuffer`.
 
     `compute_reward` works on NumPy arrays, so the arena draws on the CPU. A batch then crosses to
-    the GPU once, and nothing has to come back.
+    the GPU once, and only the errors for priorities have to come back.
     """
 
     def __init__(
@@ -125,6 +133,7 @@ class ArenaHerReplayBuffer(ArenaReplayBuffer, HerReplayBuffer):
         self.n_sampled_goal = n_sampled_goal
         self.copy_info_dict = copy_info_dict
         self._rewards = _Rewards(env, ratio=1 - 1.0 / (n_sampled_goal + 1))
+        self.reseed(self.seed)
         self._has_open_episodes = False
         strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
         self._check_options(relabel=_Sb3Hindsight(self._rewards, strategy=strategy, ratio=1))
@@ -156,6 +165,10 @@ class ArenaHerReplayBuffer(ArenaReplayBuffer, HerReplayBuffer):
     def _arena_device(self) -> torch.device:
         return torch.device("cpu")
 
+    def reseed(self, seed: int | None) -> None:
+        super().reseed(seed)
+        self._rewards.generator = None if seed is None else np.random.default_rng(seed)
+
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         super().add(obs, next_obs, action, reward, done, infos)
         self._has_open_episodes = not np.all(done)
@@ -165,6 +178,8 @@ class ArenaHerReplayBuffer(ArenaReplayBuffer, HerReplayBuffer):
                 self._rewards.infos = np.full(capacity, {})
             keys = self.arena.key_at(np.arange(self.n_envs), 0).numpy()
             self._rewards.infos[keys % capacity] = infos
+        else:  # if it has been switched off, new steps must not get the old infos of their rows
+            self._rewards.infos = None
 
     def truncate_last_trajectory(self) -> None:
         if self._has_open_episodes:

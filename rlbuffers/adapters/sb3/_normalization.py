@@ -38,6 +38,10 @@ class Normalization(NamedTuple):
             env.clip_reward,
         )
 
+    @property
+    def changes_rewards(self) -> bool:
+        return self.return_deviation is not None
+
     def to(self, device: torch.device) -> "Normalization":
         def moved(statistic: Any) -> Tensor:
             return torch.as_tensor(statistic).to(device, non_blocking=device.type == "cuda")
@@ -61,6 +65,37 @@ class Normalization(NamedTuple):
         return scaled.clamp(-self.clip_reward, self.clip_reward)
 
 
+class OwnRule:
+    """Takes the place of `Normalization` by calling the environment's methods, on the host."""
+
+    changes_rewards = True
+
+    def __init__(self, env: VecNormalize) -> None:
+        self._env = env
+
+    def to(self, device: torch.device) -> "OwnRule":
+        return self
+
+    def obs(self, obs: Any) -> Any:
+        device = pytree.tree_leaves(obs)[0].device
+        arrays = self._env.normalize_obs(pytree.tree_map(lambda x: x.numpy(force=True), obs))
+        return pytree.tree_map(lambda array: torch.tensor(array, device=device), arrays)
+
+    def reward(self, reward: Tensor) -> Tensor:
+        columns = reward.reshape(len(reward), -1).numpy(force=True)  # SB3's shape
+        return reward.new_tensor(self._env.normalize_reward(columns)).reshape(reward.shape)
+
+
+AnyNormalization = Normalization | OwnRule
+
+
+def normalization_of(env: VecNormalize | None) -> AnyNormalization:
+    return Normalization.of(env) if env is None or is_standard(env) else OwnRule(env)
+
+
 def is_standard(env: VecNormalize | None) -> bool:
-    """Whether it normalises as `Normalization` does, and not by a subclass's own rule."""
-    return env is None or all(getattr(type(env), m) is getattr(VecNormalize, m) for m in _METHODS)
+    """Whether it normalises as `Normalization` does, and not by a rule of its own."""
+    return env is None or all(
+        getattr(getattr(env, name), "__func__", None) is getattr(VecNormalize, name)
+        for name in _METHODS
+    )

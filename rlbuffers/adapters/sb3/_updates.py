@@ -24,7 +24,9 @@ Update = tuple[dict[str, Tensor], Tensor | None]
 
 def q_values(critic: Any, obs: Any, action: Tensor, kind: Any = ContinuousCritic) -> list[Tensor]:
     """The output of each of the critic's networks. In a plain `kind`, they run side by side."""
-    if type(critic) is not kind or has_hooks(critic) or any(GLOBAL_MODULE_HOOKS):
+    # Reading `forward` makes it a guard, so a graph notices when it is replaced.
+    is_plain = type(critic) is kind and getattr(critic.forward, "__func__", None) is kind.forward
+    if not is_plain or has_hooks(critic) or any(GLOBAL_MODULE_HOOKS):
         outputs = critic(obs, action)
         return list(outputs.unbind(1) if isinstance(outputs, Tensor) else outputs)
     with torch.set_grad_enabled(torch.is_grad_enabled() and not critic.share_features_extractor):

@@ -60,6 +60,12 @@ class CrossQ(MaximumEntropy, sb3_contrib.CrossQ):
         super()._make_policy_capturable()
         renormalize_without_waiting(self.policy)
 
+    def _entropy_coefficient(self) -> Tensor:
+        """Unlike SAC's, it keeps the learned value if its optimiser is taken away."""
+        if self.log_ent_coef is None:
+            return self.ent_coef_tensor
+        return self.log_ent_coef.detach().exp()
+
     def _update_variant(self, gradient_step: int) -> bool:
         return self._n_updates % self.policy_delay == 0
 
@@ -73,6 +79,7 @@ class CrossQ(MaximumEntropy, sb3_contrib.CrossQ):
 
         # One pass, so that the batch's statistics are those of both distributions of actions.
         both = torch.cat([obs, next_obs]), torch.cat([samples.actions, next_action])
+        critic.set_bn_training_mode(True)  # the actor may share its extractor
         joint = q_values(critic, *both, CrossQCritic)
         critic.set_bn_training_mode(False)
         qs = [q[: len(obs)] for q in joint]
@@ -84,6 +91,7 @@ class CrossQ(MaximumEntropy, sb3_contrib.CrossQ):
         if variant:
             actor.set_bn_training_mode(True)
             action, log_prob = actor.action_log_prob(obs)
+            actor.set_bn_training_mode(False)
             log_prob = log_prob.reshape(-1, 1)
             logged |= self._step_entropy_coefficient(log_prob)
             q_of_policy = smallest(q_values(critic, obs, action, CrossQCritic))
