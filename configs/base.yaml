@@ -5,9 +5,13 @@ compile: null
 overlap_add: false
 matmul_precision: null
 logger: tensorboard
+demonstrations: null
+demonstration_ratio: 0.5
+offline: false
 
 eval:
   epsilon: 0.0
+  record: null
   env:
     kwargs: {}
     wrappers: null

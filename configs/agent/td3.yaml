@@ -9,3 +9,4 @@ policy_delay: 2
 exploration_noise: 0.1
 target_noise: 0.2
 target_noise_limit: 0.5
+bc_weight: 0.0

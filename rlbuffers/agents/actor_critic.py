@@ -11,9 +11,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbuffers.agents.agent import Agent
-from rlbuffers.agents.encoder import Network
+from rlbuffers.agents.encoder import Network, with_layer_norm
 from rlbuffers.agents.learning import adam, make_target
-from rlbuffers.checks import real_number
+from rlbuffers.checks import real_number, whole_number
 from rlbuffers.graphs.branches import run_in_parallel
 
 
@@ -75,12 +75,12 @@ def seeing(network: Network, space: spaces.Space, keys: Sequence[str] | None) ->
 
 
 def twin_critics(
-    network: Network, space: spaces.Space, action_size: int, outputs: int = 1
+    network: Network, space: spaces.Space, action_size: int, outputs: int = 1, count: int = 2
 ) -> nn.ModuleList:
-    """Two networks of a value of `space` and a scaled action. The value may be an observation, or
-    the features of a shared `Trunk`."""
+    """Two networks, or `count`, of a value of `space` and a scaled action. The value may be an
+    observation, or the features of a shared `Trunk`."""
     both = spaces.Tuple([space, spaces.Box(-1, 1, (action_size,))])
-    return nn.ModuleList(with_outputs(network(both), outputs) for _ in range(2))
+    return nn.ModuleList(with_outputs(network(both), outputs) for _ in range(count))
 
 
 def critic_outputs(critics: Iterable[nn.Module], obs: Any, action: Tensor) -> Tensor:
@@ -90,11 +90,11 @@ def critic_outputs(critics: Iterable[nn.Module], obs: Any, action: Tensor) -> Te
 
 
 class ActorCritic(Agent):
-    """An actor, and two critics with targets. Each has a whole `network` of its own.
+    """An actor, and critics with targets. Each has a whole `network` of its own.
 
     The actor gives `actor_outputs` numbers for each dimension of the action: 1 for a deterministic
     policy, 2 for a mean and a log std. A critic gives `value_size` numbers. The other options are
-    as for `TD3`.
+    as for `TD3` and `SAC`.
     """
 
     centre: Tensor
@@ -113,6 +113,8 @@ class ActorCritic(Agent):
         critic_hidden: Sequence[int] | None = None,
         actor_keys: Sequence[str] | None = None,
         weight_decay: float = 0,
+        num_critics: int = 2,
+        critic_layer_norm: bool = False,
     ) -> None:
         super().__init__()
         self.action_scale = ActionScale(action_space, type(self).__name__)
@@ -126,7 +128,10 @@ class ActorCritic(Agent):
         self.actor = with_outputs(encoder, actor_outputs * action_size)
         if critic_hidden is not None:
             network = partial(network, hidden=critic_hidden)  # type: ignore[call-arg]
-        self.critics = twin_critics(network, observation_space, action_size, value_size)
+        if critic_layer_norm:
+            network = partial(with_layer_norm, network)
+        count = whole_number(num_critics, "num_critics", 1)
+        self.critics = twin_critics(network, observation_space, action_size, value_size, count)
         self.target_critics = make_target(self.critics)
         self.critic_optimizer = adam(
             self.critics.parameters(), learning_rate, weight_decay=weight_decay

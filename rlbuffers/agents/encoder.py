@@ -164,6 +164,24 @@ class Encoder(Trunk):
         return self.hidden(super()._features(leaves))
 
 
+def with_layer_norm(network: Network, space: spaces.Space) -> Encoder:
+    """`network(space)`, with a layer norm between each hidden linear layer and its ReLU."""
+    encoder = network(space)
+    if not isinstance(encoder, Encoder) or not encoder.hidden:
+        raise ValueError(
+            f"Layer norm goes into the hidden layers of an Encoder, and this "
+            f"{type(encoder).__name__} has no such layers. Give network.hidden a width, or in a "
+            f"network of your own, write the norms yourself."
+        )
+    layers = nn.Sequential()
+    for layer in encoder.hidden:
+        layers.append(layer)
+        if isinstance(layer, nn.Linear):
+            layers.append(nn.LayerNorm(layer.out_features))
+    encoder.hidden = layers
+    return encoder
+
+
 def images_in(space: spaces.Space) -> dict[str, Any]:
     """The parts of `space` that are images, by name: those with three or four axes. Where there are
     none, a matrix of bytes is a grey image; beside one, it is more likely a table."""

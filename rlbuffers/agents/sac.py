@@ -1,7 +1,7 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import acting
 from rlbuffers.agents.learning import adam, gradient_step, polyak_update
 from rlbuffers.agents.losses import squashed_gaussian
-from rlbuffers.checks import real_number
+from rlbuffers.checks import real_number, whole_number
 from rlbuffers.graphs.branches import run_in_parallel
 from rlbuffers.replay.batch import Batch
 
@@ -22,10 +22,21 @@ _LOG_STD_MAX = 2
 
 
 class SAC(ActorCritic):
-    """`target_entropy` is by default minus the number of action dimensions."""
+    """`target_entropy` is by default minus the number of action dimensions.
+
+    These options are for RLPD (Ball et al. 2023):
+    num_critics: how many critics learn. The target and the actor take the lowest of them.
+    min_over: each target instead takes the lowest of so many, drawn anew for each update, and the
+        actor takes the mean of all.
+    critic_layer_norm: puts a layer norm before each ReLU of the critics' hidden layers.
+    entropy_in_target: if false, the critics learn the return without the entropy bonus.
+    """
 
     capturable = True
     steady = True
+    # The defaults for pickles that lack them.
+    min_over: int | None = None
+    entropy_in_target = True
 
     def __init__(
         self,
@@ -37,6 +48,10 @@ class SAC(ActorCritic):
         tau: float = 0.005,
         initial_temperature: float = 1.0,
         target_entropy: float | None = None,
+        num_critics: int = 2,
+        min_over: int | None = None,
+        critic_layer_norm: bool = False,
+        entropy_in_target: bool = True,
     ) -> None:
         super().__init__(
             observation_space,
@@ -45,7 +60,14 @@ class SAC(ActorCritic):
             actor_outputs=2,
             learning_rate=learning_rate,
             tau=tau,
+            num_critics=num_critics,
+            critic_layer_norm=critic_layer_norm,
         )
+        if min_over is not None:
+            self.min_over = whole_number(min_over, "min_over", 1)
+            if min_over > num_critics:
+                raise ValueError(f"min_over is {min_over}, but num_critics is only {num_critics}.")
+        self.entropy_in_target = entropy_in_target
         temperature = real_number(initial_temperature, "initial_temperature", 1e-30)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
         self.target_entropy = -self.action_scale.size if target_entropy is None else target_entropy
@@ -69,8 +91,7 @@ class SAC(ActorCritic):
         critic_loss = (batch.weight * td_error.square()).mean()
         gradient_step(self.critic_optimizer, critic_loss)
 
-        min_q = torch.minimum(*_q_values(self.critics, batch.obs, action))
-        actor_loss = (temperature * log_prob - min_q).mean()
+        actor_loss = (temperature * log_prob - self._value_for_actor(batch.obs, action)).mean()
         entropy = -log_prob.detach().mean()
         temperature_loss = self.log_temperature * (entropy - self.target_entropy)
         # The two losses share no parameter, so one step on their sum is a step on each.
@@ -88,9 +109,19 @@ class SAC(ActorCritic):
     @torch.no_grad()
     def _q_target(self, batch: Batch, temperature: Tensor) -> Tensor:
         next_action, next_log_prob = self._sample(batch.next_obs)
-        next_q = _q_values(self.target_critics, batch.next_obs, next_action).amin(0)
-        soft_value = next_q - temperature * next_log_prob
-        return torch.addcmul(batch.reward, batch.discount, soft_value)
+        next_q = _q_values(self.target_critics, batch.next_obs, next_action)
+        if self.min_over is not None:
+            # Drawn on the device, so that each replay of a graph has a subset of its own.
+            chosen = torch.rand(len(next_q), device=next_q.device).topk(self.min_over).indices
+            next_q = next_q.index_select(0, chosen)
+        value = next_q.amin(0)
+        if self.entropy_in_target:
+            value = value - temperature * next_log_prob
+        return torch.addcmul(batch.reward, batch.discount, value)
+
+    def _value_for_actor(self, obs: Any, action: Tensor) -> Tensor:
+        q = _q_values(self.critics, obs, action)
+        return reduce(torch.minimum, q.unbind()) if self.min_over is None else q.mean(0)
 
     def _q_taken(self, batch: Batch) -> Tensor:
         return _q_values(self.critics, batch.obs, self.action_scale.scale(batch.action))
@@ -107,5 +138,5 @@ class SAC(ActorCritic):
 
 
 def _q_values(critics: nn.ModuleList, obs: Any, action: Tensor) -> Tensor:
-    """Q(obs, action) by each critic, [2, B]."""
+    """Q(obs, action) by each critic, [critics, B]."""
     return critic_outputs(critics, obs, action).squeeze(2)

@@ -17,10 +17,16 @@ from rlbuffers.agents.values import head_for_atoms, head_of_old_pickle
 from rlbuffers.checks import real_number, whole_number
 from rlbuffers.replay.batch import Batch
 
+_SMALLEST_SIZE = 1e-8  # of the values that TD3+BC divides by
+
 
 class TD3(ActorCritic):
     """The actor and the targets move at every `policy_delay`-th update. Noises are standard
     deviations, on actions that run from -1 to 1.
+
+    bc_weight: above 0, it is TD3+BC (Fujimoto and Gu 2021). The actor also learns to take the
+        batch's actions, with this weight against values that are scaled to a mean size of 1. The
+        paper's alpha is its inverse, so 0.4 gives the paper's 2.5.
 
     These options are for thousands of environments, as in `FastTD3`:
     atoms: above 1, critics learn a distribution of returns over so many values, `v_min` to `v_max`.
@@ -34,6 +40,7 @@ class TD3(ActorCritic):
     steady = True
     # The defaults for pickles that lack them.
     clipped_double_q = True
+    bc_weight = 0.0
     exploration_noise_max: float | None = None
 
     def __init__(
@@ -56,6 +63,7 @@ class TD3(ActorCritic):
         critic_hidden: Sequence[int] | None = None,
         actor_keys: Sequence[str] | None = None,
         weight_decay: float = 0.0,
+        bc_weight: float = 0.0,
     ) -> None:
         value_head = head_for_atoms(atoms, v_min, v_max)
         super().__init__(
@@ -71,6 +79,7 @@ class TD3(ActorCritic):
             weight_decay=weight_decay,
         )
         self.value_head = value_head
+        self.bc_weight = real_number(bc_weight, "bc_weight", 0)
         self.clipped_double_q = clipped_double_q
         self.exploration_noise = real_number(exploration_noise, "exploration_noise", 0)
         if exploration_noise_max is not None:
@@ -126,13 +135,21 @@ class TD3(ActorCritic):
         }
 
         if step_actor or counts_itself:
-            action = self.actor(batch.obs).tanh()
-            actor_loss = -self._values_for_actor(batch.obs, action).mean()
+            actor_loss = self._actor_loss(batch)
             metrics["actor_loss"] = actor_loss.detach()
             if step_actor:
                 gradient_step(self.actor_optimizer, actor_loss)
         self._move_targets(step_actor)
         return metrics
+
+    def _actor_loss(self, batch: Batch) -> Tensor:
+        action = self.actor(batch.obs).tanh()
+        values = self._values_for_actor(batch.obs, action)
+        if not self.bc_weight:
+            return -values.mean()
+        size = values.detach().abs().mean().clamp(min=_SMALLEST_SIZE)
+        cloning_loss = (action - self.action_scale.scale(batch.action)).square().mean()
+        return cloning_loss - values.mean() / (self.bc_weight * size)
 
     @torch.no_grad()
     def _critic_target(self, batch: Batch) -> Tensor:

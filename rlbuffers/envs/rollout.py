@@ -115,7 +115,7 @@ class ArrayRollout:
         self.returns = np.zeros(count)
         self._lengths = np.zeros(count, np.int64)
         self._ended = np.zeros(count, bool)
-        self._only_reset = np.zeros(count, bool)  # in the latest step
+        self.only_reset = np.zeros(count, bool)  # in the latest step
         self._latest = _Transition(None, None, None, self.obs, None, None)
         self._info: Any = {}
         if self._buffer is not None:
@@ -138,7 +138,7 @@ class ArrayRollout:
 
     def rewards(self) -> tuple[Any, Any]:
         step = self._latest
-        reward = np.where(self._only_reset, np.nan, np.reshape(step.reward, -1))
+        reward = np.where(self.only_reset, np.nan, np.reshape(step.reward, -1))
         return reward, np.logical_or(step.terminated, step.truncated)
 
     def store(self, **extras: Any) -> None:
@@ -192,7 +192,7 @@ class ArrayRollout:
         self._lengths += 1
         ended = np.logical_or(terminated, truncated)
         if self._mode == "next_step":  # after an end comes a step that only resets
-            self.is_first = self._only_reset = self._ended
+            self.is_first = self.only_reset = self._ended
             self._ended = ended
             self._lengths -= self.is_first
         else:

@@ -137,16 +137,23 @@ def chain_of(env: Any) -> list[Any]:
     return [env, *chain_of(env.env)] if is_wrapper else [env]
 
 
+def is_shaping(env: Any) -> bool:
+    """Whether `without_shaping` would take out or change this wrapper."""
+    if isinstance(env, gym.wrappers.AtariPreprocessing):
+        return env.terminal_on_life_loss
+    vector = (gym.wrappers.vector.ClipReward, gym.wrappers.vector.NormalizeReward)
+    return isinstance(env, _SHAPING + vector) or type(env).__name__ in _SHAPING_NAMES
+
+
 def without_shaping(env: Any) -> Any:
     """Takes out the well-known wrappers that clip or scale rewards, or end an episode at a life."""
     if not isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         return env
     inner = without_shaping(env.env)
-    vector = (gym.wrappers.vector.ClipReward, gym.wrappers.vector.NormalizeReward)
-    if isinstance(env, _SHAPING + vector) or type(env).__name__ in _SHAPING_NAMES:
-        return inner
     if isinstance(env, gym.wrappers.AtariPreprocessing):
         env.terminal_on_life_loss = False
+    if is_shaping(env):
+        return inner
     env.env = inner
     return env
 

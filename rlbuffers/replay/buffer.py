@@ -31,7 +31,7 @@ from rlbuffers.replay.samplers import AnySampler, Prioritized, formula_of, watch
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.store import open_storage
 from rlbuffers.replay.write.datasets.columns import Columns, as_columns, by_name, fields_of
-from rlbuffers.replay.write.datasets.merge import Adaptation, merge
+from rlbuffers.replay.write.datasets.merge import Adaptation, merge, read_source
 from rlbuffers.replay.write.datasets.trajectory import Trajectory
 from rlbuffers.replay.write.host import HostWriter
 from rlbuffers.replay.write.opening import open_writer, storage_for
@@ -770,6 +770,12 @@ def add_steps(buffer: ReplayBuffer, source: Any, adaptation: Adaptation) -> int:
         len(each)  # raises in a fork, where the lock may never be free
     with first._guard.lock, second._guard.lock:  # in one order, so that two threads cannot jam
         return source._merge_into(buffer, adaptation)
+
+
+def rows_for(buffer: ReplayBuffer, source: Any, adaptation: Adaptation) -> int:
+    """The rows that `add_steps` would need for all of `source`, in one ring of such a buffer."""
+    steps = source._writer if isinstance(source, ReplayBuffer) else source
+    return read_source(buffer._settings, steps, adaptation)[0].rows
 
 
 def rewrite(buffer: ReplayBuffer, keys: Tensor, values: Mapping[str, Any]) -> None:

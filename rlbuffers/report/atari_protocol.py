@@ -58,6 +58,8 @@ def evaluation_protocol(config: Node) -> Protocol:
 
 def training_flaws(config: Node) -> list[str]:
     """Says why the returns of training episodes are not the scores of whole games."""
+    if config.get("offline"):
+        return ["no game is played (offline)"]
     env = config["env"]
     defaults = {"reward_clipping": env.get("vectorization") == "native"}
     return _shaping("env", defaults | env["kwargs"], env.get("wrappers", []))

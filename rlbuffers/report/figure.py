@@ -51,20 +51,26 @@ def add_legend(row: SubFigure, handles: Sequence[Line2D], labels: Sequence[str])
 
 
 def curves_figure(summaries: Sequence[Summary]) -> Figure:
-    """A row for each environment, since returns of different ones share no scale."""
-    by_env = dict[str, list[Summary]]()
+    """A row for each environment, since returns of different ones share no scale.
+
+    Offline runs have rows of their own, since their curves are of evaluations by updates.
+    """
+    by_env = dict[tuple[str, bool], list[Summary]]()
     for summary in summaries:
-        by_env.setdefault(as_text(summary.group.runs[0].config["env"].get("id")), []).append(
-            summary
-        )
+        run = summary.group.runs[0]
+        env_id = as_text(run.config["env"].get("id"))
+        by_env.setdefault((env_id, run.is_offline), []).append(summary)
     legend_lines = [sum(_label(s).count("\n") + 1 for s in row) for row in by_env.values()]
     heights = [3.4 + 0.2 * lines for lines in legend_lines]
     figure = Figure((9, sum(heights)), dpi=130, layout="constrained")
     rows = figure.subfigures(len(by_env), squeeze=False, height_ratios=heights)[:, 0]
 
-    for row, (env_id, members) in zip(rows, by_env.items(), strict=True):
+    for row, ((env_id, is_offline), members) in zip(rows, by_env.items(), strict=True):
         by_steps, by_seconds = row.subplots(1, 2, sharey=True)
-        by_steps.set(xlabel="environment steps", ylabel="training return")
+        if is_offline:
+            by_steps.set(xlabel="updates, offline", ylabel="evaluation return")
+        else:
+            by_steps.set(xlabel="environment steps", ylabel="training return")
         by_seconds.set(xlabel="seconds of training")
         handles = []
         for index, summary in enumerate(members):

@@ -34,6 +34,11 @@ class Run:
     def seed(self) -> int:
         return int(self.config["seed"])
 
+    @property
+    def is_offline(self) -> bool:
+        """Its steps are then updates, and only its evaluations have returns."""
+        return bool(self.config.get("offline"))
+
 
 def find_runs(roots: Iterable[Path]) -> list[Path]:
     """Lists each run once, however many roots or links lead to it."""

@@ -12,7 +12,7 @@ from tensorboard.compat.proto.event_pb2 import SessionLog
 
 from rlbuffers.report.curves import Curve
 
-_RETURN, _SPEED = "charts/episodic_return", "charts/SPS"
+_RETURN, _EVAL_RETURN, _SPEED = _TAGS = "charts/episodic_return", "eval/return", "charts/SPS"
 
 
 class NoCurve(Exception):
@@ -20,7 +20,7 @@ class NoCurve(Exception):
 
 
 class Scalars(NamedTuple):
-    returns: Curve  # of training episodes, by step
+    returns: Curve  # of training episodes, or offline of evaluations, by step
     seconds: Curve  # of training so far, by step, from step 0 on
 
 
@@ -30,13 +30,13 @@ class _Point(NamedTuple):
     value: float
 
 
-def read_scalars(folder: Path, env_steps: int) -> Scalars:
+def read_scalars(folder: Path, env_steps: int, offline: bool = False) -> Scalars:
     """From the first logger whose charts reach the run's last step, `env_steps`."""
     causes = []
     for source, read in (("event files", _event_points), ("CSV files", _csv_points)):
         try:
             if (points := read(folder)) is not None:
-                return _scalars(points, env_steps)
+                return _scalars(points, env_steps, offline)
         except NoCurve as error:
             causes.append(f"its {source} {error}")
         except (OSError, ValueError, csv.Error) as error:
@@ -44,13 +44,13 @@ def read_scalars(folder: Path, env_steps: int) -> Scalars:
     raise NoCurve(", and ".join(causes) or "it has neither event files nor a metrics.csv")
 
 
-def _scalars(points: list[_Point], env_steps: int) -> Scalars:
-    returns, speed = _curve(points, _RETURN), _curve(points, _SPEED)
+def _scalars(points: list[_Point], env_steps: int, offline: bool) -> Scalars:
+    returns, speed = _curve(points, _EVAL_RETURN if offline else _RETURN), _curve(points, _SPEED)
     # TensorBoard's reader stops at a damaged record without a word.
     if (last := int(speed.x.max(initial=0))) != env_steps:
         raise NoCurve(f"end at step {last:,}, but the run ended at {env_steps:,}")
     if not len(returns.x):
-        raise NoCurve("hold no finished training episode")
+        raise NoCurve("hold no evaluation" if offline else "hold no finished training episode")
     if not (np.isfinite(returns.y).all() and (speed.y > 0).all()):
         raise NoCurve("hold a return that is not finite, or a speed that is not positive")
     steps = np.append(0, speed.x)
@@ -70,7 +70,7 @@ def _event_points(folder: Path) -> list[_Point] | None:
             if event.session_log.status == SessionLog.START:
                 points = [point for point in points if point.step < event.step]
             for value in event.summary.value:
-                if value.tag in (_RETURN, _SPEED):
+                if value.tag in _TAGS:
                     points.append(_Point(value.tag, event.step, value.simple_value))
     return points if files else None
 
@@ -98,6 +98,6 @@ def _csv_file_points(path: Path) -> Iterator[_Point]:
             # A killed process may leave half a row, in which half a number looks like a whole one.
             if None in row.values():
                 continue
-            for tag in (_RETURN, _SPEED):
+            for tag in _TAGS:
                 if row.get(tag):
                     yield _Point(tag, int(row.get("step", "")), float(row[tag]))

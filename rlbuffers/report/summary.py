@@ -34,12 +34,12 @@ def summarize(group: Group) -> Summary:
     run_curves = dict[Path, RunCurves]()
     for run in group.runs:
         try:
-            returns, seconds = read_scalars(run.folder, run.result["env_steps"])
+            returns, seconds = read_scalars(run.folder, run.result["env_steps"], run.is_offline)
         except NoCurve as error:
             notes.append(f"{run.folder} has no curve: {error}. Its eval_return counts.")
             continue
         notes += _notes_on_gaps(run, seconds.x)
-        curve = binned(returns, run.result["env_steps"])
+        curve = returns if run.is_offline else binned(returns, run.result["env_steps"])
         run_curves[run.folder] = RunCurves(curve, Curve(seconds.at(curve.x), curve.y))
 
     by_steps = [each.by_steps for each in run_curves.values()]

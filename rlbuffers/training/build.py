@@ -133,6 +133,11 @@ def build_buffer(
         agent.huber_threshold = buffer.sampler.min_priority
     if agent.sequence_length and buffer.relabel:
         raise UsageError(f"{type(agent).__name__} learns from sequences: use buffer/relabel=none.")
+    if agent.sequence_length and config.demonstrations:
+        raise UsageError(
+            f"{type(agent).__name__} learns from sequences, and demonstrations are drawn as single "
+            f"transitions. Give that data as prefill."
+        )
     first_steps = math.ceil(config.learning_starts / rings) + 1
     if (agent.sequence_length or 0) > (rows := buffer.capacity // rings):
         raise UsageError(

@@ -16,6 +16,7 @@ from rlbuffers.envs.rollout import ArrayRollout, seed_for
 from rlbuffers.envs.vector import ForScoring
 from rlbuffers.ops import BadIndexError, check
 from rlbuffers.ops.torch_internals import pytree
+from rlbuffers.replay.recorder import Recorder
 from rlbuffers.training.build import build_agent
 from rlbuffers.training.config.envs import has_long_episodes, opened
 from rlbuffers.training.config.schema import EvalConfig, RunConfig
@@ -35,12 +36,26 @@ def evaluation_seed(config: RunConfig, env_steps: int, final: bool) -> int:
 
 
 class Evaluator:
+    """A `recorder` gets the steps of the episodes that are scored, but none that only resets.
+
+    `life_loss` is as for `ArrayRollout`.
+    """
+
     def __init__(
-        self, agent: Agent, envs: VectorEnv, device: torch.device, capture: bool, config: EvalConfig
+        self,
+        agent: Agent,
+        envs: VectorEnv,
+        device: torch.device,
+        capture: bool,
+        config: EvalConfig,
+        *,
+        recorder: Recorder | None = None,
+        life_loss: bool = False,
     ) -> None:
         self._agent = agent
         self._config = config
-        self._rollout = ArrayRollout(envs)
+        self._rollout = ArrayRollout(envs, recorder, life_loss=life_loss)
+        self._recorder = recorder
         self._successes: list[bool | None] = []
         spaces = (envs.single_observation_space, envs.single_action_space)
         self._inference = Inference(
@@ -96,6 +111,8 @@ class Evaluator:
             inference.request(rollout.obs, rollout.is_first)
             ended = rollout.step(self._with_random_actions(inference.wait(), generator))
             steps += 1
+            if self._recorder is not None:
+                rollout.store(mask=(remaining > 0) & ~is_waiting & ~rollout.only_reset)
             scored = [episode for episode in ended if not is_waiting[episode.env]]
             is_waiting[[episode.env for episode in ended]] = in_rounds
             for episode in rollout.reaching(self._config.max_episode_steps):
@@ -103,6 +120,8 @@ class Evaluator:
                     continue
                 is_waiting[episode.env] = True
                 scored.append(episode)
+                if self._recorder is not None:
+                    self._recorder.end_episodes([episode.env])
                 if remaining[episode.env]:
                     self._warn_of_cut()
             for episode in scored:

@@ -22,6 +22,7 @@ from rlbuffers.replay.drawer import sequences
 from rlbuffers.replay.layout.spec import Draw
 from rlbuffers.replay.samplers import Prioritized, keeps_priorities, picks
 from rlbuffers.training.config.schema import RunConfig
+from rlbuffers.training.demonstrations import Demonstrations
 from rlbuffers.training.errors import UsageError
 
 
@@ -58,7 +59,8 @@ class Learner:
     """With `capture`, each variant of `update` is one graph, with its draw if the buffer allows.
 
     With `compile`, those graphs are compiled. `on_compiling` is told when that begins and ends, and
-    `compile_seconds` is how long it has taken.
+    `compile_seconds` is how long it has taken. `demonstrations`, if they are set before the first
+    update, take their share of each batch.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class Learner:
         self.compile_seconds = 0.0
         self.on_compiling: Callable[[bool], None] = lambda is_compiling: None
         self.guards = GuardCache()
+        self.demonstrations: Demonstrations | None = None
         self._agent = agent
         self._buffer = buffer
         self._batch_size = batch_size
@@ -138,7 +141,7 @@ class Learner:
     def _sample(self) -> Batch:
         length = self._agent.sequence_length
         if length is None:
-            batch = self._buffer.sample(self._batch_size)
+            batch = self._buffer.sample(self._own_rows())
         else:
             batch = self._buffer.sample_sequences(
                 self._batch_size, length, **self._agent.sequence_options
@@ -147,7 +150,14 @@ class Learner:
         if isinstance(sampler, Prioritized) and (sampler.normalize != "batch" or picks(sampler)):
             # One tiny priority in the buffer would shrink all gradients to below Adam's epsilon.
             batch.weight /= batch.weight.max()
+        if self.demonstrations:
+            is_weighted = isinstance(sampler, Prioritized) or picks(sampler)
+            return self.demonstrations.appended_to(batch, is_weighted)
         return batch
+
+    def _own_rows(self) -> int:
+        """How many rows of a batch, from the first on, are from the run's own buffer."""
+        return self._batch_size - (self.demonstrations.count if self.demonstrations else 0)
 
     def _sample_and_learn(self, /, **variant: Hashable) -> None:
         batch = self._sample()
@@ -175,6 +185,11 @@ class Learner:
                 f"update writes back rewards, but its batch has sums of {self._buffer.n_step}, and "
                 f"the buffer keeps single ones. Set buffer.n_step=1."
             )
+        if self.demonstrations:
+            self.demonstrations.write_back(keys, values)
+            own = slice(self._own_rows())
+            keys, values = keys[own], dict(Batch(values)[own])
+            td_error = None if td_error is None else td_error[own]
         if values:
             self._buffer.update(keys, **values)
         if not keeps_priorities(self._buffer.sampler):
@@ -216,6 +231,8 @@ class UpdatePacer:
 def updates_by(config: RunConfig, env_steps: int, ranks: int) -> int:
     """Returns how many updates are due by that step. It depends on nothing else, so that ranks and
     resumed runs agree on it."""
+    if config.offline:
+        return env_steps
     learning_steps = max(env_steps - config.learning_starts, 0) / ranks
     return math.floor(learning_steps * config.replay_ratio + 1e-9)
 

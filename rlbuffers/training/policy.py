@@ -1,4 +1,4 @@
-"""Uses what a run has learned: `load_policy`, and `evaluate=` with its clip."""
+"""Uses what a run has learned: `load_policy`, and `evaluate=` with its clip and its record."""
 
 import contextlib
 from pathlib import Path
@@ -32,7 +32,8 @@ from rlbuffers.training.checkpoints.folder import model_of
 from rlbuffers.training.checkpoints.state import load_agent
 from rlbuffers.training.config.envs import make_envs, opened
 from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
-from rlbuffers.training.errors import UsageError
+from rlbuffers.training.datasets.recording import Recording
+from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes
 from rlbuffers.training.inference import Inference
 
@@ -89,7 +90,7 @@ def load_policy(run: str | Path, *, device: Any = "cpu") -> Policy:
 
 
 def evaluate(given: DictConfig, run: str | Path) -> dict[str, Any]:
-    """Plays the saved policy. It writes nothing but the clip, so the run may still be going."""
+    """Plays the saved policy. It writes only a clip or a record, so the run may still be going."""
     with contextlib.ExitStack() as stack:
         with setting_up():
             config = checked_config(resolved(given))
@@ -98,11 +99,19 @@ def evaluate(given: DictConfig, run: str | Path) -> dict[str, Any]:
             episodes = final_episodes(config)
             camera = Camera(config) if config.eval.video else None
             count = min(config.eval.num_envs, episodes)
-            envs = stack.enter_context(opened(config.env, count, config.eval.env))
+            recording = Recording(config, count, stack) if config.eval.record else None
+            if recording and recording.is_as_evaluated:
+                envs = recording.envs
+            else:
+                envs = stack.enter_context(opened(config.env, count, config.eval.env))
             agent, steps = _saved_agent(config, run, envs, device)
         seed = evaluation_seed(config, steps, final=True)
         capture = will_capture(config, agent, device)
-        returns = Evaluator(agent, envs, device, capture, config.eval).returns(episodes, seed)
+        recorded = _record(recording, agent, device, config, seed) if recording else {}
+        if recording and recording.is_as_evaluated:
+            returns = recorded["recorded_returns"]
+        else:
+            returns = Evaluator(agent, envs, device, capture, config.eval).returns(episodes, seed)
         if camera:
             with contextlib.closing(camera):
                 Evaluator(agent, camera.envs, device, False, config.eval).returns(1, seed, camera)
@@ -111,7 +120,29 @@ def evaluate(given: DictConfig, run: str | Path) -> dict[str, Any]:
         "episodes": episodes,
         "eval_return": fmean(returns),
         "eval_returns": returns,
+        **recorded,
     }
+
+
+def _record(
+    recording: Recording, agent: Agent, device: torch.device, config: RunConfig, seed: int
+) -> dict[str, Any]:
+    evaluator = Evaluator(
+        agent,
+        recording.envs,
+        device,
+        will_capture(config, agent, device),
+        config.eval,
+        recorder=recording.recorder,
+        life_loss=config.env.life_loss,
+    )
+    try:
+        returns = evaluator.returns(final_episodes(config), seed)
+    except ValueError as error:
+        raise RunFailed(
+            f"Nothing was saved to eval.record, since a step failed: {error}"
+        ) from error
+    return {"recorded_steps": recording.save(), "recorded_returns": returns}
 
 
 def _saved_agent(

@@ -17,6 +17,7 @@ from rlbuffers.envs.rollout import seed_for
 from rlbuffers.graphs.captured import should_compile
 from rlbuffers.graphs.optimizers import make_plain
 from rlbuffers.ops import BadIndexError, check
+from rlbuffers.replay.buffer import ReplayBuffer, reseed
 from rlbuffers.replay.resuming import resume
 from rlbuffers.replay.samplers import beta_of
 from rlbuffers.replay.snapshot import Mismatch
@@ -41,10 +42,13 @@ from rlbuffers.training.checkpoints.run_folder import RESULT
 from rlbuffers.training.collect import local_collector
 from rlbuffers.training.config.envs import opened
 from rlbuffers.training.config.schema import RunConfig
+from rlbuffers.training.datasets.pieces import piece_count, single_steps
+from rlbuffers.training.demonstrations import load_demonstrations, require_unchanged
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes, rehearse
 from rlbuffers.training.learner import Learner, updates_by
-from rlbuffers.training.ranks import Ranks
+from rlbuffers.training.offline import OfflineLoop
+from rlbuffers.training.ranks import Ranks, broadcast_weights
 from rlbuffers.training.returns import ReturnFeed
 
 if TYPE_CHECKING:
@@ -58,7 +62,7 @@ class Run:
     make the same calls.
     """
 
-    collector: "Collector | ActorPool"
+    collector: "Collector | ActorPool | OfflineLoop"
 
     def __init__(
         self,
@@ -70,6 +74,7 @@ class Run:
     ) -> None:
         self.config = config
         self.ranks = ranks = ranks or Ranks(0, 1)
+        self._stack = stack
         self.checkpoints = CheckpointFolder(folder)
         self.progress = state.Progress()
         self.stays_ended = False  # a callback has ended the run, and it is only started again
@@ -77,14 +82,16 @@ class Run:
 
         if config.actors.count:
             actors.check_config(config, ranks.size)
-        # With actors, the learner needs an environment only for its spaces.
-        count = 1 if config.actors.count else config.env.num_envs
+        # With actors or offline, the learner needs an environment only for its spaces.
+        count = 1 if config.actors.count or config.offline else config.env.num_envs
         envs = stack.enter_context(opened(config.env, count))
         envs, on_device = in_steppable_form(config, envs, device)
+        on_device = on_device and not config.offline
         self._spaces = envs.single_observation_space, envs.single_action_space
 
         seed_everything(seed_for(config.seed, ranks.rank))
         self.agent, normalizer = build_agent(config, *self._spaces, device)
+        self._normalizer = normalizer
         state.require_savable(self.agent)
         if config.init_from and ranks.rank == 0 and not self.checkpoints.newest_first("step"):
             state.start_from(self.agent, model_of(config.init_from))  # the other ranks get these
@@ -107,7 +114,9 @@ class Run:
             self.agent, self.buffer, capture=capture, over_ranks=ranks.size > 1, robust=on_device
         )
         parts = config, self.agent, self.buffer, self.learner, normalizer, self._return_feed
-        if config.actors.count:
+        if config.offline:
+            self.collector = OfflineLoop(self.agent, self.learner)
+        elif config.actors.count:
             self.collector = actors.open_pool(*parts, stack)
         else:
             self.collector = local_collector(*parts, envs, ranks=ranks.size, on_device=on_device)
@@ -116,6 +125,7 @@ class Run:
         self._initial_beta = beta_of(self.buffer.sampler)
         self._first_settings = state.optimizer_settings(self.agent)
         self._random_states: list[Any] = []  # of all ranks, as of the latest `save`
+        self._demonstration_states: list[Any] = []  # likewise
         self._started = perf_counter()
 
     @property
@@ -127,6 +137,8 @@ class Run:
         for optimizer in self.agent.optimizers():  # a checkpoint of 0.1.0 may say "capturable"
             make_plain(optimizer)
         steps = self.progress.env_steps
+        if demonstrations := self.learner.demonstrations:
+            reseed(demonstrations.buffer, seed_for(self.config.seed, self.ranks.rank, steps, 0, 1))
         self.collector.start(seed_for(self.config.seed, self.ranks.rank, steps), steps)
         self._started = perf_counter() - self.progress.seconds
 
@@ -182,6 +194,7 @@ class Run:
                 "optimizers": [optimizer.state_dict() for optimizer in self.agent.optimizers()],
                 "first_settings": self._first_settings,
                 "random_states": self._random_states,
+                "demonstrations": self._demonstration_states,
             },
         }
 
@@ -197,6 +210,8 @@ class Run:
             if not parameter.isfinite().all():
                 raise RunFailed(f"At step {steps:,}, {name} is not finite, so it was not saved.")
         self._random_states = ranks.all_gather(state.random_state(self.buffer.device))
+        if demonstrations := self.learner.demonstrations:
+            self._demonstration_states = ranks.all_gather(demonstrations.state_dict())
         try:
             if ranks.rank == 0:
                 folder.begin()
@@ -230,19 +245,58 @@ class Run:
         # Ranks that were started separately may each have been given another folder.
         own = self.checkpoints, config.resume is not None
         self.checkpoints, resuming = ranks.all_gather(own)[0]
+        if config.demonstrations:
+            demonstrations = load_demonstrations(config, self.buffer, ranks, self._spaces)
+            self._stack.callback(demonstrations.buffer.close)
+            self.learner.demonstrations = demonstrations
         model = self._restore_newest() if resuming else None
-        if model is None and config.prefill:
-            from rlbuffers.training.datasets.prefill import prefill  # loads Numba
-
-            prefill(self.buffer, config.prefill, ranks, self._spaces, config.env)
-            if self._return_feed:
-                self._return_feed.add_all_stored()
+        if model is None:
+            self._start_with_data()
         if self._return_feed:
             self._return_feed.add_reached_goal()
         if ranks.rank == 0:
             self.checkpoints.clear_leftovers()
         ranks.barrier()
         return model
+
+    def _start_with_data(self) -> None:
+        """Takes the prefill, and shows the agent's statistics the data that it will learn from."""
+        config, ranks = self.config, self.ranks
+        if config.prefill:
+            from rlbuffers.training.datasets.prefill import prefill  # loads Numba
+
+            prefill(self.buffer, config.prefill, ranks, self._spaces, config.env)
+            if config.offline:
+                self._require_data()
+                self._normalize_by(self.buffer, is_a_share=ranks.size > 1)
+            if self._return_feed:
+                self._return_feed.add_all_stored()
+        if demonstrations := self.learner.demonstrations:
+            self._normalize_by(demonstrations.buffer, is_a_share=False)
+            if feed := ReturnFeed.of(self.agent, demonstrations.buffer):
+                feed.add_all_stored()
+
+    def _require_data(self) -> None:
+        sizes, source = self.ranks.all_gather(len(self.buffer)), self.config.prefill
+        if not any(sizes):
+            raise UsageError(f"offline=true has no data to learn from: prefill={source} is empty.")
+        if not all(sizes):
+            raise UsageError(
+                f"offline=true leaves rank {sizes.index(0)} no data to learn from: "
+                f"prefill={source} has fewer episodes than there are ranks. Use fewer."
+            )
+
+    def _normalize_by(self, data: ReplayBuffer, is_a_share: bool) -> None:
+        """With `is_a_share`, each rank has other data. All then observe in as many pieces."""
+        if self._normalizer is None:
+            return
+        pieces = None
+        if is_a_share:
+            broadcast_weights(self.agent)  # only rank 0 has the statistics of `init_from`
+            counts, sizes = zip(*self.ranks.all_gather((piece_count(data), len(data))), strict=True)
+            pieces = min(max(counts), min(sizes))
+        for steps in single_steps(data, pieces):
+            self._normalizer.observe(steps.obs, over_ranks=is_a_share)
 
     def _open_evaluator(
         self, envs: VectorEnv, device: torch.device, capture: bool, stack: contextlib.ExitStack
@@ -344,6 +398,8 @@ class Run:
     def _restore(self, checkpoint: Path) -> dict[str, Any]:
         model = read_model(checkpoint)
         saved, rank = model["rlbuffers"], self.ranks.rank
+        demonstrations, states = self.learner.demonstrations, saved.get("demonstrations")
+        require_unchanged(states[0] if states else None, demonstrations, self.config.demonstrations)
         state.load_agent(self.agent, model)
         beta = beta_of(self.buffer.sampler)  # the config overrides the snapshot
         random_states = saved["random_states"]
@@ -353,6 +409,8 @@ class Run:
         if beta is not None:
             self.buffer.sampler.beta = beta
         state.load_optimizers(self.agent, saved, self._first_settings)
+        if demonstrations:
+            demonstrations.load_state_dict(states[rank % len(states)])
         self.progress = state.Progress(**saved["progress"])
         if rank < len(random_states):  # a new rank goes on from its own seed
             state.set_random_state(random_states[rank], self.buffer.device)

@@ -66,6 +66,7 @@ class EvalConfig:
     num_envs: Watching[int]
     max_episode_steps: Scoring[int]
     video: Watching[str | None]
+    record: Watching[str | None]
     epsilon: Scoring[float]
     env: EvalEnvConfig
 
@@ -110,7 +111,16 @@ class DebugConfig:
     sync: Running[bool] = False
 
 
-_AGENT = Keys(roles={"initial_temperature": Role.START})
+_AGENT = Keys(
+    roles={"initial_temperature": Role.START},
+    absent={
+        "bc_weight": 0,
+        "num_critics": 2,
+        "min_over": None,
+        "critic_layer_norm": False,
+        "entropy_in_target": True,
+    },
+)
 _NETWORK = Keys(roles={"conv": Role.RUNNING}, absent={"contrast_init": False, "normalize": False})
 _BUFFER = Keys(
     roles={
@@ -160,6 +170,9 @@ class RunConfig:
     matmul_precision: Learning[Literal["highest", "high", "medium"] | None]
     logger: Watching[list[LoggerName] | LoggerName | None]
     actors: ActorsConfig
+    demonstrations: Running[str | None]  # the file may move; a checkpoint has its steps' checksum
+    demonstration_ratio: Learning[float]
+    offline: Task[bool]
     agent_defaults: Watching[dict[str, Any]] = field(default_factory=dict)  # for keys to refer to
     debug: DebugConfig = field(default_factory=DebugConfig)
     choices: Watching[dict[str, Any]] = field(default_factory=dict)  # of the groups, in a saved run
@@ -176,6 +189,41 @@ class RunConfig:
             raise UsageError("compile=true compiles the captured update, so it needs capture=true.")
         if self.stop_at_return is not None and self.eval.every is None:
             raise UsageError("stop_at_return needs evaluations along the way. Set eval.every.")
+        real_number(self.demonstration_ratio, "demonstration_ratio", 0, 1)
+        if self.offline:
+            self._check_offline()
+        if self.demonstrations:
+            self._check_mix()
+
+    @property
+    def demonstrations_in_a_batch(self) -> int:
+        return round(self.demonstration_ratio * self.batch_size) if self.demonstrations else 0
+
+    def _check_offline(self) -> None:
+        if self.demonstrations:
+            raise UsageError(
+                "offline=true learns from prefill alone, so there is nothing to mix demonstrations "
+                "with. Give that data as prefill, and leave demonstrations out."
+            )
+        if not self.prefill:
+            raise UsageError(
+                "offline=true has no data to learn from. Give it as prefill=FILE. To make such a "
+                "file of a run's episodes, use evaluate=RUN eval.record=FILE."
+            )
+        if self.actors.count:
+            raise UsageError("offline=true steps no environments, so leave actors.count out.")
+
+    def _check_mix(self) -> None:
+        if self.demonstrations_in_a_batch == 0:
+            lacking, remedy = "demonstration", "leave demonstrations out"
+        elif self.demonstrations_in_a_batch == self.batch_size:
+            lacking, remedy = "step of the run's own", "give the data as prefill, with offline=true"
+        else:
+            return
+        raise UsageError(
+            f"demonstration_ratio={self.demonstration_ratio:g} leaves no {lacking} in a batch of "
+            f"{self.batch_size:,}. Bring it nearer to 0.5, raise batch_size, or {remedy}."
+        )
 
 
 _BASE = yaml.safe_load(resources.files("rlbuffers.configs").joinpath("base.yaml").read_bytes())

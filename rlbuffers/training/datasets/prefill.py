@@ -1,4 +1,4 @@
-"""`prefill=`: starts a run's buffer with a snapshot, a file of arrays, or a Minari dataset."""
+"""`prefill=` and `demonstrations=`: fills a buffer from a snapshot, a file of arrays, or Minari."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ import tempfile
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,22 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import Space
 
-from rlbuffers.memory.nest import named_fields
-from rlbuffers.replay.buffer import ReplayBuffer, add_steps, scratch_options
+from rlbuffers.replay.buffer import ReplayBuffer, add_steps, rows_for, scratch_options
 from rlbuffers.replay.write.datasets.columns import by_name
 from rlbuffers.replay.write.datasets.merge import Adaptation
 from rlbuffers.training.checkpoints import run_folder
 from rlbuffers.training.config.roles import Role, as_text, flattened, identity
 from rlbuffers.training.config.schema import ROLES, EnvConfig, checked_config, resolved
-from rlbuffers.training.datasets.limits import PIECE_BYTES, require_fit
+from rlbuffers.training.datasets.limits import require_fit
 from rlbuffers.training.datasets.names import NAMES, read_steps
+from rlbuffers.training.datasets.pieces import single_steps
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
 
+# Takes checked steps for `add_steps`: all of a source, or with its number, one episode of it.
+_Taker = Callable[[Any, int | None], object]
+
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _MINARI_NAMES = {part: names[0] for part, names in NAMES.items()}
 _HARMLESS = ("env.kwargs.max_episode_steps", "env.kwargs.render_mode")  # they change no step
 # Beside OSError, what zipfile and h5py raise for damaged bytes.
@@ -44,73 +48,110 @@ def prefill(
     `spaces` are one environment's, of observations and of actions. Every rank holds all of the
     data against them, so that all go on or none does. Data that names another task is refused.
     """
-    clipped = (lambda reward: np.clip(reward, -1, 1)) if env.clip_rewards else None
-    adaptation = Adaptation(priorities=False, rewards=clipped, any_extras=True, must_fit=True)
-    own_share = adaptation._replace(share=slice(ranks.rank, None, ranks.size))
-    path = Path(source).expanduser()
-    try:
-        if not path.is_file():
-            _add_minari(buffer, source, ranks, spaces, env, adaptation)
-        elif opened := _OPENERS.get(path.suffix.lower()):
-            with opened(path) as file:
-                dataset = read_steps(file, buffer.fields, _time_limit(env))
-                require_fit(dataset.steps, spaces, dataset.names)
-                add_steps(buffer, dataset.steps, own_share)
-            if dataset.notes and ranks.rank == 0:
-                warnings.warn(f"prefill={source}: {' '.join(dataset.notes)}", stacklevel=2)
-        else:
-            _require_same_task(path, env)
-            _add_snapshot(buffer, path, spaces, own_share)
-    except FileNotFoundError:
-        raise UsageError(
-            f"prefill={source} is neither a file nor a local Minari dataset."
-        ) from None
-    except (ValueError, ImportError, OSError) as error:
-        raise UsageError(f"prefill={source}: {error}") from None
+    whole = _adaptation(env)
+    own_share = whole._replace(share=slice(ranks.rank, None, ranks.size))
+
+    def add(steps: Any, episode: int | None) -> None:
+        if episode is None:
+            add_steps(buffer, steps, own_share)
+        elif episode % ranks.size == ranks.rank:
+            add_steps(buffer, steps, whole)
+
+    _Reader("prefill", source, buffer, spaces, env).read(add, warn=ranks.rank == 0)
 
 
-def _add_minari(
-    buffer: ReplayBuffer,
-    name: str,
+def filled_buffer(
+    setting: str,
+    source: str,
+    like: ReplayBuffer,
     ranks: Ranks,
     spaces: tuple[Space, Space],
     env: EnvConfig,
-    how: Adaptation,
-) -> None:
-    from rlbuffers.adapters.minari import open_dataset, read_episodes
+) -> ReplayBuffer:
+    """Returns a buffer that is just large enough for all of `source`, checked as a prefill is.
 
-    dataset = open_dataset(name)
-    if dataset.env_spec:
-        _require_same_id(dataset.env_spec.id, env)
-    for number, step in enumerate(read_episodes(dataset)):
-        steps = by_name(step)
+    It has the fields, returns, relabelling and storage of `like`, but draws uniformly.
+    """
+    reader, whole = _Reader(setting, source, like, spaces, env), _adaptation(env)
+    rows: list[int] = []
+    reader.read(lambda steps, _: rows.append(rows_for(like, steps, whole)), warn=ranks.rank == 0)
+    if not sum(rows):
+        raise UsageError(f"{setting}={source} holds no step.")
+    names = ("n_step", "gamma", "relabel", "device", "storage", "directory")
+    options = {name: getattr(like, name) for name in names}
+    try:
+        buffer = ReplayBuffer(sum(rows), like.fields, seed=0, **options)
+    except MemoryError as error:
+        raise UsageError(f"{setting}={source} needs {sum(rows):,} rows. {error}") from None
+    reader.read(lambda steps, _: add_steps(buffer, steps, whole), warn=False)
+    return buffer
+
+
+def _adaptation(env: EnvConfig) -> Adaptation:
+    clipped = (lambda reward: np.clip(reward, -1, 1)) if env.clip_rewards else None
+    return Adaptation(priorities=False, rewards=clipped, any_extras=True, must_fit=True)
+
+
+@dataclasses.dataclass
+class _Reader:
+    """Opens and checks the `source` that `setting` names, for a buffer such as `like`."""
+
+    setting: str
+    source: str
+    like: ReplayBuffer
+    spaces: tuple[Space, Space]
+    env: EnvConfig
+
+    def read(self, take: _Taker, warn: bool) -> None:
+        path, subject = Path(self.source).expanduser(), f"{self.setting}={self.source}"
         try:
-            require_fit(steps, spaces, _MINARI_NAMES)
-            if number % ranks.size == ranks.rank:
-                add_steps(buffer, steps, how)
-        except ValueError as error:
-            raise ValueError(f"episode {number}: {error}") from None
+            if not path.is_file():
+                self._read_minari(take)
+            elif opened := _OPENERS.get(path.suffix.lower()):
+                with opened(path) as file:
+                    dataset = read_steps(file, self.like.fields, _time_limit(self.env))
+                    require_fit(dataset.steps, self.spaces, dataset.names)
+                    take(dataset.steps, None)
+                if dataset.notes and warn:
+                    warnings.warn(f"{subject}: {' '.join(dataset.notes)}", stacklevel=3)
+            else:
+                _require_same_task(path, self.env)
+                self._read_snapshot(path, take)
+        except FileNotFoundError:
+            raise UsageError(f"{subject} is neither a file nor a local Minari dataset.") from None
+        except (ValueError, ImportError, OSError) as error:
+            raise UsageError(f"{subject}: {error}") from None
 
+    def _read_minari(self, take: _Taker) -> None:
+        from rlbuffers.adapters.minari import open_dataset, read_episodes
 
-def _add_snapshot(
-    buffer: ReplayBuffer, path: Path, spaces: tuple[Space, Space], how: Adaptation
-) -> None:
-    """Adds a saved buffer. In a refusal, rows count its transitions in the order of `keys`."""
-    saved = ReplayBuffer.load(path, **scratch_options(buffer), relabel=False, sampler=False)
-    with contextlib.closing(saved):
-        saved.n_step = 1
-        step_size = sum(math.prod(field.shape) for _, field in named_fields(saved.fields, ""))
-        keys, rows = saved.keys(), max(PIECE_BYTES // (4 * step_size), 1)
-        for start in range(0, len(keys), rows):
-            require_fit(dict(saved.get(keys[start : start + rows])), spaces, {}, start)
-        add_steps(buffer, saved, how)
+        dataset = open_dataset(self.source)
+        if dataset.env_spec:
+            _require_same_id(dataset.env_spec.id, self.env)
+        for number, step in enumerate(read_episodes(dataset)):
+            steps = by_name(step)
+            try:
+                require_fit(steps, self.spaces, _MINARI_NAMES)
+                take(steps, number)
+            except ValueError as error:
+                raise ValueError(f"episode {number}: {error}") from None
+
+    def _read_snapshot(self, path: Path, take: _Taker) -> None:
+        """In a refusal, rows count the saved buffer's transitions in the order of `keys`."""
+        saved = ReplayBuffer.load(path, **scratch_options(self.like), relabel=False, sampler=False)
+        with contextlib.closing(saved):
+            start = 0
+            for steps in single_steps(saved):
+                require_fit(dict(steps), self.spaces, {}, start)
+                start += len(steps)
+            take(saved, None)
 
 
 def _require_same_id(dataset_id: str, env: EnvConfig) -> None:
     if _unversioned(dataset_id) != _unversioned(env.id):
         raise ValueError(
             f"It is from another task: env.id is {dataset_id} there, and {env.id} here. Set "
-            f"env.id, or to use it anyway, prefill from a file that from_minari(...).save() wrote."
+            f"env.id, or to use it anyway, give a file that from_minari(...).save() wrote."
         )
 
 
@@ -159,13 +200,17 @@ def _unversioned(env_id: str) -> str:
     return re.sub(r"^.*:|-v\d+$", "", env_id)
 
 
-@contextlib.contextmanager
-def _opened_hdf5(path: Path) -> Iterator[Mapping[str, Any]]:
+def import_h5py() -> Any:
     try:
         import h5py
     except ImportError:
         raise ImportError("HDF5 needs h5py. Install it with: pip install h5py") from None
-    with _as_damage(_HDF5_DAMAGE), h5py.File(path, "r") as file:
+    return h5py
+
+
+@contextlib.contextmanager
+def _opened_hdf5(path: Path) -> Iterator[Mapping[str, Any]]:
+    with _as_damage(_HDF5_DAMAGE), import_h5py().File(path, "r") as file:
         yield file
 
 
@@ -179,7 +224,7 @@ def _opened_npz(path: Path) -> Iterator[Mapping[str, Any]]:
         yield _Unpacked(archive, folder)
 
 
-_OPENERS = {".npz": _opened_npz, **dict.fromkeys((".h5", ".hdf5", ".hdf"), _opened_hdf5)}
+_OPENERS = {".npz": _opened_npz, **dict.fromkeys(HDF5_SUFFIXES, _opened_hdf5)}
 
 
 @contextlib.contextmanager

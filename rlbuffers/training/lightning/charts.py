@@ -48,7 +48,7 @@ class Charts(Callback):
 
 
 class StepBar(TQDMProgressBar):
-    """Counts environment steps, and shows the latest returns."""
+    """Counts the run's steps, and shows the latest returns."""
 
     def __init__(self, run: Run) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class StepBar(TQDMProgressBar):
         bar = self.train_progress_bar
         bar.reset(self._run.config.total_steps)
         bar.initial = bar.last_print_n = bar.n = self._run.progress.env_steps
-        bar.unit = " steps"
+        bar.unit = " updates" if self._run.config.offline else " steps"
         bar.mininterval = 0.2
         self._describe(is_compiling=False)
         self._run.learner.on_compiling = self._describe

@@ -55,6 +55,8 @@ class _Job:
         config = checked_config(resolved(given))
         if config.eval.video:
             raise UsageError("eval.video records a saved policy. Use it with evaluate=RUN.")
+        if config.eval.record:
+            raise UsageError("eval.record saves a policy's episodes. Use it with evaluate=RUN.")
         apply_process_settings(config, stack)
         options = trainer_options(config, folder, stack)
         ranks, device = _placement(config, options)
@@ -168,7 +170,7 @@ def _tell_of_no_updates(run: Run) -> None:
     # The updates for a vector step run during the next, except with actors.
     width = 1 if config.actors.count else config.env.num_envs * ranks
     last = config.total_steps if config.actors.count else (config.total_steps - 1) // width * width
-    if config.replay_ratio and not updates_by(config, last, ranks):
+    if config.replay_ratio and not config.offline and not updates_by(config, last, ranks):
         print(
             f"Warning: this run can make no update, so it learns nothing. Updates come with "
             f"environment steps, replay_ratio={config.replay_ratio:g} for each one after "

@@ -42,14 +42,9 @@ def merge(writer: HostWriter, source: HostWriter | Mapping[str, Any], how: Adapt
     changes_on_host()
     writer.fetch_index()
     settings, schema, index = writer.settings, writer.settings.schema, writer.storage.index
-    if isinstance(source, HostWriter):
-        trajectory, max_priority = _from_buffer(settings, source, how)
-    else:
-        own = Schema({name: nest for name, nest in schema.fields.items() if name in source})
-        columns = Columns(own, as_columns(source, own.fields))
-        trajectory, max_priority = Trajectory(schema, _Adapted(columns, schema, how)), 0.0
-        if settings.n_step > 1:
-            writer.warn_of_breaks(trajectory.breaks, trajectory.steps)
+    trajectory, max_priority = read_source(settings, source, how)
+    if settings.n_step > 1 and not isinstance(source, HostWriter):
+        writer.warn_of_breaks(trajectory.breaks, trajectory.steps)
     heads = ix.filled_rows(index.rings)
     pieces = spread(*_chosen(trajectory, how, schema.stack), heads, index.ring_rows, schema.stack)
     rows = np.bincount(pieces.envs, pieces.stops - pieces.starts + schema.stack, index.envs)
@@ -67,10 +62,21 @@ def merge(writer: HostWriter, source: HostWriter | Mapping[str, Any], how: Adapt
     return int((index.rings["added"] - np.maximum(added_before, index.rings["evicted"])).sum())
 
 
+def read_source(
+    settings: Settings, source: HostWriter | Mapping[str, Any], how: Adaptation
+) -> tuple[Trajectory, float]:
+    """The source's steps, checked, and the highest priority that goes with them."""
+    if isinstance(source, HostWriter):
+        return _from_buffer(settings, source, how)
+    schema = settings.schema
+    own = Schema({name: nest for name, nest in schema.fields.items() if name in source})
+    columns = Columns(own, as_columns(source, own.fields))
+    return Trajectory(schema, _Adapted(columns, schema, how)), 0.0
+
+
 def _from_buffer(
     settings: Settings, source: HostWriter, how: Adaptation
 ) -> tuple[Trajectory, float]:
-    """The source's steps, and the highest priority that goes with them."""
     ours, theirs = settings.schema, source.settings.schema
     _require_same_shapes(theirs, ours, how.any_extras)
     if len(agents := {settings.agents, source.settings.agents} - {None}) > 1:

@@ -1,0 +1,100 @@
+"""What is learned from a trained policy's recorded episodes: offline, and as demonstrations.
+
+Each part trains its policy, records it, and runs the seeds, at sizes that suit one CPU core.
+"""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness.processes import isolated
+from benchmarks.harness.timing import Figure
+from benchmarks.training import composed
+from rlbuffers.report.curves import binned
+from rlbuffers.report.scalars import read_scalars
+from rlbuffers.training import train
+from rlbuffers.training.policy import evaluate
+
+_POLICY_SEED = 100  # so that no run which learns from the episodes has the seed that made them
+
+_CHEETAH_POLICY = "experiment=halfcheetah_sac total_steps=80_000 replay_ratio=0.5 eval.every=null"
+_CHEETAH_EPISODES = 100
+_TD3_BC = "experiment=halfcheetah_td3bc total_steps=50_000 eval.every=10_000 eval.episodes=3"
+
+# FetchReach gives -1 for each of 50 steps on which the gripper is not at its goal. FetchPush takes
+# hindsight and most of an hour for one run, and SAC alone does not solve it at all.
+_REACH = (
+    "experiment=fetch_sac env.id=FetchReach-v4 env.num_envs=4 buffer/sampler=uniform "
+    "learning_starts=1000 batch_size=128 replay_ratio=0.5 network.hidden=[64,64] "
+    "agent.target_entropy=null buffer.capacity=100_000 log_every=500"
+)
+_REACH_POLICY = f"{_REACH} total_steps=10_000 eval.every=null"
+_REACH_EPISODES = 25
+# A mean return of -5 needs nine in ten episodes to reach the goal.
+_UNTIL_SOLVED = (
+    f"{_REACH} buffer/relabel=none total_steps=60_000 stop_at_return=-5 eval.every=500 "
+    "eval.episodes=20"
+)
+
+
+def offline(seeds: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """TD3+BC's return on HalfCheetah, against that of the episodes which it learns from."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "episodes.npz")
+        theirs = isolated(_recorded, _CHEETAH_POLICY, _CHEETAH_EPISODES, file)
+        for seed in seeds:
+            record = isolated(_learned, "HalfCheetah, offline", _TD3_BC, seed, f"prefill={file}")
+            share = 100 * record["eval_return"] / theirs
+            yield _with_figures(record, {"the data's return": theirs, "percent of that": share})
+
+
+def demonstrations(seeds: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """The steps that SAC takes to solve FetchReach: alone, and with the episodes in two ways."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "episodes.npz")
+        theirs = isolated(_recorded, _REACH_POLICY, _REACH_EPISODES, file)
+        for seed in seeds:
+            alone = isolated(_learned, "FetchReach", _UNTIL_SOLVED, seed)
+            yield _with_figures(alone, {"percent successes": 100 * alone["eval_success"]})
+            for setting in ("prefill", "demonstrations"):
+                name = f"FetchReach, {setting}"
+                record = isolated(_learned, name, _UNTIL_SOLVED, seed, f"{setting}={file}")
+                figures = {
+                    "percent successes": 100 * record["eval_success"],
+                    "the data's return": theirs,
+                    "percent of the steps alone": 100 * record["env_steps"] / alone["env_steps"],
+                }
+                yield _with_figures(record, figures)
+
+
+def _recorded(settings: str, episodes: int, file: Path) -> float:
+    """Trains a policy and records its episodes. Returns their mean return."""
+    overrides = [*settings.split(), f"seed={_POLICY_SEED}"]
+    with tempfile.TemporaryDirectory() as run:
+        train(composed([*overrides, "eval.final_episodes=1"]), run)
+        recording = [f"eval.final_episodes={episodes}", f"eval.record={file}"]
+        return evaluate(composed([*overrides, *recording]), run)["eval_return"]
+
+
+def _learned(name: str, settings: str, seed: int, *overrides: str) -> dict[str, Any]:
+    """An offline run's curve, and its last quarter, are of its evaluations."""
+    overrides += (f"seed={seed}", "trainer.enable_checkpointing=false")
+    config = composed([*settings.split(), *overrides])
+    with tempfile.TemporaryDirectory() as run:
+        result = train(config, run)
+        returns = read_scalars(Path(run), result["env_steps"], config.offline).returns
+    return {
+        "kind": "learning",
+        "name": name,
+        "seed": seed,
+        **result,
+        "curve": np.column_stack(binned(returns, result["env_steps"])).tolist(),
+        "last_quarter": returns.y[returns.x > 0.75 * result["env_steps"]].mean(),
+    }
+
+
+def _with_figures(record: dict[str, Any], values: dict[str, float]) -> dict[str, Any]:
+    return record | {"figures": {name: Figure.of([value]) for name, value in values.items()}}
