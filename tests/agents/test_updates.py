@@ -4,6 +4,7 @@ The networks are single linear layers without a bias, so on one-hot observations
 Adam's first step moves each weight by the learning rate, against the sign of its gradient.
 """
 
+from functools import partial
 from math import atanh, log
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rlbuffers import Batch
+from rlbuffers import Batch, capture
 from rlbuffers.agents import DQN, SAC, TD3, Encoder, FastTD3, RecurrentDQN
 
 SCALAR, TWO_ACTIONS = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
@@ -328,6 +329,104 @@ def test_sac_explores_by_sampling_and_otherwise_takes_the_mean(sac, fix_noise, e
     assert_close((chosen[:, 0] - 3) / 2, action)
 
 
+# RLPD
+
+
+@pytest.fixture
+def rlpd(sac, monkeypatch):
+    """`sac` with a third critic. Its target takes the two whose random numbers are the highest."""
+
+    def make(numbers=(0.9, 0.1, 0.5), **options):
+        monkeypatch.setattr(torch, "rand", lambda *_, **__: torch.tensor(numbers))
+        options = {"learning_rate": 0.5, "initial_temperature": 0.5, "min_over": 2} | options
+        agent = SAC(ONE_HOT, TORQUE, network=identity, num_critics=3, **options)
+        set_linear(agent.actor[1], sac.actor[1].weight.data)
+        set_critics(agent.critics, [[2, 0, 0, 2], [1, 1, 0, -1], [0, 0, 0, 4]])
+        set_critics(agent.target_critics, [[0, 4, 3, 5], [0, 3, 2, 0], [0, 2, 6, 0]])
+        return agent
+
+    return make
+
+
+# The target critics say 1, 3 and 2 in B, and 3, 2 and 6 in C. So without entropy, the targets are
+# 1 + 0.5 * the lowest in B, and -1 + 0.25 * the lowest in C.
+@pytest.mark.parametrize(
+    ("options", "targets"),
+    [
+        ({"numbers": (0.9, 0.1, 0.5)}, [1.5, -0.25]),
+        ({"numbers": (0.1, 0.9, 0.5)}, [2, -0.5]),
+        ({"numbers": (0.1, 0.5, 0.9), "min_over": 1}, [2, 0.5]),
+        ({"min_over": None}, [1.5, -0.5]),
+        # The entropy adds 0.5 * 0.5 * 0.972651 and 0.25 * 0.5 * 2.112086.
+        ({"entropy_in_target": True}, [1.743163, 0.014011]),
+    ],
+)
+def test_rlpd_regresses_all_critics_on_the_lowest_of_a_few(rlpd, options, targets):
+    agent = rlpd(**{"entropy_in_target": False} | options)
+    outputs = agent.update(sac_batch())
+    errors = [[q[0] - targets[0], q[1] - targets[1]] for q in ([3, -2], [0.5, 2], [2, -4])]
+    assert_close(outputs["critic_loss"], sum(a * a + 0.5 * b * b for a, b in errors) / 6)
+    # The gradient sums weight * (Q - target) * input / 3 over the batch.
+    gradients = [[a, 0.5 * b, 0, 0.5 * a - 0.5 * b] for a, b in errors]
+    assert_close(3 * gradients_of(agent.critics), gradients)
+
+
+@pytest.mark.parametrize(
+    ("min_over", "values", "slopes"),
+    [(2, [2, -2 / 3], [5 / 3, 5 / 3]), (None, [0.4, -2.4], [-1, 4])],
+)
+def test_the_actor_of_rlpd_ascends_the_mean_of_all_critics(rlpd, min_over, values, slopes):
+    agent = rlpd(min_over=min_over, learning_rate=0)
+    outputs = agent.update(sac_batch())
+    # The critics say 3.2, 0.4 and 2.4 in A, and -1.2, 1.6 and -2.4 in B. Their slopes are 2, -1, 4.
+    assert_close(outputs["actor_loss"], (0.5 * (-0.279504 - 0.972651) - sum(values)) / 2)
+    means = [0.6 - 0.64 * slopes[0], -0.6 - 0.64 * slopes[1], 0]
+    assert_close(2 * agent.actor[1].weight.grad[0], means)
+
+
+def test_each_replay_of_rlpd_draws_its_own_distinct_critics(device):
+    options = {"num_critics": 4, "min_over": 2, "entropy_in_target": False}
+    agent = SAC(SCALAR, SCALAR, network=identity, learning_rate=0, tau=0, **options)
+    set_critics(agent.critics, torch.zeros(4, 2).tolist())
+    set_critics(agent.target_critics, [[1, 0], [2, 0], [3, 0], [4, 0]])
+    step = {"obs": [[1.0]], "action": [[0.0]], "next_obs": [[1.0]], "weight": [1.0]}
+    batch = batch_of(**step, reward=[0.0], discount=[1.0]).to(device)
+    agent.to(device)
+    update = capture(lambda: agent.update(batch)["td_error"], device=device)
+    lowest = torch.cat([update().clone() for _ in range(400)])
+    assert update.captured
+    # Of the six pairs, three have critic 1, two more have critic 2, and one is 3 with 4.
+    shares = lowest.long().bincount(minlength=5)[1:] / 400
+    assert shares.tolist() == pytest.approx([3 / 6, 2 / 6, 1 / 6, 0], abs=0.1)
+    assert shares[3] == 0
+
+
+def test_layer_norm_bounds_the_critics_alone():
+    agent = SAC(SCALAR, SCALAR, network=partial(Encoder, hidden=[2]), critic_layer_norm=True)
+    critic = agent.critics[0]
+    set_linear(critic[0].hidden[0], [[1, 0], [0, 1]])
+    set_linear(critic[1], [[3, 5]])
+    # Two numbers are normalised to 1 and -1, however large they are, and ReLU keeps the first.
+    obs, action = torch.tensor([[900.0], [-900]]), torch.zeros(2, 1)
+    assert_close(critic((obs, action)), [[3], [5]])
+    norms = {name for name, m in agent.named_modules() if isinstance(m, torch.nn.LayerNorm)}
+    assert norms == {f"{t}critics.{i}.0.hidden.1" for t in ("", "target_") for i in range(2)}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"min_over": 3}, "min_over is 3, but num_critics is only 2"),
+        ({"min_over": 0}, "min_over"),
+        ({"num_critics": 0}, "num_critics"),
+        ({"critic_layer_norm": True, "network": identity}, "has no such layers"),
+    ],
+)
+def test_impossible_critics_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        SAC(SCALAR, SCALAR, **options)
+
+
 # TD3
 
 
@@ -374,6 +473,25 @@ def test_the_actor_of_td3_ascends_the_first_critic(td3):
     # -dQ/daction * (1 - action ** 2) * the mean observation
     assert_close(td3.actor[1].weight.grad, [[-1.5 * 0.75 / 3]])
     assert_close(td3.actor[1].weight, [[atanh(0.5) + 0.5]])
+
+
+def test_the_actor_of_td3_bc_also_takes_the_batchs_actions(td3):
+    td3.bc_weight = 0.4
+    outputs = td3.update(td3_batch())
+    # The values are 2.25, -2.25 and 2.25 again, so the paper's lambda is 2.5 / 2.25. The actor's
+    # actions 0.5, -0.5 and 0.5 differ from the batch's by 0, -1.5 and 1.5.
+    assert_close(outputs["actor_loss"], -2.5 / 2.25 * 0.75 + 4.5 / 3)
+    # (2 * difference - lambda * dQ/daction) * (1 - action ** 2) * obs; lambda has no gradient.
+    assert_close(td3.actor[1].weight.grad, [[(0 + 3 + 3 - 2.5 / 2.25 * 1.5) * 0.75 / 3]])
+    assert_close(td3.actor[1].weight, [[atanh(0.5) - 0.5]])  # plain TD3 moves the other way
+    assert_close(weights_of(td3.critics), [[1.5, 1.5], [2.5, -0.5]])  # as in TD3
+
+
+def test_td3_bc_only_clones_where_all_values_are_zero():
+    agent = TD3(SCALAR, TORQUE, network=identity, learning_rate=0, policy_delay=1, bc_weight=0.4)
+    set_linear(agent.actor[1], [[atanh(0.5)]])
+    set_critics(agent.critics, [[0, 0], [0, 0]])
+    assert_close(agent.update(td3_batch())["actor_loss"], 4.5 / 3)
 
 
 def test_the_targets_of_td3_move_by_tau(td3):

@@ -13,6 +13,7 @@ from tests.training.outside import STEPS, agent, callback
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*.yaml"))
 ON_SIMULATORS = ("ant_fasttd3", "cheetah_fasttd3", "cheetah_flashsac")
+OFFLINE = ("halfcheetah_td3bc",)
 
 
 def weights_after(folder, *overrides):
@@ -39,7 +40,7 @@ def test_the_default_command_learns_cartpole_and_charts_it(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:An evaluation episode was cut off")
-@pytest.mark.parametrize("experiment", [e for e in EXPERIMENTS if e not in ON_SIMULATORS])
+@pytest.mark.parametrize("experiment", [e for e in EXPERIMENTS if e not in ON_SIMULATORS + OFFLINE])
 def test_every_experiment_trains(run, tmp_path, experiment, device):
     small = ["env.num_envs=2", "eval.max_episode_steps=20", "total_steps=80", "replay_ratio=0.25"]
     result = run(f"experiment={experiment}", *small, f"trainer.accelerator={device.type}")

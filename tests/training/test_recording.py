@@ -1,0 +1,189 @@
+"""`eval.record=`: a run that takes the file gets exactly the steps that were played."""
+
+import json
+from typing import ClassVar
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from rlbuffers import ReplayBuffer
+from rlbuffers.training.checkpoints.run_folder import write_config
+from rlbuffers.training.errors import RunFailed, UsageError
+from rlbuffers.training.policy import evaluate
+from tests.training.conftest import compose
+from tests.training.outside import STEPS, env
+from tests.training.recorded import held, loaded
+
+
+class Diary(gym.Env):
+    """Its episodes take 1 to 5 steps, and end in either way. It notes each, with stacks of two."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (2, 2), np.uint8), joints=spaces.Box(0, 1, (2,))
+    )
+    action_space = spaces.Box(-1, 1, (1,))
+    episodes: ClassVar = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.length, self.terminates = self.np_random.integers(1, 6), self.np_random.random() < 0.5
+        self.frames, self.steps = [self.frame()] * 2, []
+        return self.frames[-1], {}
+
+    def step(self, action):
+        self.frames.append(self.frame())
+        ends, reward = len(self.steps) + 1 == self.length, self.np_random.integers(99) / 4
+        flags = bool(ends and self.terminates), bool(ends and not self.terminates)
+        obs, next_obs = (
+            {key: [frame[key].tolist() for frame in frames] for key in self.frames[0]}
+            for frames in (self.frames[-3:-1], self.frames[-2:])
+        )
+        self.steps.append([obs, action.tolist(), reward, next_obs, *flags])
+        if ends:
+            self.episodes.append(self.steps)
+        return self.frames[-1], reward, *flags, {}
+
+    def frame(self):
+        image = self.np_random.integers(256, size=(2, 2), dtype=np.uint8)
+        return {"image": image, "joints": self.np_random.random(2, np.float32)}
+
+
+gym.register("Diary-v0", Diary)
+DIARY = [f"env.id={__name__}:Diary-v0", "agent=sac", "env.frame_stack=2", "network.hidden=[8]"]
+SIMULATOR = ["env=tensors", "env.id=tests.training.simulators:Counting-v1", "env.num_envs=2"]
+
+
+def recorded(folder, settings, name, *overrides):
+    """Saves an untrained run, and returns the result of recording it."""
+    with loaded(folder, *settings, "capture=false") as run:
+        write_config(folder, compose(*settings))
+        run.save()
+    Diary.episodes.clear()
+    record = f"eval.record={folder / name}"
+    return evaluate(compose(*settings, "capture=false", record, *overrides), folder)
+
+
+def episodes_in(buffer):
+    def row(value, i):
+        is_nest = isinstance(value, dict)
+        return {key: row(value[key], i) for key in value} if is_nest else value[i].tolist()
+
+    names = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+    return [
+        [[row(episode[name], i) for name in names] for i in range(len(episode))]
+        for episode in buffer.episodes()
+    ]
+
+
+def steps_in(file):
+    steps = held(ReplayBuffer.load(file, "cpu"))
+    obs, next_obs = (
+        (each["count"] if isinstance(each, dict) else each)[:, 0]
+        for each in (steps.obs, steps.next_obs)
+    )
+    columns = obs, steps.reward, next_obs, steps.terminated, steps.truncated
+    return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+@pytest.mark.filterwarnings("error:.*(prefill|demonstrations)=")
+@pytest.mark.parametrize("name", ["played.rlbuffer", "played.npz", "new/played.HDF5"])
+def test_prefill_and_demonstrations_get_exactly_the_scored_episodes(tmp_path, name):
+    result = recorded(tmp_path, DIARY, name, "eval.final_episodes=11", "eval.num_envs=3")
+    played, file = list(Diary.episodes), tmp_path / name
+    assert len(played) > 11  # an environment plays on until the last is done
+    with loaded(tmp_path, *DIARY, f"prefill={file}", f"demonstrations={file}") as run:
+        buffers = run.buffer, run.learner.demonstrations.buffer
+        prefilled, shown = (sorted(episodes_in(each), key=played.index) for each in buffers)
+    assert prefilled == shown
+    assert [sum(step[2] for step in episode) for episode in shown] == result["eval_returns"]
+    assert {tuple(episode[-1][4:]) for episode in shown} == {(True, False), (False, True)}
+    assert result["recorded_steps"] == sum(map(len, shown))
+
+
+def test_recording_changes_no_score_and_plays_no_episode_twice(tmp_path):
+    result = recorded(tmp_path, DIARY, "played.npz", "eval.num_envs=1", "eval.epsilon=0.5")
+    assert len(Diary.episodes) == 2
+    plain = evaluate(compose(*DIARY, "eval.num_envs=1", "eval.epsilon=0.5"), tmp_path)
+    assert plain.items() < result.items()
+    assert Diary.episodes[:2] == Diary.episodes[2:]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reward"),
+    [
+        ([STEPS, "env.wrappers=[{_target_:tests.training.outside.Bonus}]"], 102),
+        ([env("Clipped")], 1),
+        ([STEPS, "env.clip_rewards=true"], 2),  # a run that clips does so when it loads them
+    ],
+)
+def test_the_rewards_are_those_of_training_and_the_score_is_the_tasks(tmp_path, settings, reward):
+    result = recorded(tmp_path, settings, "played.rlbuffer")
+    assert (result["eval_returns"], result["recorded_returns"]) == ([10, 10], [5 * reward] * 2)
+    assert {step[1] for step in steps_in(tmp_path / "played.rlbuffer")} == {reward}
+
+
+def test_a_lost_life_is_terminal_where_training_has_it_so(tmp_path):
+    recorded(tmp_path, [env("Lives"), "env.life_loss=true"], "played.rlbuffer")
+    episode = [(t, 2, t + 1, t in (1, 3, 4), False) for t in range(5)]
+    assert steps_in(tmp_path / "played.rlbuffer") == 2 * episode
+
+
+@pytest.mark.filterwarnings("ignore:An evaluation episode was cut off")
+def test_an_episode_that_is_cut_off_ends_truncated(tmp_path):
+    options = ["eval.max_episode_steps=3", "eval.final_episodes=3", "eval.num_envs=2"]
+    recorded(tmp_path, [STEPS], "played.rlbuffer", *options)
+    episode = [(t, 2, t + 1, False, t == 2) for t in range(3)]
+    assert steps_in(tmp_path / "played.rlbuffer") == 3 * episode
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep", "Disabled"])
+def test_a_simulators_final_observations_are_kept_in_every_mode(tmp_path, mode):
+    settings = [*SIMULATOR, "agent=td3", f"+env.kwargs.mode={mode}"]
+    recorded(tmp_path, settings, "played.rlbuffer", "eval.final_episodes=5", "eval.num_envs=2")
+    episode = [(t, 2, t + 1, False, t == 2) for t in range(3)]
+    assert steps_in(tmp_path / "played.rlbuffer") == 5 * episode
+
+
+def test_steps_that_only_reset_are_left_out(tmp_path):
+    options = ["eval.final_episodes=6", "eval.num_envs=2"]
+    result = recorded(tmp_path, ["env.vectorization=native"], "played.rlbuffer", *options)
+    episodes = list(ReplayBuffer.load(tmp_path / "played.rlbuffer", "cpu").episodes())
+    assert sorted(map(len, episodes)) == sorted(result["recorded_returns"])  # as in CartPole
+    assert all(each.terminated[-1] and each.reward.all() for each in episodes)
+
+
+def test_many_short_episodes_all_fit(tmp_path):
+    options = ["eval.final_episodes=300", "eval.num_envs=1"]
+    recorded(tmp_path, [STEPS, "+env.kwargs.length=1"], "played.rlbuffer", *options)
+    assert len(steps_in(tmp_path / "played.rlbuffer")) == 300
+
+
+def test_tuples_need_a_snapshot(tmp_path):
+    with pytest.raises(UsageError, match=r"cannot hold the tuples.*\.rlbuffer"):
+        recorded(tmp_path, ["env.id=Blackjack-v1"], "played.npz")
+    steps = recorded(tmp_path, ["env.id=Blackjack-v1"], "played.rlbuffer")["recorded_steps"]
+    with loaded(tmp_path, "env.id=Blackjack-v1", f"prefill={tmp_path}/played.rlbuffer") as run:
+        assert len(run.buffer) == steps > 1
+
+
+def test_a_step_that_no_run_would_take_leaves_the_old_file(tmp_path):
+    (file := tmp_path / "played.npz").write_text("old")
+    options = ["eval.final_episodes=12", "eval.num_envs=2"]
+    with pytest.raises(RunFailed, match=r"Nothing was saved to eval.record.*speed"):
+        recorded(tmp_path, [env("Exploding")], "played.npz", *options)
+    assert file.read_text() == "old"
+
+
+def test_the_command_records_only_when_it_evaluates_and_only_to_a_file(command, tmp_path):
+    code, output = command(STEPS, "eval.record=played.npz")
+    assert (code, "Use it with evaluate=RUN" in output) == (2, True)
+    command(STEPS, "total_steps=4")
+    for name, message in (("a.gif", "must end in .rlbuffer"), ("config.yaml/a.npz", "is no place")):
+        code, output = command(f"evaluate={tmp_path}", f"eval.record={tmp_path / name}")
+        assert (code, message in output) == (2, True)
+    code, output = command(f"evaluate={tmp_path}", f"eval.record={tmp_path}/played.npz")
+    assert json.loads(output.splitlines()[0])["recorded_steps"] == 10
+    with np.load(tmp_path / "played.npz") as file:
+        assert file["next_observations"][:, 0].tolist() == 2 * [1, 2, 3, 4, 5]
