@@ -8,13 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from benchmarks.harness.processes import isolated
 from benchmarks.harness.timing import Figure
 from benchmarks.training import composed
-from rlbuffers.report.curves import binned
-from rlbuffers.report.scalars import read_scalars
 from rlbuffers.training import train
 from rlbuffers.training.policy import evaluate
 
@@ -46,28 +42,24 @@ def offline(seeds: Sequence[int]) -> Iterator[dict[str, Any]]:
         file = Path(folder, "episodes.npz")
         theirs = isolated(_recorded, _CHEETAH_POLICY, _CHEETAH_EPISODES, file)
         for seed in seeds:
-            record = isolated(_learned, "HalfCheetah, offline", _TD3_BC, seed, f"prefill={file}")
-            share = 100 * record["eval_return"] / theirs
-            yield _with_figures(record, {"the data's return": theirs, "percent of that": share})
+            ours = isolated(_learned, _TD3_BC, seed, f"prefill={file}")["eval_return"]
+            values = {"the data": theirs, "TD3+BC": ours, "percent": 100 * ours / theirs}
+            yield _record("offline", "HalfCheetah", seed, values)
 
 
 def demonstrations(seeds: Sequence[int]) -> Iterator[dict[str, Any]]:
     """The steps that SAC takes to solve FetchReach: alone, and with the episodes in two ways."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "episodes.npz")
-        theirs = isolated(_recorded, _REACH_POLICY, _REACH_EPISODES, file)
+        isolated(_recorded, _REACH_POLICY, _REACH_EPISODES, file)
+        ways = {"alone": [], **{key: [f"{key}={file}"] for key in ("prefill", "demonstrations")}}
         for seed in seeds:
-            alone = isolated(_learned, "FetchReach", _UNTIL_SOLVED, seed)
-            yield _with_figures(alone, {"percent successes": 100 * alone["eval_success"]})
-            for setting in ("prefill", "demonstrations"):
-                name = f"FetchReach, {setting}"
-                record = isolated(_learned, name, _UNTIL_SOLVED, seed, f"{setting}={file}")
-                figures = {
-                    "percent successes": 100 * record["eval_success"],
-                    "the data's return": theirs,
-                    "percent of the steps alone": 100 * record["env_steps"] / alone["env_steps"],
-                }
-                yield _with_figures(record, figures)
+            steps = {
+                way: isolated(_learned, _UNTIL_SOLVED, seed, *overrides)["env_steps"]
+                for way, overrides in ways.items()
+            }
+            percent = 100 * steps["demonstrations"] / steps["alone"]
+            yield _record("demonstrations", "FetchReach", seed, steps | {"percent": percent})
 
 
 def _recorded(settings: str, episodes: int, file: Path) -> float:
@@ -79,22 +71,12 @@ def _recorded(settings: str, episodes: int, file: Path) -> float:
         return evaluate(composed([*overrides, *recording]), run)["eval_return"]
 
 
-def _learned(name: str, settings: str, seed: int, *overrides: str) -> dict[str, Any]:
-    """An offline run's curve, and its last quarter, are of its evaluations."""
+def _learned(settings: str, seed: int, *overrides: str) -> dict[str, Any]:
     overrides += (f"seed={seed}", "trainer.enable_checkpointing=false")
-    config = composed([*settings.split(), *overrides])
     with tempfile.TemporaryDirectory() as run:
-        result = train(config, run)
-        returns = read_scalars(Path(run), result["env_steps"], config.offline).returns
-    return {
-        "kind": "learning",
-        "name": name,
-        "seed": seed,
-        **result,
-        "curve": np.column_stack(binned(returns, result["env_steps"])).tolist(),
-        "last_quarter": returns.y[returns.x > 0.75 * result["env_steps"]].mean(),
-    }
+        return train(composed([*settings.split(), *overrides]), run)
 
 
-def _with_figures(record: dict[str, Any], values: dict[str, float]) -> dict[str, Any]:
-    return record | {"figures": {name: Figure.of([value]) for name, value in values.items()}}
+def _record(kind: str, name: str, seed: int, values: dict[str, float]) -> dict[str, Any]:
+    figures = {column: Figure.of([value]) for column, value in values.items()}
+    return {"kind": kind, "name": name, "seed": seed, "figures": figures}

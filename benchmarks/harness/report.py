@@ -43,6 +43,8 @@ _TITLES = {
     "compile": "The trainer with `compile=true`: steps a second, and seconds of compiling",
     "ablation": "What each part buys on Pong: steps a second, and microseconds of a step",
     "learning": "Learning",
+    "offline": "Returns of recorded episodes, and of what is learned from them offline",
+    "demonstrations": "Steps until SAC solves a task, without and with recorded episodes",
 }
 _LABELS = ("name", "storage", "device", "precision", "batch", "envs", "capacity", "steps", "seed")
 _LABELS += ("bytes a step", "GB", "seconds to fill")

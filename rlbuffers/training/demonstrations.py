@@ -17,6 +17,7 @@ from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.datasets.pieces import single_steps
+from rlbuffers.training.datasets.prefill import filled_buffer
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
 
@@ -39,7 +40,7 @@ class Demonstrations:
         share of a weighted loss is their share of the rows."""
         drawn = self.buffer.sample(self.count)
         if is_weighted:
-            drawn.weight *= own.weight.mean()
+            drawn.weight = drawn.weight * own.weight.mean()
         return Batch.cat([own, drawn])
 
     def write_back(self, keys: Tensor, values: Mapping[str, Any]) -> None:
@@ -68,8 +69,6 @@ def load_demonstrations(
 ) -> Demonstrations:
     """Each rank takes all of them, into a buffer that draws as `like` does and is just as large as
     they need."""
-    from rlbuffers.training.datasets.prefill import filled_buffer  # loads Numba
-
     source = config.demonstrations or ""
     buffer = filled_buffer("demonstrations", source, like, ranks, spaces, config.env)
     demonstrations = Demonstrations(buffer, config.demonstrations_in_a_batch)

@@ -43,6 +43,7 @@ from rlbuffers.training.collect import local_collector
 from rlbuffers.training.config.envs import opened
 from rlbuffers.training.config.schema import RunConfig
 from rlbuffers.training.datasets.pieces import piece_count, single_steps
+from rlbuffers.training.datasets.prefill import prefill
 from rlbuffers.training.demonstrations import load_demonstrations, require_unchanged
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes, rehearse
@@ -263,8 +264,6 @@ class Run:
         """Takes the prefill, and shows the agent's statistics the data that it will learn from."""
         config, ranks = self.config, self.ranks
         if config.prefill:
-            from rlbuffers.training.datasets.prefill import prefill  # loads Numba
-
             prefill(self.buffer, config.prefill, ranks, self._spaces, config.env)
             if config.offline:
                 self._require_data()

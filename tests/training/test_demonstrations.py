@@ -1,5 +1,8 @@
 """`demonstrations=`: a second buffer with a fixed share of every batch."""
 
+import cProfile
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,6 @@ import torch
 from rlbuffers import Batch, ReplayBuffer
 from rlbuffers.agents.normalization import Standardize
 from rlbuffers.training.errors import UsageError
-from tests.replay.conftest import storage_options
 from tests.training.conftest import charts, finish, result_of, start
 from tests.training.outside import callback, env
 from tests.training.recorded import (
@@ -233,7 +235,7 @@ def assert_graphs_learn_as_python_does(request, folder, device, modes, *override
 MIXED = {name: line for name, line in AGENTS.items() if name != "drqn"} | {
     "rlpd": ["experiment=pendulum_sac", *RLPD, "network.normalize=true", "buffer.n_step=3"],
     "hindsight": [
-        *("experiment=bitflip_dqn", "+env.kwargs.bits=4", "env.num_envs=4"),
+        *("experiment=bitflip_dqn", "env.kwargs.bits=4", "env.num_envs=4"),
         "buffer.relabel.reward_fn.path=rlbuffers.training.tasks.goal_reached",
         "buffer.relabel.terminated_fn=rlbuffers.training.tasks.goal_reached",
     ],
@@ -250,19 +252,46 @@ def test_a_mixed_update_is_one_graph_that_learns_as_python_does(request, tmp_pat
     assert_graphs_learn_as_python_does(request, tmp_path, device, modes, *options, "seed=1")
 
 
+def assert_each_update_is_one_launch(run):
+    """No draw is made from Python, so the graph holds them all, and the host does not wait."""
+    for _ in range(26):
+        run.learner.update()
+    with cProfile.Profile() as python:
+        for _ in range(6):
+            run.learner.update()
+    called = {entry.code for entry in python.getstats()}
+    assert type(run.learner).update.__code__ in called
+    assert inspect.unwrap(ReplayBuffer.sample).__code__ not in called
+
+    with torch.profiler.profile() as profile, torch.profiler.record_function("updates"):
+        for _ in range(6):
+            run.learner.update()
+    events = [event for event in profile.events() if event.device_type.name == "CPU"]
+    end = next(event.time_range.end for event in events if event.name == "updates")
+    names = [event.name for event in events if event.time_range.start < end]
+    assert names.count("cudaGraphLaunch") == 6
+    assert not [name for name in names if "Synchronize" in name]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("storage", ["device", "pinned"])
+@pytest.mark.parametrize("agent", ["dqn", "td3", "rlpd"])
+def test_both_draws_and_the_update_are_one_launch(tmp_path, agent, storage):
+    options, cuda = [*SMALL, *MIXED[agent], f"buffer.storage={storage}"], torch.device("cuda")
+    file = own_steps_as_data(tmp_path, *options, device=cuda)
+    with loaded(tmp_path, *options, f"demonstrations={file}", device=cuda) as run:
+        assert_each_update_is_one_launch(to_the_end(run))
+
+
 def test_a_graph_writes_back_to_both_buffers(tmp_path, shown, device):
     options = [DIAL, *VISITOR, shown]
     options += ["buffer.n_step=1", "demonstration_ratio=0.4", "total_steps=80", "log_every=80"]
     visits = []
     for capture in (False, True):
-        # Without a GPU, its storage runs in Triton's interpreter, so the graph has the draws too.
-        with (
-            storage_options("interpreted" if device.type == "cpu" else "pinned"),
-            loaded(tmp_path, *options, f"capture={capture}", device=device) as run,
-        ):
+        with loaded(tmp_path, *options, f"capture={capture}", device=device) as run:
             to_the_end(run)
             buffers = run.buffer, run.learner.demonstrations.buffer
-            assert (run.learner.captured, buffers[1].capturable) == (capture, True)
+            assert run.learner.captured == capture
             visits.append([held(buffer).visits.tolist() for buffer in buffers])
     assert visits[0] == visits[1]
     assert all(sum(each) > 20 for each in visits[1])

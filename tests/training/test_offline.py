@@ -12,6 +12,7 @@ from tests.training.outside import callback
 from tests.training.recorded import DIAL, SPY, loaded, to_the_end, weights_of, write_steps
 from tests.training.test_compiling import SMALL
 from tests.training.test_demonstrations import (
+    assert_each_update_is_one_launch,
     assert_graphs_learn_as_python_does,
     own_steps_as_data,
 )
@@ -95,6 +96,12 @@ def test_an_offline_update_is_a_graph_that_learns_as_python_does(request, tmp_pa
     options = ["experiment=halfcheetah_td3bc", "env.id=Pendulum-v1", *SMALL, f"prefill={file}"]
     modes = ["compile=false", "compile=true"]
     assert_graphs_learn_as_python_does(request, tmp_path, device, modes, *options)
+
+
+@pytest.mark.gpu
+def test_an_offline_update_is_one_launch(tmp_path, data):
+    with loaded(tmp_path, *TD3_BC, data, device=torch.device("cuda")) as run:
+        assert_each_update_is_one_launch(to_the_end(run))
 
 
 @pytest.mark.parametrize(("updates", "on_a_gpu"), [(49_999, False), (50_000, True)])

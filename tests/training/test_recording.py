@@ -14,7 +14,7 @@ from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.policy import evaluate
 from tests.training.conftest import compose
 from tests.training.outside import STEPS, env
-from tests.training.recorded import held, loaded
+from tests.training.recorded import DIAL, held, loaded, write_steps
 
 
 class Diary(gym.Env):
@@ -174,6 +174,14 @@ def test_a_step_that_no_run_would_take_leaves_the_old_file(tmp_path):
     with pytest.raises(RunFailed, match=r"Nothing was saved to eval.record.*speed"):
         recorded(tmp_path, [env("Exploding")], "played.npz", *options)
     assert file.read_text() == "old"
+
+
+@pytest.mark.parametrize("setting", ["prefill", "demonstrations"])
+def test_a_record_never_overwrites_the_data_of_its_own_run(tmp_path, setting):
+    before = (file := write_steps(tmp_path / "data.npz")).read_bytes()
+    with pytest.raises(UsageError, match=f"would overwrite this run's own {setting}"):
+        recorded(tmp_path, [DIAL, "agent=td3", f"{setting}={file}"], "other/../data.npz")
+    assert file.read_bytes() == before
 
 
 def test_the_command_records_only_when_it_evaluates_and_only_to_a_file(command, tmp_path):
