@@ -18,7 +18,11 @@ _POLICY_SEED = 100  # so that no run which learns from the episodes has the seed
 
 _CHEETAH_POLICY = "experiment=halfcheetah_sac total_steps=80_000 replay_ratio=0.5 eval.every=null"
 _CHEETAH_EPISODES = 100
-_TD3_BC = "experiment=halfcheetah_td3bc total_steps=50_000 eval.every=10_000 eval.episodes=3"
+# The paper's settings are for a million updates. These stay nearer the data, and learn sooner.
+_TD3_BC = (
+    "experiment=halfcheetah_td3bc total_steps=50_000 batch_size=128 agent.learning_rate=1e-3 "
+    "agent.bc_weight=4 eval.every=null eval.final_episodes=50"
+)
 
 # FetchReach gives -1 for each of 50 steps on which the gripper is not at its goal. FetchPush takes
 # hindsight and most of an hour for one run, and SAC alone does not solve it at all.
@@ -32,7 +36,7 @@ _REACH_EPISODES = 25
 # A mean return of -5 needs nine in ten episodes to reach the goal.
 _UNTIL_SOLVED = (
     f"{_REACH} buffer/relabel=none total_steps=60_000 stop_at_return=-5 eval.every=500 "
-    "eval.episodes=20"
+    "eval.episodes=50"
 )
 
 
