@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import training
+from benchmarks import recorded_data, training
 from benchmarks.harness import charts, report, targets, workloads
 from benchmarks.harness.timing import Figure
 
@@ -60,6 +60,21 @@ def test_a_learning_run_prints_its_curve_and_can_end_by_the_clock(capfd, monkeyp
     (run,) = training.learning("cartpole_dqn", [3], *short, seconds=1e-6, name="short")
     assert (run["name"], run["seed"], run["env_steps"]) == ("short", 3, 200)
     assert " s, step 200, training return " in capfd.readouterr().out
+
+
+def test_the_parts_on_recorded_episodes_compare_what_they_learn(monkeypatch):
+    short = "experiment=pendulum_td3 total_steps=3 eval.final_episodes=1 trainer.accelerator=cpu"
+    for name in ("_CHEETAH_POLICY", "_REACH_POLICY", "_UNTIL_SOLVED"):
+        monkeypatch.setattr(recorded_data, name, short)
+    for name in ("_CHEETAH_EPISODES", "_REACH_EPISODES"):
+        monkeypatch.setattr(recorded_data, name, 1)
+    monkeypatch.setattr(recorded_data, "_TD3_BC", f"{short} offline=true")
+    monkeypatch.setattr(recorded_data, "isolated", lambda function, *given: function(*given))
+    records = [*recorded_data.offline([4]), *recorded_data.demonstrations([5])]
+    data, learned, percent = (figure.median for figure in records[0]["figures"].values())
+    assert percent == pytest.approx(100 * learned / data)
+    text = report.markdown([each | {"machine": "test"} for each in records])
+    assert "| FetchReach | 5 | 3 ±0 | 3 ±0 | 3 ±0 | 100 ±0 |" in text
 
 
 def test_evaluations_do_not_count_as_training():

@@ -88,11 +88,13 @@ def _telling_keys(settings: list[dict[str, Any]], choices: list[dict[str, Any]])
     """Picks just enough keys to tell the groups apart.
 
     Choices come first: two agents differ in dozens of settings, which `agent=sac` says in a word.
+    Then comes `offline`, which changes what a step is.
     """
     rows = [chosen | own for chosen, own in zip(choices, settings, strict=True)]
     shared = [key for key in _differing(choices) if all(key in row for row in choices)]
+    shared.sort(key=lambda key: (key != "experiment", key))
     keys = list[str]()
-    for key in sorted(shared, key=lambda key: (key != "experiment", key)) + _differing(settings):
+    for key in [*shared, "offline", *_differing(settings)]:
         if _kinds(rows, [*keys, key]) > _kinds(rows, keys):
             keys.append(key)
     return keys

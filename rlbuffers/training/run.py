@@ -253,6 +253,8 @@ class Run:
         model = self._restore_newest() if resuming else None
         if model is None:
             self._start_with_data()
+        elif config.offline:
+            self._require_data()  # it may resume with more ranks
         if self._return_feed:
             self._return_feed.add_reached_goal()
         if ranks.rank == 0:

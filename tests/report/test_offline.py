@@ -25,6 +25,13 @@ def test_an_offline_run_has_its_evaluations_by_updates_in_a_row_of_its_own(tmp_p
     assert training_flaws(groups[0].runs[0].config)  # so it is in no curve over Atari's games
 
 
+def test_a_short_label_names_offline_before_other_settings(tmp_path, report):
+    others = {"total_steps": 7, "batch_size": 7, "replay_ratio": 7, "demonstrations": None}
+    write_run(tmp_path / "a", settings=others | {"offline": True})
+    write_run(tmp_path / "b", settings={key: 3 for key in others} | {"demonstrations": "a.npz"})
+    assert [row["group"] for row in report()[0]] == ["offline=true", "offline=false"]
+
+
 def test_demonstrations_split_groups_and_new_settings_at_their_defaults_do_not(tmp_path, report):
     defaults = {"demonstrations": None, "demonstration_ratio": 0.5, "offline": False}
     defaults |= {"agent.bc_weight": 0.0, "agent.num_critics": 2, "agent.min_over": None}

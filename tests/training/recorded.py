@@ -31,7 +31,7 @@ class Dial(gym.Env):
         return np.full(1, self.t, "f"), 2.0, self.t == 5, False, {}
 
 
-gym.register("Dial-v0", Dial)
+gym.register("Dial-v0", f"{__name__}:Dial")
 DIAL = "env.id=tests.training.recorded:Dial-v0"
 
 

@@ -3,6 +3,7 @@
 import cProfile
 import inspect
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -187,6 +188,19 @@ def test_what_cannot_work_is_refused_before_training(
     options = [DIAL, "agent=td3", f"demonstrations={file}", f"hydra.run.dir={tmp_path / 'run'}"]
     code, output = command(*options, *overrides)
     assert (code, message in output, files_of(tmp_path / "run")) == (2, True, {}), output
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_episode_of_a_minari_dataset_is_kept(tmp_path, monkeypatch):
+    to_minari = pytest.importorskip("rlbuffers.adapters.minari").to_minari
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    file = write_steps(tmp_path / "shown.npz", episodes=3)
+    with loaded(tmp_path, DIAL, *SPY, f"demonstrations={file}") as run:
+        checksum = run.learner.demonstrations.checksum
+        to_minari(run.learner.demonstrations.buffer, "test/dial-v0", env=gym.make("Dial-v0"))
+    with loaded(tmp_path, DIAL, *SPY, "demonstrations=test/dial-v0") as run:
+        shown = run.learner.demonstrations
+        assert (len(shown.buffer), shown.buffer.capacity, shown.checksum) == (12, 15, checksum)
 
 
 def test_an_empty_snapshot_is_refused(tmp_path):

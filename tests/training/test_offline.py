@@ -7,6 +7,7 @@ import torch
 from rlbuffers import Batch
 from rlbuffers.training import load_policy
 from rlbuffers.training.errors import UsageError
+from rlbuffers.training.ranks import Ranks
 from tests.training.conftest import charts, checkpoints, finish, result_of, start, steps_of
 from tests.training.outside import callback
 from tests.training.recorded import DIAL, SPY, loaded, to_the_end, weights_of, write_steps
@@ -88,6 +89,18 @@ def test_an_empty_prefill_is_refused(tmp_path):
     with loaded(tmp_path, DIAL, *SPY) as run:
         run.buffer.save(file := tmp_path / "empty.rlbuffer")
     with pytest.raises(UsageError, match="is empty"), loaded(tmp_path, *TD3_BC, f"prefill={file}"):
+        pass
+
+
+def test_a_resume_that_leaves_another_rank_no_episode_is_refused(tmp_path, data, monkeypatch):
+    with loaded(tmp_path, *TD3_BC, data) as run:
+        run.save()
+    # The other rank agrees in all, but the size of its buffer is 0.
+    monkeypatch.setattr(Ranks, "all_gather", lambda _, own: [own, 0 if own == 8 else own])
+    with (
+        pytest.raises(UsageError, match="leaves rank 1 no data"),
+        loaded(tmp_path, *TD3_BC, data, "resume=auto"),
+    ):
         pass
 
 
