@@ -117,14 +117,15 @@ def test_an_offline_update_is_one_launch(tmp_path, data):
         assert_each_update_is_one_launch(to_the_end(run))
 
 
-@pytest.mark.parametrize(("updates", "on_a_gpu"), [(49_999, False), (50_000, True)])
-def test_a_long_run_on_a_gpu_compiles(tmp_path, data, device, compiler, updates, on_a_gpu):
+@pytest.mark.gpu
+@pytest.mark.parametrize(("updates", "compiles"), [(49_999, False), (50_000, True)])
+def test_a_long_run_on_a_gpu_compiles(tmp_path, data, compiler, updates, compiles):
     options = [data, f"total_steps={updates}", "replay_ratio=0.1"]
-    with loaded(tmp_path, *TD3_BC, *options, device=device) as run:
+    with loaded(tmp_path, *TD3_BC, *options, device=torch.device("cuda")) as run:
         run.start()
         run.advance()
         assert run.learner.captured
-        assert run.learner.compiled == (on_a_gpu and device.type == "cuda")
+        assert run.learner.compiled == compiles
 
 
 def test_ranks_share_the_episodes_and_one_normaliser(run, tmp_path, data):
