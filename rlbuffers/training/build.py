@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 import random
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -29,18 +28,6 @@ from rlbuffers.training.learner import check_sequences
 
 _FIXED_COLUMN_BYTES = 50  # keys, flags and the like
 _FOR_TENSORS = {"writer": "device", "finite": True, "on_bad_step": "drop", "missing_final": "raise"}
-
-
-@contextlib.contextmanager
-def setting_up(*also: type[Exception]) -> Iterator[None]:
-    """Before training, these errors mean that the config asks for something that cannot be."""
-    errors: tuple[type[Exception], ...] = (ValueError, MemoryError, OSError, *also)
-    try:
-        yield
-    except UsageError:
-        raise
-    except errors as error:
-        raise UsageError(str(error)) from error
 
 
 def apply_process_settings(config: RunConfig, stack: contextlib.ExitStack) -> None:

@@ -28,7 +28,7 @@ from rlbuffers import training
 from rlbuffers.training import ending
 from rlbuffers.training.config import mistakes, typed
 from rlbuffers.training.config.schema import checked_config, resolved
-from rlbuffers.training.errors import RunFailed, UsageError
+from rlbuffers.training.errors import RunFailed, UsageError, setting_up
 
 _USAGE_ERRORS = (UsageError, HydraException, OmegaConfBaseException, YAMLError, UnicodeError)
 
@@ -102,7 +102,8 @@ def _job(config: DictConfig) -> float:
     with open_dict(config):
         config.choices = {k: choices[k] for k in choices if not k.startswith(("hydra", "agent_d"))}
     try:
-        checked_config(resolved(config))
+        with setting_up():
+            checked_config(resolved(config))
         return _start_run(config, Path(hydra_config.runtime.output_dir), overrides)
     except typed.UnknownKey as error:
         raise mistakes.blame_experiment(error, hydra_config) from None

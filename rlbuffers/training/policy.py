@@ -24,7 +24,6 @@ from rlbuffers.training.build import (
     accelerator_of,
     apply_process_settings,
     build_agent,
-    setting_up,
     will_capture,
 )
 from rlbuffers.training.checkpoints import run_folder
@@ -33,7 +32,7 @@ from rlbuffers.training.checkpoints.state import load_agent
 from rlbuffers.training.config.envs import make_envs, opened
 from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
 from rlbuffers.training.datasets.recording import Recording
-from rlbuffers.training.errors import RunFailed, UsageError
+from rlbuffers.training.errors import RunFailed, UsageError, setting_up
 from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes
 from rlbuffers.training.inference import Inference
 

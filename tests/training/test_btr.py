@@ -59,7 +59,7 @@ def test_atari_btr_trains_resumes_and_plays(command, tmp_path):
 
 @pytest.mark.parametrize(
     "agent",
-    [["agent.stream_width=16"], ["agent=drqn", "~agent.epsilon_decay"]],
+    [["agent.stream_width=16"], ["agent=drqn", "~agent.epsilon_decay", "~agent.noise_scale"]],
     ids=["btr", "drqn"],
 )
 def test_captured_updates_through_spectral_norm_give_the_eager_weights(

@@ -253,7 +253,7 @@ def test_a_run_from_states_is_quiet_and_can_be_filmed(tmp_path, command):
     clip = tmp_path / "clip.gif"
     code, output = command(f"evaluate={tmp_path}", f"eval.video={clip}")
     assert code == 0, output
-    returns = json.loads(output.splitlines()[-1])["eval_returns"]
+    returns = json.loads(output.splitlines()[0])["eval_returns"]
     assert returns == pytest.approx(result_of(tmp_path)["eval_returns"])
     with Image.open(clip) as image:
         assert image.size == (320, 240) and image.n_frames > 1

@@ -15,12 +15,12 @@ from rlbuffers.adapters.lightning import CheckIndices
 from rlbuffers.graphs.captured import BrokenPromise
 from rlbuffers.ops import check
 from rlbuffers.training import ending
-from rlbuffers.training.build import apply_process_settings, setting_up, will_capture
+from rlbuffers.training.build import apply_process_settings, will_capture
 from rlbuffers.training.checkpoints import run_folder
 from rlbuffers.training.checkpoints.experiment import Experiment
 from rlbuffers.training.config.envs import find_spec
 from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
-from rlbuffers.training.errors import RunFailed, UsageError
+from rlbuffers.training.errors import RunFailed, UsageError, setting_up
 from rlbuffers.training.learner import updates_by
 from rlbuffers.training.lightning import slurm
 from rlbuffers.training.lightning.callbacks import Evaluations, Saving
