@@ -12,7 +12,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from rlbuffers.agents import Agent
-from rlbuffers.envs.rollout import ArrayRollout, seed_for
+from rlbuffers.envs.rollout import ArrayRollout, is_ale, seed_for
 from rlbuffers.envs.vector import ForScoring
 from rlbuffers.ops import BadIndexError, check
 from rlbuffers.ops.torch_internals import pytree
@@ -52,6 +52,7 @@ class Evaluator:
         recorder: Recorder | None = None,
         life_loss: bool = False,
     ) -> None:
+        self.envs = envs
         self._agent = agent
         self._config = config
         self._rollout = ArrayRollout(envs, recorder, life_loss=life_loss)
@@ -159,8 +160,8 @@ def rehearse(config: RunConfig, eval_envs: VectorEnv, device: torch.device) -> N
     """Plays the first steps of an evaluation, so that one that cannot work fails before training.
 
     It has an agent and an environment of its own, and restores the global generators, so the run
-    is as it would be without it. Only a simulator, which is slow to make, is the run's own: each
-    evaluation resets it with a seed.
+    is as it would be without it. Only a simulator or an emulator, which is slow to make, is
+    `eval_envs` itself: each evaluation resets it with a seed.
     """
     steps = itertools.count()
 
@@ -172,7 +173,7 @@ def rehearse(config: RunConfig, eval_envs: VectorEnv, device: torch.device) -> N
 
     with _generators_restored(device), contextlib.ExitStack() as stack:
         envs = eval_envs
-        if not isinstance(envs, ForScoring):
+        if not (isinstance(envs, ForScoring) or is_ale(envs.unwrapped)):
             envs = stack.enter_context(opened(config.env, 1, config.eval.env))
         agent, _ = build_agent(
             config, envs.single_observation_space, envs.single_action_space, device

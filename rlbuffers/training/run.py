@@ -13,7 +13,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from rlbuffers.envs.collector import Collector, Interval
-from rlbuffers.envs.rollout import seed_for
+from rlbuffers.envs.rollout import is_ale, seed_for
 from rlbuffers.graphs.captured import should_compile
 from rlbuffers.graphs.optimizers import make_plain
 from rlbuffers.ops import BadIndexError, check
@@ -121,7 +121,12 @@ class Run:
             self.collector = actors.open_pool(*parts, stack)
         else:
             self.collector = local_collector(*parts, envs, ranks=ranks.size, on_device=on_device)
-        self.evaluator = self._open_evaluator(envs, device, capture, stack)
+        self._capture = capture
+        self.evaluator: Evaluator | None = None  # only rank 0 evaluates
+        if ranks.rank == 0:
+            self._prepare_evaluations(envs)
+        else:
+            check_environments(config, envs, None)
 
         self._initial_beta = beta_of(self.buffer.sampler)
         self._first_settings = state.optimizer_settings(self.agent)
@@ -299,20 +304,24 @@ class Run:
         for steps in single_steps(data, pieces):
             self._normalizer.observe(steps.obs, over_ranks=is_a_share)
 
-    def _open_evaluator(
-        self, envs: VectorEnv, device: torch.device, capture: bool, stack: contextlib.ExitStack
-    ) -> Evaluator | None:
-        """Only rank 0 evaluates."""
+    def _prepare_evaluations(self, envs: VectorEnv) -> None:
+        """Refuses evaluations that would fail. ALE builds its emulators slowly and in turn, so
+        a spare one is tried, and the others wait for the first evaluation."""
         config = self.config
-        if self.ranks.rank != 0:
-            check_environments(config, envs, None)
-            return None
+        with contextlib.ExitStack() as spare:
+            if is_ale(envs.unwrapped):
+                eval_envs = spare.enter_context(opened(config.env, 1, config.eval.env))
+            else:
+                self.evaluator = self._open_evaluator()
+                eval_envs = self.evaluator.envs
+            check_environments(config, envs, eval_envs)
+            rehearse(config, eval_envs, self.buffer.device)
+
+    def _open_evaluator(self) -> Evaluator:
+        config = self.config
         count = min(config.eval.num_envs, max(config.eval.episodes, final_episodes(config)))
-        eval_envs = stack.enter_context(opened(config.env, count, config.eval.env))
-        evaluator = Evaluator(self.agent, eval_envs, device, capture, config.eval)
-        check_environments(config, envs, eval_envs)
-        rehearse(config, eval_envs, device)
-        return evaluator
+        envs = self._stack.enter_context(opened(config.env, count, config.eval.env))
+        return Evaluator(self.agent, envs, self.buffer.device, self._capture, config.eval)
 
     def _anneal_beta(self) -> None:
         """Moves beta in hundredths of the run, since each change is a transfer to the GPU."""
@@ -348,7 +357,7 @@ class Run:
 
     def _play(self, final: bool) -> list[float] | None:
         config, steps = self.config, self.progress.env_steps
-        if self.evaluator is None:
+        if self.ranks.rank != 0:
             return None
 
         def stop_on_signal(_: Any) -> None:
@@ -358,6 +367,7 @@ class Run:
         episodes = final_episodes(config) if final else config.eval.episodes
         seed = evaluation_seed(config, steps, final)
         try:
+            self.evaluator = self.evaluator or self._open_evaluator()
             return self.evaluator.returns(episodes, seed, stop_on_signal)
         except Exception as error:
             if self.stop_signal:  # the signal may have ended an environment's process

@@ -9,8 +9,10 @@ from rlbuffers.envs.rollout import ArrayRollout
 from rlbuffers.training import load_policy, train
 from rlbuffers.training.config.envs import opened
 from rlbuffers.training.config.schema import checked_config, resolved
+from rlbuffers.training.errors import UsageError
 from tests.training.conftest import charts, compose, finish, result_of, start
 from tests.training.outside import STEPS, agent, callback, env
+from tests.training.recorded import loaded
 
 BONUS = "{_target_:tests.training.outside.Bonus}"
 
@@ -199,3 +201,15 @@ def test_what_cannot_be_honoured_is_refused(command, arguments, message):
 def test_a_wrapper_gets_the_tuple_that_it_asks_for(run, tmp_path):
     run(STEPS, "env.wrappers=[{_target_:tests.training.outside.Padded,shape:[2]}]")
     assert (0, 0, 1, 1, 2, 0) in transitions(tmp_path)[0]
+
+
+def test_the_emulators_of_evaluations_wait_for_the_first_one(tmp_path):
+    game = ["experiment=pong_dqn", "env.num_envs=2", "network.convolutions=[[1,8,8]]"]
+    scoring = ["eval.num_envs=3", "eval.final_episodes=3", "eval.max_episode_steps=2"]
+    with loaded(tmp_path / "lazy", *game, *scoring) as run:
+        assert run.evaluator is None
+        with pytest.warns(RuntimeWarning, match="cut off"):
+            assert run.evaluate(final=True) == [0, 0, 0]
+        assert run.evaluator.envs.num_envs == 3
+    with pytest.raises(UsageError, match="eval.env gives the observation_space"):
+        train(compose(*game, "+eval.env.kwargs.img_width=42"), tmp_path / "refused")
