@@ -18,7 +18,16 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU then leave
 
 import torch
 
-from benchmarks import actors, adding, drawing, encoders, sampling, simulators, training
+from benchmarks import (
+    actors,
+    adding,
+    drawing,
+    encoders,
+    recorded_data,
+    sampling,
+    simulators,
+    training,
+)
 from benchmarks.frames import compression, disk
 from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
@@ -64,8 +73,11 @@ def parts(
         "simulator-memory": partial(isolated, simulators.memory),
         "train-cpu": partial(training.against_sb3, "cartpole_dqn", "cpu", 8_000, 2),
         "compile-cpu": partial(training.compiled_against_not, "pendulum_sac", "cpu", 4_000),
+        "start-up": training.start_up,
         "sb3-cpu": partial(isolated, sb3.speeds, "cpu"),
         "sb3-zoo-cpu": partial(zoo.speeds, "cpu"),
+        "learn-offline": partial(recorded_data.offline, seeds or range(3)),
+        "learn-demonstrations": partial(recorded_data.demonstrations, seeds or range(3)),
     }
     return anywhere, {
         "sb3": partial(isolated, sb3.speeds, "cuda"),
@@ -86,7 +98,6 @@ def parts(
         ),
         "simulator-speed": partial(isolated, simulators.speeds, rows),
         "ablation": training.ablation,
-        "start-up": training.start_up,
         **learning_parts(seeds),
     }
 

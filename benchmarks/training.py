@@ -131,7 +131,7 @@ def learning(
         if goal is not None:
             times = [clock[step] for step, value in charts["eval/return"] if value >= goal]
             extra["seconds to the goal"] = min(times, default=math.inf)
-        extra["evaluations"] = charts["eval/return"]
+        extra["evaluations"] = [(step, clock[step], value) for step, value in charts["eval/return"]]
         yield {"kind": "learning", "name": name or experiment, "seed": seed, **result, **extra}
 
 

@@ -53,12 +53,24 @@ def test_the_atari_5_score_waits_for_all_five_games():
     assert [round(cell.value) for cell in targets.all_cells(runs)] == [103]
 
 
+def test_scores_are_charted_against_minutes_beside_the_published_run(tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr(charts.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    run = {"name": "cheetah_drqv2", "curve": [(10, 0)], "evaluations": [(10, 30, 5), (20, 90, 7)]}
+    charts.draw([record("learning", {}, **run)], tmp_path)
+    lines = {line.get_label(): line.get_xydata().tolist() for line in figures[-1].axes[0].lines}
+    assert lines == {"rlbuffers, each seed": [[0.5, 5], [1.5, 7]], "published": [[83, 603]]}
+
+
 def test_a_learning_run_prints_its_curve_and_can_end_by_the_clock(capfd, monkeypatch):
     monkeypatch.setattr(training, "isolated", lambda function, *given: function(*given))
     short = ["total_steps=1e9", "log_every=200", "eval.every=null", "eval.final_episodes=1"]
     short += ["trainer.accelerator=cpu"]
     (run,) = training.learning("cartpole_dqn", [3], *short, seconds=1e-6, name="short")
     assert (run["name"], run["seed"], run["env_steps"]) == ("short", 3, 200)
+    assert run["evaluations"] == [
+        (200, run["seconds of training"], pytest.approx(run["eval_return"]))
+    ]
     assert " s, step 200, training return " in capfd.readouterr().out
 
 
@@ -74,7 +86,7 @@ def test_the_parts_on_recorded_episodes_compare_what_they_learn(monkeypatch):
     data, learned, percent = (figure.median for figure in records[0]["figures"].values())
     assert percent == pytest.approx(100 * learned / data)
     text = report.markdown([each | {"machine": "test"} for each in records])
-    assert "| FetchReach | 5 | 3 ±0 | 3 ±0 | 3 ±0 | 100 ±0 |" in text
+    assert "| FetchReach | 5 | 3 ±0 | 3 ±0 | 3 ±0 | 100% (**misses**) |" in text
 
 
 def test_evaluations_do_not_count_as_training():

@@ -1,6 +1,7 @@
-"""The suite's charts: `speed.png` and `learning.png`."""
+"""The suite's charts: `speed.png`, `learning.png` and `minutes.png`."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,13 @@ _PANELS = {
 }
 _COLOURS = ("#56b4e9", "#0b4f8a")
 _COLUMNS = 3
+# Each task's title, and the minutes and scores of its paper's run. The times are the authors', on
+# their machines, except FlashSAC's: its code made 84 steps a second on an H100.
+_PUBLISHED = {
+    "atari_btr": ("Breakout, BTR", [(29, 281), (72, 478)]),
+    "humanoid_flashsac": ("Humanoid, FlashSAC", [(20, 6138), (40, 9640), (60, 10570)]),
+    "cheetah_drqv2": ("Cheetah from pixels, DrQ-v2", [(83, 603)]),
+}
 
 
 def draw(records: list[Record], folder: Path) -> None:
@@ -38,12 +46,20 @@ def draw(records: list[Record], folder: Path) -> None:
         figure.savefig(folder / "speed.png", dpi=110)
 
     runs = [record for record in records if record["kind"] == "learning"]
+    _by_experiment(_curves, runs, folder / "learning.png")
+    with_paper = [run for run in runs if run["name"] in _PUBLISHED]
+    _by_experiment(_against_minutes, with_paper, folder / "minutes.png")
+
+
+def _by_experiment(
+    draw_panel: Callable[[Any, str, list[Record]], None], runs: list[Record], path: Path
+) -> None:
     if names := list(dict.fromkeys(run["name"] for run in runs)):
         rows = math.ceil(len(names) / _COLUMNS)
         figure = Figure((3.3 * min(len(names), _COLUMNS), 2.8 * rows), layout="constrained")
         for axes, name in zip(_panels(figure, len(names)), names, strict=True):
-            _curves(axes, name, [run for run in runs if run["name"] == name])
-        figure.savefig(folder / "learning.png", dpi=110)
+            draw_panel(axes, name, [run for run in runs if run["name"] == name])
+        figure.savefig(path, dpi=110)
 
 
 def _panels(figure: Figure, count: int, **options: Any) -> Any:
@@ -84,3 +100,18 @@ def _curves(axes: Any, name: str, runs: list[Record]) -> None:
     axes.set_title(f"{name}\n{about}", size=9)
     axes.set_xlabel("environment steps", size=8)
     axes.set_ylabel("training return", size=8)
+
+
+def _against_minutes(axes: Any, name: str, runs: list[Record]) -> None:
+    title, published = _PUBLISHED[name]
+    for run in runs:
+        _, seconds, scores = np.array(run["evaluations"]).T
+        label = "rlbuffers, each seed" if run is runs[0] else None
+        axes.plot(seconds / 60, scores, color=_COLOURS[1], label=label)
+    axes.plot(*np.array(published).T, "o--", color="grey", label="published")
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_title(title, size=9)
+    axes.set_xlabel("minutes of training", size=8)
+    axes.set_ylabel("score", size=8)
+    axes.legend(frameon=False, fontsize=8, loc="lower right")

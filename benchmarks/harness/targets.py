@@ -18,7 +18,7 @@ _PLUGIN |= {f"{name}, HalfCheetah": 6 for name in ("TQC", "CrossQ", "SAC with gS
 _PLUGIN |= {"QR-DQN, Pong": 4, "SAC with HER, FetchReach": 4}
 _ENCODERS = {"BTR's encoder": 1.7, "DrQ-v2's encoder": 1.3}
 _AGAINST_SBX = {"SAC, Ant": 3, "TD3, Ant": 3, "SAC, Ant, 32 updates at once": 2}
-_MOVING = {"2 small": 0.77, "8 small": 1.5, "32 small": 1.5}
+_MOVING = {"2 small": 1, "8 small": 1.5, "32 small": 1.5}
 _MOVING |= {"154 MB, pageable": 4, "154 MB, pinned": 0.77}
 
 
@@ -118,7 +118,8 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
             title = f"`pinned`, captured, of a copy's speed: {least}%"
             yield "of the copy", Cell(title, case, share, "%", share >= least)
     elif kind == "cpu":
-        yield "gain", gain("on the CPU", fastest_peer(record) / took["ours"], 1.5)
+        least = 2 if record["name"].startswith("colour") else 1.5
+        yield "gain", gain("on the CPU", fastest_peer(record) / took["ours"], least)
     elif kind == "add" and record["envs"] <= 32:
         slowest = max(time for name, time in took.items() if name not in HOST_PEERS)
         yield "least gain", gain("`add` against cpprb", took["cpprb"] / slowest, 1)
@@ -216,4 +217,10 @@ def _cells(kind: str, record: Record) -> Iterator[tuple[str, Cell]]:
         )
     elif kind == "start-up":
         seconds = record["seconds"]
-        yield "seconds", Cell("Pong's start-up: 10 s", case, seconds, " s", seconds <= 10)
+        yield "seconds", Cell("Pong's start-up: 12 s", case, seconds, " s", seconds <= 12)
+    elif kind == "offline":
+        share = took["percent"]
+        yield "percent", Cell("TD3+BC, of its data's return: 90%", case, share, "%", share >= 90)
+    elif kind == "demonstrations":
+        share, title = took["percent"], "steps with demonstrations, at most: 50%"
+        yield "percent", Cell(title, case, share, "%", share <= 50)

@@ -35,10 +35,13 @@ class Workload:
             dtype = str(field.store).removeprefix("torch.")
             return random.integers(256, size=(EPISODE, *shape), dtype=np.uint8).astype(dtype)
 
+        frame_shape = list(obs.shape)
+        frame_shape[obs.stack_axis] //= obs.stack
         if frames is None:
-            frames = values(obs, obs.shape[1:] if obs.stack > 1 else obs.shape)
-        window = (np.arange(EPISODE)[:, None] + np.arange(obs.stack)) % EPISODE
-        self.obs = frames[window].reshape(EPISODE, *obs.shape)
+            frames = values(obs, tuple(frame_shape))
+        frames = frames.reshape(EPISODE, *frame_shape)
+        axis = 1 + obs.stack_axis % len(obs.shape)
+        self.obs = np.concatenate([np.roll(frames, -age, 0) for age in range(obs.stack)], axis)
         self.next_obs, self.action = np.roll(self.obs, -1, 0), values(action, action.shape)
         self.truncated = np.arange(EPISODE) == EPISODE - 1
 
@@ -72,6 +75,11 @@ class Workload:
         return batch * (self.obs[0].nbytes // frames * (frames + 1) + self.action[0].nbytes)
 
 
+def _colour(name: str, shape: tuple[int, ...], stack_axis: int) -> tuple[Any, ...]:
+    fields = Field(shape, "uint8", stack=3, stack_axis=stack_axis), Field((6,), "float32")
+    return name, *fields, 40_000, [32, 256]
+
+
 def _vectors(name: str, obs: int, action: int, dtype: str = "float32") -> tuple[Any, ...]:
     fields = Field((obs,), dtype), Field((action,), "float32")
     return name, *fields, 1_000_000, [256, 4096, 32768]
@@ -80,6 +88,8 @@ def _vectors(name: str, obs: int, action: int, dtype: str = "float32") -> tuple[
 ATARI_FIELDS = Field((4, 84, 84), "uint8", stack=4), Field((), "int64")
 _SPECS = {
     "atari": ("Atari", *ATARI_FIELDS, 200_000, [32, 256, 1024]),
+    "colour": _colour("colour frames", (9, 84, 84), 0),
+    "colour-last": _colour("colour frames, channels last", (84, 84, 9), -1),
     "halfcheetah": _vectors("HalfCheetah", 17, 6),
     "humanoid": _vectors("Humanoid", 348, 17),
     "humanoid16": _vectors("Humanoid, float16", 348, 17, "float16"),
