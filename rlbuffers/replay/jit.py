@@ -4,6 +4,8 @@ Every undocumented option of Numba that this package uses is here.
 """
 
 import functools
+import itertools
+import math
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -138,9 +140,36 @@ def _fetch_add(context: Any, address: Any, amount: Any) -> Any:
     return numba.int64(numba.int64, numba.int64), build
 
 
-def _call_decoder(
-    context: Any, decoder: Any, frame: Any, stored: Any, nbytes: Any, upcoming: Any
+def _interleave_runs(
+    context: Any, target: Any, first: Any, stride: Any, runs: Any, run_bytes: Any, frames: Any
 ) -> Any:
+    """Writes each run of all frames in turn. The last three arguments must be constants."""
+    sizes = runs, run_bytes, frames
+    if not all(isinstance(size, numba.types.IntegerLiteral) for size in sizes):
+        return None
+    shape = frames.literal_value, runs.literal_value, run_bytes.literal_value
+    order = np.arange(math.prod(shape)).reshape(shape).swapaxes(0, 1).ravel()
+    piece = ir.VectorType(ir.IntType(8), len(order) // shape[0])
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def shuffled(left: Any, right: Any, places: Any) -> Any:
+            mask = ir.VectorType(_INT32, len(places))([int(place) for place in places])
+            return builder.shuffle_vector(left, right, mask)
+
+        source, vectors = args[1], []
+        for _ in range(shape[0]):
+            vectors.append(builder.load(builder.inttoptr(source, piece.as_pointer()), align=1))
+            source = builder.add(source, args[2])
+        while len(vectors) > 1:  # a shuffle joins only two, of equal length
+            pairs = itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
+            vectors = [shuffled(*pair, range(2 * pair[0].type.count)) for pair in pairs]
+        result = shuffled(vectors[0], vectors[0], order)
+        builder.store(result, builder.inttoptr(args[0], result.type.as_pointer()), align=1)
+
+    return numba.void(*[numba.int64] * 3, *sizes), build
+
+
+def _call_address(context: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in args[1:]])
         builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
@@ -180,7 +209,8 @@ fetch_add = intrinsic(_fetch_add)
 struct_at = intrinsic(_struct_at)  # (address, structured dtype): its members are attributes
 pointer_to = intrinsic(_pointer_to)  # (address, number type): it can be indexed
 void_pointer = intrinsic(_void_pointer)
-call_decoder = intrinsic(_call_decoder)  # (a `decoder`, its four arguments)
+call_address = intrinsic(_call_address)  # (a C function such as a `decoder`, its four arguments)
+interleave_runs = intrinsic(prefer_literal=True)(_interleave_runs)
 
 count_bits = intrinsic(_count_bits)
 lowest_bit = intrinsic(_lowest_bit)  # its number, in a value that is not 0

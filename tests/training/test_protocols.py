@@ -211,5 +211,5 @@ def test_the_emulators_of_evaluations_wait_for_the_first_one(tmp_path):
         with pytest.warns(RuntimeWarning, match="cut off"):
             assert run.evaluate(final=True) == [0, 0, 0]
         assert run.evaluator.envs.num_envs == 3
-    with pytest.raises(UsageError, match="eval.env gives the observation_space"):
+    with pytest.raises(UsageError, match="gives the observation_space"):
         train(compose(*game, "+eval.env.kwargs.img_width=42"), tmp_path / "refused")

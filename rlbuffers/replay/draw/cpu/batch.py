@@ -13,15 +13,14 @@ import numba
 import numpy as np
 import torch
 
-from rlbuffers.memory.layout import round_up
 from rlbuffers.ops.torch_internals import openmp_parallel
 from rlbuffers.replay.draw.cpu.gather import (
-    FRAME_PADDING,
     LEAF_COPY,
     Task,
     copy_table,
     gather,
     gather_encoded,
+    room_bytes,
 )
 from rlbuffers.replay.draw.cpu.plan import plan_transitions
 from rlbuffers.replay.jit import address, array_at, c_function, fetch_add, kernel, struct_at
@@ -33,7 +32,7 @@ from rlbuffers.replay.layout.spec import Draw
 _COUNTERS = ("slots_taken", "slots_done")
 _OF_ONE_CALL = ("slots", "share", "block", "keys", "offsets", "columns")
 _ARRAYS = ("index", "index_words", "state", "tree", "tree_words", "arena")
-_COPIES = ("copies", "copy_count", "encoded", "encoded_count", "decoder", "frame_bytes")
+_COPIES = ("copies", "copy_count", "encoded", "encoded_count", "decoder", "room_bytes")
 _OPTIONS = ("row_bytes", "planned", "source", "relabel", "random_numbers")
 _JOB = np.dtype(
     [(name, np.int64) for name in (*_COUNTERS, *_OF_ONE_CALL, *_ARRAYS, *_COPIES, *_OPTIONS)]
@@ -42,6 +41,7 @@ _SLOTS_TAKEN, _SLOTS_DONE = (8 * ix.word_of(_JOB, name) for name in _COUNTERS)
 
 _BYTES_FOR_A_MISS = 400  # what could be copied while a slot waits for its random reads
 _MOST_SLOTS = 4096  # of a share, so that what its plan prefetched is still in the cache
+_SHARE_BYTES = 500_000  # about the most of a share, so that the threads finish together
 
 
 class Batcher:
@@ -72,8 +72,7 @@ class Batcher:
         job["arena"], job["row_bytes"] = arena.ctypes.data, arena.shape[1]
         job["copies"], job["copy_count"] = copies.ctypes.data, len(copies)
         job["encoded"], job["encoded_count"] = encoded.ctypes.data, len(encoded)
-        largest = max((leaf.frame_bytes for leaf in row_format.encoded), default=0)
-        job["decoder"], job["frame_bytes"] = decoder, round_up(largest, FRAME_PADDING)
+        job["decoder"], job["room_bytes"] = decoder, room_bytes(encoded)
         job["planned"], job["source"], job["relabel"] = planned, draw.source, draw.relabel
         job["random_numbers"] = draw.random_numbers
         self._address = self._jobs.ctypes.data
@@ -85,7 +84,8 @@ class Batcher:
     ) -> None:
         work = nbytes + slots * _BYTES_FOR_A_MISS
         threads = self._team.size(work)
-        share = min(-(-slots // (2 * threads - 1)), _MOST_SLOTS)
+        shares = max(2 * threads - 1, nbytes // _SHARE_BYTES)
+        share = min(-(-slots // shares), _MOST_SLOTS)
         _begin(self._address, slots, share, block, keys, offsets)
         self._team.run(self._work, self._address, threads, work)
         if self._job["slots_done"] != slots:  # a C function cannot raise
@@ -125,7 +125,7 @@ def _work(job_ptr: Any) -> None:
     plans = array_at(job.block + offsets[COLUMN.plan], job.slots, PLAN)
     copies = array_at(job.copies, job.copy_count, LEAF_COPY)
     encoded = array_at(job.encoded, job.encoded_count, LEAF_COPY)
-    frame = np.empty(job.frame_bytes, np.uint8)
+    room = np.empty(job.room_bytes, np.uint8)
     task = Task(job.arena, job.row_bytes, index, job.block, offsets, plans)
     while True:
         first = fetch_add(address(jobs) + _SLOTS_TAKEN, job.share)
@@ -147,7 +147,7 @@ def _work(job_ptr: Any) -> None:
                 job.random_numbers,
             )
         gather(task, copies, first, end)
-        gather_encoded(task, encoded, first, end, job.decoder, frame)
+        gather_encoded(task, encoded, first, end, job.decoder, room)
         fetch_add(address(jobs) + _SLOTS_DONE, end - first)
 
 

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers.replay.draw.cpu.interleave import interleaver
 from rlbuffers.replay.jit import (
     address,
-    call_decoder,
+    call_address,
     copy_bytes,
     inlined,
     lean_kernel,
@@ -28,6 +29,7 @@ LEAF_COPY = np.dtype(
         ("row_word", np.int64),
         ("column", np.int64),
         ("next_column", np.int64),
+        ("interleaver", np.int64),  # 0 if it has none
     ]
 )
 
@@ -37,6 +39,7 @@ FRAME_PADDING = 64  # a decoder may write on to a multiple of this many bytes
 
 _LOOK_AHEAD = 12  # slots; about one trip to memory
 _READ_AHEAD = 512  # bytes; the hardware does not prefetch past the end of a page
+_LONG_RUN = 8192  # bytes, from which the C library's memcpy is faster than our own pieces
 
 
 class Task(NamedTuple):
@@ -59,7 +62,14 @@ def copy_table(layout: BlockLayout, row_format: RowFormat, *, encoded: bool) -> 
         entry["run_bytes"] = copy.leaf.frame_bytes // copy.leaf.outer
         entry["stack"], entry["row_word"] = copy.stack, copy.row_word
         entry["column"], entry["next_column"] = copy.column, copy.next_column
+        entry["interleaver"] = interleaver(copy.leaf.outer, int(entry["run_bytes"]), copy.stack)
     return table
+
+
+def room_bytes(encoded: np.ndarray) -> int:
+    """The size of the `room` that `gather_encoded` needs for this table."""
+    frames = np.where(encoded["interleaver"], 2 * encoded["stack"], 1)
+    return int(max(frames * encoded["runs"] * encoded["run_bytes"], default=0)) + FRAME_PADDING
 
 
 @lean_kernel
@@ -74,6 +84,7 @@ def gather(task: Task, copies: np.ndarray, first_slot: int, end_slot: int) -> No
         runs, run_bytes, stack = shape = copy.runs, copy.run_bytes, copy.stack
         leaf, row_word, paired = task.arena + copy.offset, copy.row_word, copy.next_column >= 0
         column, next_column = _column(task, copy.column), _column(task, copy.next_column)
+        interleave = copy.interleaver
         for slot in range(first_slot, end_slot):
             soon = slot + _LOOK_AHEAD
             if soon < end_slot:
@@ -82,21 +93,23 @@ def gather(task: Task, copies: np.ndarray, first_slot: int, end_slot: int) -> No
                 if paired:  # next_obs is elsewhere only where the ring wraps
                     _prefetch_frame(newest + plans[soon].ahead * row_bytes, runs * run_bytes)
             row, at = plan_words[slot * PLAN_WORDS + row_word], slot * runs * run_bytes * stack
-            _copy_stack(column + at, task, leaf, row, 0, shape)
+            _copy_stack(column + at, task, leaf, row, 0, shape, interleave)
             if paired:
-                _copy_stack(next_column + at, task, leaf, row, plans[slot].ahead, shape)
+                _copy_stack(next_column + at, task, leaf, row, plans[slot].ahead, shape, interleave)
 
 
 @lean_kernel
 def gather_encoded(
-    task: Task, copies: np.ndarray, first_slot: int, end_slot: int, decoder: int, frame: np.ndarray
+    task: Task, copies: np.ndarray, first_slot: int, end_slot: int, decoder: int, room: np.ndarray
 ) -> None:
-    """`gather` for encoded leaves. Each frame of a slot is decoded once, into `frame`."""
+    """`gather` for encoded leaves. Each frame of a slot is decoded once, into `room`."""
     plans, plan_words = task.plans, pointer_to(address(task.plans), np.int32)
     for copy in copies:
         runs, run_bytes, stack = shape = copy.runs, copy.run_bytes, copy.stack
         leaf, paired = task.arena + copy.offset, copy.next_column >= 0
         nbytes = runs * run_bytes * stack
+        # An interleaver needs all the frames at once. Others are copied as they come.
+        stride = runs * run_bytes if copy.interleaver else 0
         for slot in range(first_slot, end_slot):
             row, ahead = plan_words[slot * PLAN_WORDS + copy.row_word], plans[slot].ahead
             out = _column(task, copy.column) + slot * nbytes
@@ -111,15 +124,23 @@ def gather_encoded(
             for by in range(1 - stack, 2) if later >= 0 else range(0):
                 prefetch(_frame_at(task, leaf, later, by))
             # `place` counts frames from the oldest of obs.
-            for number in range(stack + min(ahead, stack) * paired):
+            newer = min(ahead, stack) * paired
+            for number in range(stack + newer):
                 place = number if number < stack else number + max(ahead - stack, 0)
                 stored = _frame_at(task, leaf, row, place - stack + 1)
                 upcoming = _frame_at(task, leaf, soon, place - stack + 1) if soon >= 0 else 0
-                call_decoder(decoder, address(frame), stored, runs * run_bytes, upcoming)
-                if place < stack:
-                    _copy_frame(out + place * run_bytes, address(frame), shape)
-                if paired and place >= ahead:
-                    _copy_frame(next_out + (place - ahead) * run_bytes, address(frame), shape)
+                frame = address(room) + number * stride
+                call_address(decoder, frame, stored, runs * run_bytes, upcoming)
+                if not stride and place < stack:
+                    _copy_frame(out + place * run_bytes, frame, shape)
+                if not stride and paired and place >= ahead:
+                    _copy_frame(next_out + (place - ahead) * run_bytes, frame, shape)
+            if stride:
+                call_address(copy.interleaver, out, address(room), stride, runs)
+            if stride and paired:
+                call_address(
+                    copy.interleaver, next_out, address(room) + newer * stride, stride, runs
+                )
 
 
 @lean_kernel
@@ -127,7 +148,7 @@ def decode_frames(decoder: int, stored: np.ndarray, frames: np.ndarray, frame_by
     """frames[i] = the frame that stored[i] stands for. Both are [n, bytes] uint8."""
     for i in range(len(frames)):
         frame = address(frames) + i * frames.shape[1]
-        call_decoder(decoder, frame, address(stored) + i * stored.shape[1], frame_bytes, 0)
+        call_address(decoder, frame, address(stored) + i * stored.shape[1], frame_bytes, 0)
 
 
 @inlined
@@ -150,11 +171,18 @@ def _prefetch_frame(frame: int, nbytes: int) -> None:
 
 
 @inlined
-def _copy_stack(out: int, task: Task, leaf: int, row: int, ahead: int, shape: _Shape) -> None:
+def _copy_stack(
+    out: int, task: Task, leaf: int, row: int, ahead: int, shape: _Shape, interleave: int
+) -> None:
     runs, run_bytes, stack = shape
     if row < 0:
         zero_bytes(out, runs * run_bytes * stack)
         return
+    if interleave:
+        oldest = _frame_at(task, leaf, row, ahead - stack + 1)
+        if _frame_at(task, leaf, row, ahead) > oldest:  # else the ring wraps between them
+            call_address(interleave, out, oldest, task.row_bytes, runs)
+            return
     for frame in range(stack):
         source = _frame_at(task, leaf, row, frame - stack + 1 + ahead)
         _copy_frame(out + frame * run_bytes, source, shape)
@@ -164,7 +192,9 @@ def _copy_stack(out: int, task: Task, leaf: int, row: int, ahead: int, shape: _S
 def _copy_frame(out: int, source: int, shape: _Shape) -> None:
     runs, run_bytes, stack = shape
     # A copy of a constant size compiles to a move, where any other is a call.
-    if runs == 1 and run_bytes >= 64:
+    if runs == 1 and run_bytes >= _LONG_RUN:
+        copy_bytes(out, source, run_bytes)
+    elif runs == 1 and run_bytes >= 64:
         _copy_in_pieces(out, source, run_bytes, 64)
     elif runs == 1 and run_bytes >= 16:
         _copy_in_pieces(out, source, run_bytes, 16)
