@@ -140,33 +140,53 @@ def _fetch_add(context: Any, address: Any, amount: Any) -> Any:
     return numba.int64(numba.int64, numba.int64), build
 
 
-def _interleave_runs(
-    context: Any, target: Any, first: Any, stride: Any, runs: Any, run_bytes: Any, frames: Any
-) -> Any:
-    """Writes each run of all frames in turn. The last three arguments must be constants."""
-    sizes = runs, run_bytes, frames
-    if not all(isinstance(size, numba.types.IntegerLiteral) for size in sizes):
-        return None
-    shape = frames.literal_value, runs.literal_value, run_bytes.literal_value
-    order = np.arange(math.prod(shape)).reshape(shape).swapaxes(0, 1).ravel()
-    piece = ir.VectorType(ir.IntType(8), len(order) // shape[0])
+def _load(builder: Any, address: Any, nbytes: int) -> Any:
+    vector = ir.VectorType(ir.IntType(8), nbytes)
+    return builder.load(builder.inttoptr(address, vector.as_pointer()), align=1)
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def shuffled(left: Any, right: Any, places: Any) -> Any:
-            mask = ir.VectorType(_INT32, len(places))([int(place) for place in places])
-            return builder.shuffle_vector(left, right, mask)
 
-        source, vectors = args[1], []
-        for _ in range(shape[0]):
-            vectors.append(builder.load(builder.inttoptr(source, piece.as_pointer()), align=1))
-            source = builder.add(source, args[2])
-        while len(vectors) > 1:  # a shuffle joins only two, of equal length
-            pairs = itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
-            vectors = [shuffled(*pair, range(2 * pair[0].type.count)) for pair in pairs]
-        result = shuffled(vectors[0], vectors[0], order)
-        builder.store(result, builder.inttoptr(args[0], result.type.as_pointer()), align=1)
+def _store(builder: Any, address: Any, vector: Any) -> None:
+    builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=1)
 
-    return numba.void(*[numba.int64] * 3, *sizes), build
+
+def _shuffled(builder: Any, left: Any, right: Any, places: Any) -> Any:
+    mask = ir.VectorType(_INT32, len(places))([int(place) for place in places])
+    return builder.shuffle_vector(left, right, mask)
+
+
+def _interleave(builder: Any, joined: Any, frames: list[Any], places: np.ndarray) -> None:
+    vectors = [_load(builder, frame, places.shape[1]) for frame in frames]
+    while len(vectors) > 1:  # a shuffle joins only two, of equal length
+        pairs = itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
+        vectors = [_shuffled(builder, *pair, range(2 * pair[0].type.count)) for pair in pairs]
+    _store(builder, joined, _shuffled(builder, vectors[0], vectors[0], places.ravel().argsort()))
+
+
+def _separate(builder: Any, joined: Any, frames: list[Any], places: np.ndarray) -> None:
+    vector = _load(builder, joined, places.size)
+    for frame, own in zip(frames, places, strict=True):
+        _store(builder, frame, _shuffled(builder, vector, vector, own))
+
+
+def _moving_runs(move: Callable[[Any, Any, list[Any], np.ndarray], None]) -> Any:
+    """`move` gets the place of each frame's bytes where the runs of all frames take turns."""
+
+    def typed(
+        context: Any, joined: Any, first: Any, stride: Any, runs: Any, run_bytes: Any, stack: Any
+    ) -> Any:
+        sizes = runs, stack, run_bytes
+        if not all(isinstance(size, numba.types.IntegerLiteral) for size in sizes):
+            return None
+        shape = [size.literal_value for size in sizes]
+        places = np.arange(math.prod(shape)).reshape(shape).swapaxes(0, 1).reshape(shape[1], -1)
+
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            frames = itertools.accumulate([args[2]] * (shape[1] - 1), builder.add, initial=args[1])
+            move(builder, args[0], list(frames), places)
+
+        return numba.void(*[numba.int64] * 3, runs, run_bytes, stack), build
+
+    return intrinsic(prefer_literal=True)(typed)
 
 
 def _call_address(context: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
@@ -210,7 +230,9 @@ struct_at = intrinsic(_struct_at)  # (address, structured dtype): its members ar
 pointer_to = intrinsic(_pointer_to)  # (address, number type): it can be indexed
 void_pointer = intrinsic(_void_pointer)
 call_address = intrinsic(_call_address)  # (a C function such as a `decoder`, its four arguments)
-interleave_runs = intrinsic(prefer_literal=True)(_interleave_runs)
+# (joined, first frame, frame stride, and the constants runs, run_bytes and stack)
+interleave_runs = _moving_runs(_interleave)
+separate_runs = _moving_runs(_separate)
 
 count_bits = intrinsic(_count_bits)
 lowest_bit = intrinsic(_lowest_bit)  # its number, in a value that is not 0

@@ -33,3 +33,20 @@ def test_every_stack_comes_back_as_it_was_added(frame, dtype, stack, axis, compr
     assert np.array_equal(steps.obs[steps.mask], stacks[steps.action[steps.mask]])
     assert np.array_equal(steps.next_obs[steps.mask], stacks[steps.action[steps.mask] + 1])
     assert not steps.mask.all() and not steps.obs[~steps.mask].any()
+
+
+@pytest.mark.parametrize("given", ["uint8", "int64", "strided", "read-only"])
+def test_some_environments_add_their_stacks_in_any_form(given):
+    frames = np.random.default_rng(0).integers(256, size=(2, 9, 7, 12)).astype("uint8")
+    obs = Field((9, 7, 9), "uint8", stack=3, stack_axis=-1)
+    buffer = ReplayBuffer(99, {"obs": obs, "action": Field((), "int64")}, num_envs=3, device="cpu")
+    stacks = frames[..., :9], frames[..., 3:]
+    if given != "strided":
+        stacks = [stack.astype("int64" if given == "int64" else "uint8") for stack in stacks]
+    for stack in stacks:
+        stack.flags.writeable = given != "read-only"
+    zeros = np.zeros(2, int)
+    buffer.add(stacks[0], zeros, zeros, stacks[1], zeros, zeros, env_ids=[0, 2])
+    buffer.add(stacks[0][:0], [], [], stacks[1][:0], [], [], env_ids=[])
+    batch = buffer.get(buffer.keys())
+    assert np.array_equal(batch.obs, stacks[0]) and np.array_equal(batch.next_obs, stacks[1])

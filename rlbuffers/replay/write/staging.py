@@ -1,5 +1,7 @@
 """`Staging`: checks the arguments of one `add`, and lays them out for the write kernel."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 from rlbuffers.memory.field import NUMPY_TYPES, Field
 from rlbuffers.memory.nest import leaf_values
 from rlbuffers.memory.values import as_array, checked_array, from_stored, narrowed, where
+from rlbuffers.replay.layout.interleave import separator
 from rlbuffers.replay.write.judge_cpu import OBS_LEAF, SCALARS, StagedSteps
 from rlbuffers.replay.write.outcome import BAD_VALUE
 from rlbuffers.replay.write.step import FLAG, NUMBER, Argument, Arguments, Finals, Step, finals_in
@@ -23,6 +26,7 @@ class _Target(NamedTuple):
     view: np.ndarray  # [n, *shape], or [n, outer, stack, inner] for a stack
     stored_dtype: np.dtype | None  # the type of values that need no conversion and no check
     address: np.ndarray | None  # [1]: the kernel's address for it, if the caller's can be used
+    separate: Callable[[np.ndarray], None] | None = None  # fills `view` faster, from bytes
 
 
 class Staging:
@@ -81,7 +85,9 @@ class Staging:
             address[0] = frames.ctypes.data
             in_order = leaf.outer == 1 or leaf.field.stack == 1
             can_borrow = in_order and frames.nbytes >= _WORTH_BORROWING
-            targets.append(_target(argument, leaf.typed(frames), address if can_borrow else None))
+            target = _target(argument, leaf.typed(frames), address if can_borrow else None)
+            separate = separator(leaf)
+            targets.append(target._replace(separate=separate and partial(separate, frames)))
         return targets
 
     def fill(self, envs: np.ndarray | range, step: Step) -> None:
@@ -103,7 +109,8 @@ class Staging:
         count = len(envs)
         batch_shape, named_envs = ((count,), envs) if self._batched else ((), None)
         used = ... if count == self._size else slice(count)
-        for value, (argument, field, view, dtype, address) in zip(values, targets, strict=True):
+        for value, target in zip(values, targets, strict=True):
+            argument, field, view, dtype, address, separate = target
             shape = batch_shape + field.shape
             if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
                 value = checked_array(value, field, argument.name, shape, named_envs)
@@ -113,6 +120,8 @@ class Staging:
             if address is not None and value.flags.c_contiguous:
                 self._borrowed.append(value)
                 address[0] = value.ctypes.data
+            elif separate and count:
+                separate(np.ascontiguousarray(value).reshape(count, -1).view(np.uint8))
             else:
                 view[used] = value if field.stack == 1 else value.reshape(count, *view.shape[1:])
         if step.mask is not None:

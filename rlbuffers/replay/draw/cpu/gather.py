@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbuffers.replay.draw.cpu.interleave import interleaver
 from rlbuffers.replay.jit import (
     address,
     call_address,
@@ -17,6 +16,7 @@ from rlbuffers.replay.jit import (
 )
 from rlbuffers.replay.layout.block import PLAN_WORDS, BlockLayout
 from rlbuffers.replay.layout.cpu import shifted
+from rlbuffers.replay.layout.interleave import interleaver
 from rlbuffers.replay.layout.schema import RowFormat
 
 # A `LeafCopy`, for Numba. A frame is `runs` runs of `run_bytes`, at `offset` in a row.
@@ -62,7 +62,7 @@ def copy_table(layout: BlockLayout, row_format: RowFormat, *, encoded: bool) -> 
         entry["run_bytes"] = copy.leaf.frame_bytes // copy.leaf.outer
         entry["stack"], entry["row_word"] = copy.stack, copy.row_word
         entry["column"], entry["next_column"] = copy.column, copy.next_column
-        entry["interleaver"] = interleaver(copy.leaf.outer, int(entry["run_bytes"]), copy.stack)
+        entry["interleaver"] = interleaver(copy.leaf, copy.stack)
     return table
 
 
