@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import QHead, acting, make_noisy
-from rlbuffers.agents.q_learning import QLearner, gather_actions
+from rlbuffers.agents.q_learning import QLearner, gather_best
 from rlbuffers.agents.values import head_for_atoms, head_of_old_pickle
 from rlbuffers.graphs.branches import run_in_parallel
 from rlbuffers.replay.batch import Batch
@@ -67,8 +67,9 @@ class DQN(QLearner):
             shared=self.online,
         )
         # The last of those networks selects the next action, and the target network evaluates it.
-        next_action = head.mean(next_outputs[-1]).argmax(-1)
-        next_distribution = head.distribution(gather_actions(next_outputs[0], next_action))
+        next_distribution = head.distribution(
+            gather_best(next_outputs[0], head.mean(next_outputs[-1]))
+        )
         target = head.target(batch.reward, batch.discount, next_distribution)
 
         taken = self._gather_taken(outputs, batch.action)

@@ -109,14 +109,21 @@ class QLearner(Agent):
     def _gather_taken(self, values: Tensor, action: Tensor) -> Tensor:
         """The entries of `values`, [..., actions, atoms], for the environment's actions."""
         index = action.long()
-        return gather_actions(values, index - self.first_action if self.first_action else index)
+        index = index - self.first_action if self.first_action else index
+        return safe_gather(values, -2, _for_atoms(index, values), name="action").squeeze(-2)
 
     def _optimize(self, loss: Tensor) -> None:
         gradient_step(self.optimizer, loss, self.max_grad_norm)
         polyak_update(self.target, self.online, tau=self.target_due())
 
 
-def gather_actions(values: Tensor, index: Tensor) -> Tensor:
-    """The entries [..., atoms] of `values` [..., actions, atoms] at the actions `index` [...]."""
-    index = index[..., None, None].expand(*index.shape, 1, values.shape[-1])
-    return safe_gather(values, -2, index, name="action").squeeze(-2)
+def gather_best(values: Tensor, q: Tensor) -> Tensor:
+    """The entries [..., atoms] of `values` [..., actions, atoms] at the highest `q` [..., actions].
+
+    Such an index is always in range, so it needs no check.
+    """
+    return values.gather(-2, _for_atoms(q.argmax(-1), values)).squeeze(-2)
+
+
+def _for_atoms(index: Tensor, values: Tensor) -> Tensor:
+    return index[..., None, None].expand(*index.shape, 1, values.shape[-1])

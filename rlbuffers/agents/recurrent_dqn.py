@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rlbuffers.agents.encoder import Encoder, Network
 from rlbuffers.agents.layers import QHead, acting
 from rlbuffers.agents.losses import huber, sequence_priority, sequence_targets
-from rlbuffers.agents.q_learning import QLearner, gather_actions
+from rlbuffers.agents.q_learning import QLearner, gather_best
 from rlbuffers.checks import whole_number
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
@@ -68,8 +68,7 @@ class RecurrentDQN(QLearner):
         with torch.no_grad():
             next_values = self.target(obs, state)[0][:, 1:]
             selecting_values = values[:, 1:] if self.double_q else next_values
-            next_action = selecting_values[..., 0].argmax(-1)
-            next_q = gather_actions(next_values, next_action)[..., 0]
+            next_q = gather_best(next_values, selecting_values[..., 0])[..., 0]
             target = sequence_targets(batch.reward, batch.discount, next_q, batch.mask, self.n_step)
         # Padding holds the action 0, which a Discrete with another start may not have.
         action = batch.action.masked_fill(~batch.mask, self.first_action)
