@@ -33,7 +33,7 @@ extras-check:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.train: EXTRAS := atari,mujoco,minigrid,cudnn,video
+.venv/.train: EXTRAS := atari,mujoco,minigrid,cudnn,video,report
 .venv/.dev: EXTRAS := dev
 .venv/.train .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$(EXTRAS)]"

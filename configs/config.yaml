@@ -60,4 +60,12 @@ hydra:
         level: INFO
   help:
     app_name: rlbuffers
-    header: "Trains an off-policy agent. Example: experiment=pong_dqn seed=3 total_steps=5e5"
+    header: |
+      Trains an off-policy agent. Write each setting as key=value; docs/training.md explains them all.
+
+        experiment=pong_dqn seed=3 total_steps=5e5   a tuned experiment, with changes
+        agent=sac env.id=Pendulum-v1                 an agent on any Gymnasium task
+        resume=RUN                                   go on with the run in that folder
+        evaluate=RUN eval.video=clip.gif             play its policy
+        --multirun seed=0,1,2                        several runs
+        --cfg job --resolve                          show the final settings, and stop

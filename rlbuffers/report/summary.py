@@ -56,7 +56,7 @@ def summarize(group: Group) -> Summary:
 def _notes_on_results(group: Group) -> list[str]:
     notes = []
     if len(group.runs) == 1:
-        notes.append(f"{group.label} has one seed, so it has no interval.")
+        notes.append(f"{group.label}: one seed gives no interval.")
     for key in ("versions", "device"):
         if len({as_text(run.result.get(key)) for run in group.runs}) > 1:
             notes.append(f"{group.label} mixes runs that differ in {key}; see their result.json.")

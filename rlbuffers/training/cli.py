@@ -8,6 +8,7 @@ import functools
 import gc
 import math
 import os
+import shutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -56,12 +57,14 @@ def main() -> None:
                 raise
             failures.append(_report(error, asked == "1"))
             if not sweeping:
+                _remove_unused_folder(hydra_config)
                 sys.exit(failures[0])
             return -math.inf
 
     try:
         sys.argv = [given[0], *map(mistakes.parseable, given[1:])]
         arguments = sys.argv[1:]
+        mistakes.refuse_flags(arguments)
         for argument in [] if any(a.startswith("-") for a in arguments) else arguments:
             key, _, value = argument.partition("=")
             if key in ("resume", "evaluate") and value not in ("auto", "null"):
@@ -70,6 +73,8 @@ def main() -> None:
         # Python 3.14 checks that each help is text, and one of Hydra's is not.
         with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
             hydra.main(f"pkg://{mistakes.CONFIGS}", "config", version_base="1.3")(job)()
+    except BrokenPipeError:  # as after `--help | head`
+        sys.exit(141)
     except Exception as error:
         sys.exit(_report(error, asked == "1"))
     except KeyboardInterrupt:
@@ -107,6 +112,14 @@ def _job(config: DictConfig) -> float:
         return _start_run(config, Path(hydra_config.runtime.output_dir), overrides)
     except typed.UnknownKey as error:
         raise mistakes.blame_experiment(error, hydra_config) from None
+
+
+def _remove_unused_folder(hydra_config: Any) -> None:
+    """Hydra has made a folder for the command. Reports would take it for an unfinished run."""
+    folder = Path(hydra_config.runtime.output_dir)
+    is_own = "%f}" in str(hydra_config.run)  # named by the microsecond, as it is by default
+    if is_own and {path.name for path in folder.glob("*")} in ({".hydra"}, {".hydra", ".lock"}):
+        shutil.rmtree(folder)
 
 
 def _start_run(config: DictConfig, folder: Path, overrides: list[str]) -> float:
@@ -162,7 +175,8 @@ def _open_run(mode: str, path: str, overrides: list[str]) -> float:
     if mode == "evaluate":
         from rlbuffers.training.policy import evaluate
 
-        ending.after_evaluating(result := evaluate(config, path))
+        result = evaluate(config, path)
+        ending.after_evaluating(result, config.eval.get("video"))
         return result["eval_return"]
     config.resume = "."  # not "auto", which may not change how the run learns
     return _load_trainer()(config, folder)["eval_return"]

@@ -13,7 +13,8 @@ def after_training(result: dict[str, Any], folder: Path, *, saved: bool, can_fil
     train, report = _commands()
     lines = {"Return": _score(result), "Time": _time(result), "Folder": place}
     if saved and can_film:
-        lines["Watch"] = f"{train} {_override('evaluate', place)} eval.video=clip.gif"
+        clip = _override("eval.video", f"{place}/clip.gif")
+        lines["Watch"] = f"{train} {_override('evaluate', place)} {clip}"
     lines["Plot"] = f"{report} {shlex.quote(place)} --out {shlex.quote(f'{place}/report')}"
     if saved:
         longer = f"total_steps={2 * result['env_steps']}"
@@ -21,8 +22,11 @@ def after_training(result: dict[str, Any], folder: Path, *, saved: bool, can_fil
     _show(lines, result)
 
 
-def after_evaluating(result: dict[str, Any]) -> None:
-    _show({"Return": _score(result), "Trained": f"{result['env_steps']:,} steps"}, result)
+def after_evaluating(result: dict[str, Any], clip: str | None = None) -> None:
+    lines = {"Return": _score(result), "Trained": f"{result['env_steps']:,} steps"}
+    if clip:
+        lines["Clip"] = clip
+    _show(lines, result)
 
 
 def _show(lines: dict[str, str], result: dict[str, Any]) -> None:

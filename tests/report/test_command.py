@@ -36,7 +36,7 @@ def test_a_real_run_is_read_and_one_seed_has_no_interval(tmp_path, report):
     (row,), printed = report()
     assert (float(row["iqm"]), row["low"], row["high"]) == (result["eval_return"], "", "")
     assert [line for line in printed.splitlines() if line.startswith("Note")] == [
-        "Note: all runs has one seed, so it has no interval.",
+        "Note: all runs: one seed gives no interval.",
         f"Note: {tmp_path / 'run'} made no update, so its agent has learned nothing.",
     ]
     assert read_scalars(tmp_path / "run", 200).seconds.x.tolist() == [0, 52, 100, 152, 200]

@@ -24,6 +24,9 @@ from tests.training.outside import callback
         ("agent.lerning_rate=1", 2, "Did you mean agent.learning_rate?"),
         ("experiment=pong", 2, "pong_dqn"),
         ("seed=x", 2, "seed must be a whole number"),
+        ("--total-steps=5", 2, "Write total_steps=VALUE in place of --total-steps"),
+        ("--experiment", 2, "Write experiment=VALUE"),
+        ("total_steps", 2, "Write each setting as key=value"),
     ],
 )
 def test_help_and_a_mistyped_setting_need_no_torch(argument, code, answer):
@@ -56,10 +59,19 @@ def test_the_commands_that_a_run_ends_with_work(command, tmp_path, monkeypatch, 
     for name, function in (("Watch", main), ("Plot", report), ("Resume", main)):
         monkeypatch.setattr(sys, "argv", shlex.split(summary[name]))
         function()
-    assert (tmp_path / "clip.gif").exists()
+    assert (folder / "clip.gif").exists()
     assert list(tmp_path.rglob("curves.png"))
     assert result_of(folder)["env_steps"] == 400
-    assert "Trained 200 steps" in capsys.readouterr().err
+    assert f"Trained 200 steps\nClip    {folder.name}/clip.gif" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("setting", ["batch_size=abc", "env.id=Nowhere-v0"])
+def test_a_refused_command_leaves_no_run(setting, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py", setting])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
 def test_a_run_without_checkpoints_offers_only_its_plot(command):

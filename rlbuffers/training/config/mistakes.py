@@ -12,7 +12,7 @@ from typing import Any
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
 from rlbuffers.training.config import typed
@@ -40,6 +40,15 @@ def parseable(argument: str) -> str:
             ) from None
         value = f"'{value}'"
     return f"{key}={value}"
+
+
+def refuse_flags(arguments: list[str]) -> None:
+    """Many trainers take `--seed 3`, so people try it here."""
+    flags = [line.partition("=")[0] for line in arguments if re.match("--(?!help$)", line)]
+    known = _known_keys() if flags else []
+    for flag in flags:
+        if (key := flag[2:].replace("-", "_")) in known:
+            raise UsageError(f"Write {key}=VALUE in place of {flag}.")
 
 
 def as_typed(hydra_config: Any) -> list[str]:
@@ -104,6 +113,8 @@ def explained(error: Exception) -> str:
         return f"A config file is not UTF-8, so save it as that: {error}"
     if isinstance(error, MissingConfigException) and error.options:
         return f"There is no {error.missing_cfg_file}. Choose from: {', '.join(error.options)}."
+    if isinstance(error, OverrideParseException) and "=" not in error.override:
+        return f"{error.override} has no value. Write each setting as key=value, without spaces."
     try:
         if isinstance(error, HydraException):
             _require_headers_on_the_command_line()
