@@ -168,19 +168,17 @@ def test_tuples_need_a_snapshot(tmp_path):
         assert len(run.buffer) == steps > 1
 
 
-def test_a_step_that_no_run_would_take_leaves_the_old_file(tmp_path):
-    (file := tmp_path / "played.npz").write_text("old")
+def test_a_step_that_no_run_would_take_leaves_no_file(tmp_path):
     options = ["eval.final_episodes=12", "eval.num_envs=2"]
     with pytest.raises(RunFailed, match=r"Nothing was saved to eval.record.*speed"):
         recorded(tmp_path, [env("Exploding")], "played.npz", *options)
-    assert file.read_text() == "old"
+    assert not list(tmp_path.glob("*played*"))
 
 
-@pytest.mark.parametrize("setting", ["prefill", "demonstrations"])
-def test_a_record_never_overwrites_the_data_of_its_own_run(tmp_path, setting):
+def test_a_record_never_overwrites_a_file(tmp_path):
     before = (file := write_steps(tmp_path / "data.npz")).read_bytes()
-    with pytest.raises(UsageError, match=f"would overwrite this run's own {setting}"):
-        recorded(tmp_path, [DIAL, "agent=td3", f"{setting}={file}"], "other/../data.npz")
+    with pytest.raises(UsageError, match=r"data\.npz exists already"):
+        recorded(tmp_path, [DIAL, "agent=td3"], "other/../data.npz")
     assert file.read_bytes() == before
 
 

@@ -38,7 +38,6 @@ class Recording:
 
     def __init__(self, config: RunConfig, count: int, stack: contextlib.ExitStack) -> None:
         self._path = _writable(config.eval.record or "")
-        _require_no_source(self._path, config)
         env = dataclasses.replace(config.env, kwargs=config.env.kwargs | config.eval.env.kwargs)
         envs = stack.enter_context(opened(env, count))
         device = tensor_device(env, envs)
@@ -106,16 +105,9 @@ def _writable(name: str) -> Path:
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UsageError(f"eval.record={name} is no place where a file can be written.")
+    if path.resolve().exists():  # it may be the only copy of what a run needs in order to resume
+        raise UsageError(f"eval.record={name} exists already. Choose another name, or delete it.")
     return path
-
-
-def _require_no_source(path: Path, config: RunConfig) -> None:
-    for setting, source in (("prefill", config.prefill), ("demonstrations", config.demonstrations)):
-        if source and Path(source).expanduser().resolve() == path.resolve():
-            raise UsageError(
-                f"eval.record={config.eval.record} would overwrite this run's own {setting}. "
-                f"Choose another name."
-            )
 
 
 def _save_arrays(buffer: ReplayBuffer, path: Path) -> None:
