@@ -35,6 +35,12 @@ def evaluation_seed(config: RunConfig, env_steps: int, final: bool) -> int:
     return seed_for(config.seed, env_steps, int(final), 0)
 
 
+def recording_seed(config: RunConfig, env_steps: int) -> int:
+    """No evaluation has this seed. Otherwise, a run that learns from the record and has the same
+    seed and length would be scored on the very episodes that it was shown."""
+    return seed_for(config.seed, env_steps, 2, 0)
+
+
 class Evaluator:
     """A `recorder` gets the steps of the episodes that are scored, but none that only resets.
 

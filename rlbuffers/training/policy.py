@@ -33,7 +33,7 @@ from rlbuffers.training.config.envs import make_envs, opened
 from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
 from rlbuffers.training.datasets.recording import Recording
 from rlbuffers.training.errors import RunFailed, UsageError, setting_up
-from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes
+from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes, recording_seed
 from rlbuffers.training.inference import Inference
 
 _MAX_FRAMES = 2000  # of a clip
@@ -104,7 +104,10 @@ def evaluate(given: DictConfig, run: str | Path) -> dict[str, Any]:
             else:
                 envs = stack.enter_context(opened(config.env, count, config.eval.env))
             agent, steps = _saved_agent(config, run, envs, device)
-        seed = evaluation_seed(config, steps, final=True)
+        if recording:
+            seed = recording_seed(config, steps)
+        else:
+            seed = evaluation_seed(config, steps, final=True)
         capture = will_capture(config, agent, device)
         recorded = _record(recording, agent, device, config, seed) if recording else {}
         if recording and recording.is_as_evaluated:

@@ -102,12 +102,13 @@ def test_prefill_and_demonstrations_get_exactly_the_scored_episodes(tmp_path, na
     assert result["recorded_steps"] == sum(map(len, shown))
 
 
-def test_recording_changes_no_score_and_plays_no_episode_twice(tmp_path):
-    result = recorded(tmp_path, DIARY, "played.npz", "eval.num_envs=1", "eval.epsilon=0.5")
+def test_a_record_plays_once_and_from_starts_that_no_evaluation_has(tmp_path):
+    """A run that learns from it may have this one's seed and length, and so its evaluation."""
+    recorded(tmp_path, DIARY, "played.npz", "eval.num_envs=1")
     assert len(Diary.episodes) == 2
-    plain = evaluate(compose(*DIARY, "eval.num_envs=1", "eval.epsilon=0.5"), tmp_path)
-    assert plain.items() < result.items()
-    assert Diary.episodes[:2] == Diary.episodes[2:]
+    evaluate(compose(*DIARY, "eval.num_envs=1"), tmp_path)
+    starts = {str(episode[0][0]) for episode in Diary.episodes}
+    assert len(starts) == len(Diary.episodes) == 4
 
 
 @pytest.mark.parametrize(
