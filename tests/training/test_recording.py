@@ -125,6 +125,11 @@ def test_the_rewards_are_those_of_training_and_the_score_is_the_tasks(tmp_path, 
     assert {step[1] for step in steps_in(tmp_path / "played.rlbuffer")} == {reward}
 
 
+def test_the_kwargs_of_evaluations_change_only_the_score(tmp_path):
+    result = recorded(tmp_path, [STEPS, "+eval.env.kwargs.length=3"], "played.rlbuffer")
+    assert (result["eval_returns"], result["recorded_returns"]) == ([6, 6], [10, 10])
+
+
 def test_a_lost_life_is_terminal_where_training_has_it_so(tmp_path):
     recorded(tmp_path, [env("Lives"), "env.life_loss=true"], "played.rlbuffer")
     episode = [(t, 2, t + 1, t in (1, 3, 4), False) for t in range(5)]

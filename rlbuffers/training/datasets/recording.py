@@ -1,7 +1,6 @@
 """`eval.record=`: keeps the episodes that a policy plays, in a file that `prefill` takes."""
 
 import contextlib
-import dataclasses
 import os
 import shutil
 import tempfile
@@ -32,15 +31,14 @@ _PARTS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 class Recording:
     """Has `count` environments, which `stack` closes, and a `recorder` for their steps.
 
-    They are made as for training. An evaluation's own would give other rewards than a run learns
-    from, wherever wrappers shape those.
+    They are made as for training. An evaluation's own would give other steps than a run learns
+    from, wherever wrappers shape the rewards or `eval.env` changes the task.
     """
 
     def __init__(self, config: RunConfig, count: int, stack: contextlib.ExitStack) -> None:
         self._path = _writable(config.eval.record or "")
-        env = dataclasses.replace(config.env, kwargs=config.env.kwargs | config.eval.env.kwargs)
-        envs = stack.enter_context(opened(env, count))
-        device = tensor_device(env, envs)
+        envs = stack.enter_context(opened(config.env, count))
+        device = tensor_device(config.env, envs)
         self.envs = envs if device is None else ForScoring(envs, device)
         self.is_as_evaluated = _is_as_evaluated(config, envs)
 
@@ -87,7 +85,8 @@ class Recording:
 
 def _is_as_evaluated(config: RunConfig, envs: gym.vector.VectorEnv) -> bool:
     """Whether an evaluation would surely play the same episodes, for the same rewards."""
-    if config.env.wrappers or config.env.life_loss or config.eval.env.wrappers:
+    scoring = config.eval.env
+    if config.env.wrappers or config.env.life_loss or scoring.kwargs or scoring.wrappers:
         return False
     is_in_sight = isinstance(envs, gym.vector.SyncVectorEnv)
     return is_in_sight and not any(map(is_shaping, chain_of(envs.envs[0])))  # type: ignore[attr-defined]
