@@ -22,7 +22,11 @@ def after_training(result: dict[str, Any], folder: Path, *, saved: bool, can_fil
 
 
 def after_evaluating(result: dict[str, Any]) -> None:
-    _show({"Return": _score(result), "Trained": f"{result['env_steps']:,} steps"}, result)
+    lines = {"Return": _score(result), "Trained": f"{result['env_steps']:,} steps"}
+    if returns := result.get("recorded_returns"):
+        mean = _number(sum(returns) / len(returns))
+        lines["Record"] = f"{result['recorded_steps']:,} steps saved, with a mean return of {mean}"
+    _show(lines, result)
 
 
 def _show(lines: dict[str, str], result: dict[str, Any]) -> None:

@@ -197,5 +197,6 @@ def test_the_command_records_only_when_it_evaluates_and_only_to_a_file(command, 
         assert (code, message in output) == (2, True)
     code, output = command(f"evaluate={tmp_path}", f"eval.record={tmp_path}/played.npz")
     assert json.loads(output.splitlines()[0])["recorded_steps"] == 10
+    assert "Record  10 steps saved, with a mean return of 10" in output
     with np.load(tmp_path / "played.npz") as file:
         assert file["next_observations"][:, 0].tolist() == 2 * [1, 2, 3, 4, 5]
