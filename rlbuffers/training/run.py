@@ -132,6 +132,7 @@ class Run:
         self._first_settings = state.optimizer_settings(self.agent)
         self._random_states: list[Any] = []  # of all ranks, as of the latest `save`
         self._demonstration_states: list[Any] = []  # likewise
+        self._offline_steps = 0  # how many an offline run's data has, over all ranks
         self._started = perf_counter()
 
     @property
@@ -201,6 +202,7 @@ class Run:
                 "first_settings": self._first_settings,
                 "random_states": self._random_states,
                 "demonstrations": self._demonstration_states,
+                "offline_steps": self._offline_steps,
             },
         }
 
@@ -259,7 +261,7 @@ class Run:
         if model is None:
             self._start_with_data()
         elif config.offline:
-            self._require_data()  # it may resume with more ranks
+            self._require_data(at_least=model["rlbuffers"].get("offline_steps", 0))
         if self._return_feed:
             self._return_feed.add_reached_goal()
         if ranks.rank == 0:
@@ -282,8 +284,15 @@ class Run:
             if feed := ReturnFeed.of(self.agent, demonstrations.buffer):
                 feed.add_all_stored()
 
-    def _require_data(self) -> None:
+    def _require_data(self, at_least: int = 0) -> None:
+        """A resume may have another capacity or other ranks, but must keep `at_least` steps."""
         sizes, source = self.ranks.all_gather(len(self.buffer)), self.config.prefill
+        self._offline_steps = sum(sizes)
+        if sum(sizes) < at_least:
+            raise UsageError(
+                f"This resume would keep only {sum(sizes):,} of the {at_least:,} steps that the "
+                f"run learns from offline. Raise buffer.capacity, which is that of each rank."
+            )
         if not any(sizes):
             raise UsageError(f"offline=true has no data to learn from: prefill={source} is empty.")
         if not all(sizes):

@@ -92,6 +92,18 @@ def test_an_empty_prefill_is_refused(tmp_path):
         pass
 
 
+def test_a_resume_that_has_no_room_for_all_the_data_is_refused(tmp_path, data):
+    for capacity in (20, 10):  # 10 rows just hold it
+        with loaded(tmp_path, *TD3_BC, data, f"buffer.capacity={capacity}", "resume=auto") as run:
+            run.progress.env_steps += 1
+            run.save()
+    with (
+        pytest.raises(UsageError, match="would keep only 4 of the 8 steps"),
+        loaded(tmp_path, *TD3_BC, data, "buffer.capacity=5", "resume=auto"),
+    ):
+        pass
+
+
 def test_a_resume_that_leaves_another_rank_no_episode_is_refused(tmp_path, data, monkeypatch):
     with loaded(tmp_path, *TD3_BC, data) as run:
         run.save()
