@@ -166,11 +166,23 @@ def test_many_short_episodes_all_fit(tmp_path):
     assert len(steps_in(tmp_path / "played.rlbuffer")) == 300
 
 
-def test_tuples_need_a_snapshot(tmp_path):
-    with pytest.raises(UsageError, match=r"cannot hold the tuples.*\.rlbuffer"):
-        recorded(tmp_path, ["env.id=Blackjack-v1"], "played.npz")
-    steps = recorded(tmp_path, ["env.id=Blackjack-v1"], "played.rlbuffer")["recorded_steps"]
-    with loaded(tmp_path, "env.id=Blackjack-v1", f"prefill={tmp_path}/played.rlbuffer") as run:
+def with_a_slash(env):
+    space = spaces.Dict({"arm/joints": env.observation_space})
+    return gym.wrappers.TransformObservation(env, lambda obs: {"arm/joints": obs}, space)
+
+
+@pytest.mark.parametrize(
+    ("settings", "what"),
+    [
+        (["env.id=Blackjack-v1"], "the tuples"),
+        ([STEPS, f"env.wrappers=[{{_target_:{__name__}.with_a_slash}}]"], "the key 'arm/joints'"),
+    ],
+)
+def test_tuples_and_keys_with_a_slash_need_a_snapshot(tmp_path, settings, what):
+    with pytest.raises(UsageError, match=rf"cannot hold {what}.*\.rlbuffer"):
+        recorded(tmp_path, settings, "played.npz")
+    steps = recorded(tmp_path, settings, "played.rlbuffer")["recorded_steps"]
+    with loaded(tmp_path, *settings, f"prefill={tmp_path}/played.rlbuffer") as run:
         assert len(run.buffer) == steps > 1
 
 

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium as gym
 import numpy as np
@@ -54,7 +54,7 @@ class Recording:
             envs, finite=True, compress=buffer.get("compress", False), **layout, **self._options
         )
         if self._path.suffix.lower() != _SNAPSHOT:
-            list(_named_leaves(self.recorder.fields, "a space"))  # refuses a tuple
+            list(_named_leaves(self.recorder.fields, "a space"))  # refuses what has no name
 
     def save(self) -> int:
         """Writes the file, which appears whole or not at all. Returns how many steps it has."""
@@ -138,12 +138,18 @@ def _save_arrays(buffer: ReplayBuffer, path: Path) -> None:
 
 def _named_leaves(nest: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(nest, tuple):
-        raise UsageError(
-            f"A file of arrays cannot hold the tuples of this environment's spaces. Let "
-            f"eval.record end in {_SNAPSHOT}."
-        )
+        _refuse_as_arrays("the tuples")
     if isinstance(nest, dict):
         for key, part in nest.items():
+            if not isinstance(key, str) or "/" in key:  # it would be read as another key
+                _refuse_as_arrays(f"the key {key!r}")
             yield from _named_leaves(part, f"{name}/{key}")
     else:
         yield name, nest
+
+
+def _refuse_as_arrays(what: str) -> NoReturn:
+    raise UsageError(
+        f"A file of arrays cannot hold {what} of this environment's spaces. Let eval.record end in "
+        f"{_SNAPSHOT}."
+    )
