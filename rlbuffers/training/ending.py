@@ -26,6 +26,9 @@ def after_evaluating(result: dict[str, Any], clip: str | None = None) -> None:
     lines = {"Return": _score(result), "Trained": f"{result['env_steps']:,} steps"}
     if clip:
         lines["Clip"] = clip
+    if returns := result.get("recorded_returns"):
+        mean = _number(sum(returns) / len(returns))
+        lines["Record"] = f"{result['recorded_steps']:,} steps saved, with a mean return of {mean}"
     _show(lines, result)
 
 

@@ -102,12 +102,13 @@ def test_prefill_and_demonstrations_get_exactly_the_scored_episodes(tmp_path, na
     assert result["recorded_steps"] == sum(map(len, shown))
 
 
-def test_recording_changes_no_score_and_plays_no_episode_twice(tmp_path):
-    result = recorded(tmp_path, DIARY, "played.npz", "eval.num_envs=1", "eval.epsilon=0.5")
+def test_a_record_plays_once_and_from_starts_that_no_evaluation_has(tmp_path):
+    """A run that learns from it may have this one's seed and length, and so its evaluation."""
+    recorded(tmp_path, DIARY, "played.npz", "eval.num_envs=1")
     assert len(Diary.episodes) == 2
-    plain = evaluate(compose(*DIARY, "eval.num_envs=1", "eval.epsilon=0.5"), tmp_path)
-    assert plain.items() < result.items()
-    assert Diary.episodes[:2] == Diary.episodes[2:]
+    evaluate(compose(*DIARY, "eval.num_envs=1"), tmp_path)
+    starts = {str(episode[0][0]) for episode in Diary.episodes}
+    assert len(starts) == len(Diary.episodes) == 4
 
 
 @pytest.mark.parametrize(
@@ -122,6 +123,11 @@ def test_the_rewards_are_those_of_training_and_the_score_is_the_tasks(tmp_path, 
     result = recorded(tmp_path, settings, "played.rlbuffer")
     assert (result["eval_returns"], result["recorded_returns"]) == ([10, 10], [5 * reward] * 2)
     assert {step[1] for step in steps_in(tmp_path / "played.rlbuffer")} == {reward}
+
+
+def test_the_kwargs_of_evaluations_change_only_the_score(tmp_path):
+    result = recorded(tmp_path, [STEPS, "+eval.env.kwargs.length=3"], "played.rlbuffer")
+    assert (result["eval_returns"], result["recorded_returns"]) == ([6, 6], [10, 10])
 
 
 def test_a_lost_life_is_terminal_where_training_has_it_so(tmp_path):
@@ -160,27 +166,37 @@ def test_many_short_episodes_all_fit(tmp_path):
     assert len(steps_in(tmp_path / "played.rlbuffer")) == 300
 
 
-def test_tuples_need_a_snapshot(tmp_path):
-    with pytest.raises(UsageError, match=r"cannot hold the tuples.*\.rlbuffer"):
-        recorded(tmp_path, ["env.id=Blackjack-v1"], "played.npz")
-    steps = recorded(tmp_path, ["env.id=Blackjack-v1"], "played.rlbuffer")["recorded_steps"]
-    with loaded(tmp_path, "env.id=Blackjack-v1", f"prefill={tmp_path}/played.rlbuffer") as run:
+def with_a_slash(env):
+    space = spaces.Dict({"arm/joints": env.observation_space})
+    return gym.wrappers.TransformObservation(env, lambda obs: {"arm/joints": obs}, space)
+
+
+@pytest.mark.parametrize(
+    ("settings", "what"),
+    [
+        (["env.id=Blackjack-v1"], "the tuples"),
+        ([STEPS, f"env.wrappers=[{{_target_:{__name__}.with_a_slash}}]"], "the key 'arm/joints'"),
+    ],
+)
+def test_tuples_and_keys_with_a_slash_need_a_snapshot(tmp_path, settings, what):
+    with pytest.raises(UsageError, match=rf"cannot hold {what}.*\.rlbuffer"):
+        recorded(tmp_path, settings, "played.npz")
+    steps = recorded(tmp_path, settings, "played.rlbuffer")["recorded_steps"]
+    with loaded(tmp_path, *settings, f"prefill={tmp_path}/played.rlbuffer") as run:
         assert len(run.buffer) == steps > 1
 
 
-def test_a_step_that_no_run_would_take_leaves_the_old_file(tmp_path):
-    (file := tmp_path / "played.npz").write_text("old")
+def test_a_step_that_no_run_would_take_leaves_no_file(tmp_path):
     options = ["eval.final_episodes=12", "eval.num_envs=2"]
     with pytest.raises(RunFailed, match=r"Nothing was saved to eval.record.*speed"):
         recorded(tmp_path, [env("Exploding")], "played.npz", *options)
-    assert file.read_text() == "old"
+    assert not list(tmp_path.glob("*played*"))
 
 
-@pytest.mark.parametrize("setting", ["prefill", "demonstrations"])
-def test_a_record_never_overwrites_the_data_of_its_own_run(tmp_path, setting):
+def test_a_record_never_overwrites_a_file(tmp_path):
     before = (file := write_steps(tmp_path / "data.npz")).read_bytes()
-    with pytest.raises(UsageError, match=f"would overwrite this run's own {setting}"):
-        recorded(tmp_path, [DIAL, "agent=td3", f"{setting}={file}"], "other/../data.npz")
+    with pytest.raises(UsageError, match=r"data\.npz exists already"):
+        recorded(tmp_path, [DIAL, "agent=td3"], "other/../data.npz")
     assert file.read_bytes() == before
 
 
@@ -193,5 +209,6 @@ def test_the_command_records_only_when_it_evaluates_and_only_to_a_file(command, 
         assert (code, message in output) == (2, True)
     code, output = command(f"evaluate={tmp_path}", f"eval.record={tmp_path}/played.npz")
     assert json.loads(output.splitlines()[0])["recorded_steps"] == 10
+    assert "Record  10 steps saved, with a mean return of 10" in output
     with np.load(tmp_path / "played.npz") as file:
         assert file["next_observations"][:, 0].tolist() == 2 * [1, 2, 3, 4, 5]

@@ -1,13 +1,12 @@
 """`eval.record=`: keeps the episodes that a policy plays, in a file that `prefill` takes."""
 
 import contextlib
-import dataclasses
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium as gym
 import numpy as np
@@ -32,16 +31,14 @@ _PARTS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 class Recording:
     """Has `count` environments, which `stack` closes, and a `recorder` for their steps.
 
-    They are made as for training. An evaluation's own would give other rewards than a run learns
-    from, wherever wrappers shape those.
+    They are made as for training. An evaluation's own would give other steps than a run learns
+    from, wherever wrappers shape the rewards or `eval.env` changes the task.
     """
 
     def __init__(self, config: RunConfig, count: int, stack: contextlib.ExitStack) -> None:
         self._path = _writable(config.eval.record or "")
-        _require_no_source(self._path, config)
-        env = dataclasses.replace(config.env, kwargs=config.env.kwargs | config.eval.env.kwargs)
-        envs = stack.enter_context(opened(env, count))
-        device = tensor_device(env, envs)
+        envs = stack.enter_context(opened(config.env, count))
+        device = tensor_device(config.env, envs)
         self.envs = envs if device is None else ForScoring(envs, device)
         self.is_as_evaluated = _is_as_evaluated(config, envs)
 
@@ -57,7 +54,7 @@ class Recording:
             envs, finite=True, compress=buffer.get("compress", False), **layout, **self._options
         )
         if self._path.suffix.lower() != _SNAPSHOT:
-            list(_named_leaves(self.recorder.fields, "a space"))  # refuses a tuple
+            list(_named_leaves(self.recorder.fields, "a space"))  # refuses what has no name
 
     def save(self) -> int:
         """Writes the file, which appears whole or not at all. Returns how many steps it has."""
@@ -88,7 +85,8 @@ class Recording:
 
 def _is_as_evaluated(config: RunConfig, envs: gym.vector.VectorEnv) -> bool:
     """Whether an evaluation would surely play the same episodes, for the same rewards."""
-    if config.env.wrappers or config.env.life_loss or config.eval.env.wrappers:
+    scoring = config.eval.env
+    if config.env.wrappers or config.env.life_loss or scoring.kwargs or scoring.wrappers:
         return False
     is_in_sight = isinstance(envs, gym.vector.SyncVectorEnv)
     return is_in_sight and not any(map(is_shaping, chain_of(envs.envs[0])))  # type: ignore[attr-defined]
@@ -106,16 +104,9 @@ def _writable(name: str) -> Path:
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UsageError(f"eval.record={name} is no place where a file can be written.")
+    if path.resolve().exists():  # it may be the only copy of what a run needs in order to resume
+        raise UsageError(f"eval.record={name} exists already. Choose another name, or delete it.")
     return path
-
-
-def _require_no_source(path: Path, config: RunConfig) -> None:
-    for setting, source in (("prefill", config.prefill), ("demonstrations", config.demonstrations)):
-        if source and Path(source).expanduser().resolve() == path.resolve():
-            raise UsageError(
-                f"eval.record={config.eval.record} would overwrite this run's own {setting}. "
-                f"Choose another name."
-            )
 
 
 def _save_arrays(buffer: ReplayBuffer, path: Path) -> None:
@@ -147,12 +138,18 @@ def _save_arrays(buffer: ReplayBuffer, path: Path) -> None:
 
 def _named_leaves(nest: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(nest, tuple):
-        raise UsageError(
-            f"A file of arrays cannot hold the tuples of this environment's spaces. Let "
-            f"eval.record end in {_SNAPSHOT}."
-        )
+        _refuse_as_arrays("the tuples")
     if isinstance(nest, dict):
         for key, part in nest.items():
+            if not isinstance(key, str) or "/" in key:  # it would be read as another key
+                _refuse_as_arrays(f"the key {key!r}")
             yield from _named_leaves(part, f"{name}/{key}")
     else:
         yield name, nest
+
+
+def _refuse_as_arrays(what: str) -> NoReturn:
+    raise UsageError(
+        f"A file of arrays cannot hold {what} of this environment's spaces. Let eval.record end in "
+        f"{_SNAPSHOT}."
+    )
