@@ -1,9 +1,11 @@
 """Uses what a run has learned: `load_policy`, and `evaluate=` with its clip and its record."""
 
 import contextlib
+import os
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -170,8 +172,10 @@ class Camera:
         self._frames: list[Image.Image] = []
         if self._renders:
             try:
-                self.envs.reset(seed=0)
-                self.envs.render()
+                # pygame would look for a screen and for speakers, and print what it misses.
+                with mock.patch.dict(os.environ, SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy"):
+                    self.envs.reset(seed=0)
+                    self.envs.render()
             except Exception as error:
                 raise UsageError(
                     f'{config.env.id} cannot render ({error}). Install the extra "video": '
