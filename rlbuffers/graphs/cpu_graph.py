@@ -24,6 +24,9 @@ from rlbuffers.graphs.trace import Signature, Trace, aten
 from rlbuffers.memory.containers import leaves_of
 from rlbuffers.ops.torch_internals import set_grad_enabled
 
+# Backward passes call these often. Their usual nodes would allocate, fill and then copy.
+_FILLS = {aten.new_zeros.default: 0, aten.zeros_like.default: 0, aten.ones_like.default: 1}
+
 
 class CpuGraph(Trace):
     """It also hands all that it sees to `recording`, if one is set."""
@@ -63,6 +66,8 @@ class CpuGraph(Trace):
         args, kwargs, result = aliased((args, kwargs, result))
         if op is aten.lift_fresh.default:  # torch.tensor(...), which may be changed in place next
             return self._nodes.append(functools.partial(result.copy_, result.clone()))
+        if op in _FILLS and result.layout == torch.strided:
+            return self._nodes.append(functools.partial(result.fill_, _FILLS[op]))
         if touches_no_values(op):
             return
         # Grad mode is replayed too, since an LSTM saves more for its backward pass when it is on.
