@@ -95,12 +95,19 @@ def _divert(caller: Caller, index: Tensor, size: int, *, defer: bool) -> Tensor:
     return index.masked_fill(bad, size)
 
 
-@torch.library.custom_op("rlbuffers::divert_bad_indices", mutates_args=())
-def _divert_op(index: Tensor, size: int, name: str, on_bad_index: str, is_table: bool) -> Tensor:
+def _divert_later(index: Tensor, size: int, name: str, on_bad_index: str, is_table: bool) -> Tensor:
     # The site is looked up at run time: its number means nothing to a cached compilation.
     return _divert(Caller(name, on_bad_index, is_table), index, size, defer=True)
 
 
-@_divert_op.register_fake
-def _(index: Tensor, size: int, name: str, on_bad_index: str, is_table: bool) -> Tensor:
+def _fake(index: Tensor, *_: object) -> Tensor:
     return index.new_empty(index.shape, dtype=torch.int64)
+
+
+# The wrappers of `torch.library.custom_op` would take as long as the screening itself.
+_NAME = "rlbuffers::divert_bad_indices"
+_SCHEMA = torch.library.infer_schema(_divert_later, mutates_args=())
+torch.library.define(_NAME, _SCHEMA, tags=torch.Tag.pt2_compliant_tag)
+torch.library.impl(_NAME, "default", _divert_later)
+torch.library.register_fake(_NAME, _fake)
+_divert_op = torch.ops.rlbuffers.divert_bad_indices.default
