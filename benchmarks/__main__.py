@@ -32,7 +32,7 @@ from benchmarks.frames import compression, disk
 from benchmarks.harness import charts, report, workloads
 from benchmarks.harness.processes import isolated
 from benchmarks.harness.timing import machine
-from benchmarks.plugin import against_sbx, layers, moving, sb3, single_file, zoo
+from benchmarks.plugin import against_sbx, layers, moving, sb3, single_file, torchrl_adapter, zoo
 from rlbuffers.files import replace
 from rlbuffers.report.atari_scores import ATARI_5_WEIGHTS
 
@@ -65,6 +65,7 @@ def parts(
         "sequences": partial(isolated, drawing.sequences, rows),
         "add": partial(isolated, adding.adding, rows),
         "extend": partial(isolated, actors.extending, rows),
+        "torchrl": partial(isolated, torchrl_adapter.extending, rows),
         "actors": actors.uneven,
         "packed-memory": partial(compression.memory, rows),
         "packed-speed": partial(compression.speed, rows),

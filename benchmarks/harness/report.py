@@ -21,6 +21,7 @@ _TITLES = {
     "add": "One add, in microseconds",
     "bulk": "A bulk load, in microseconds",
     "extend": "Taking one actor's chunk, in microseconds",
+    "torchrl": "The TorchRL adapter's extend, in microseconds",
     "actors": "Steps a second while learning, in lock-step and with actors",
     "packed-memory": "Resident bytes with compression, after the rings were lapped twice",
     "peer-memory": "Resident bytes for each step in other libraries' compressed storages",

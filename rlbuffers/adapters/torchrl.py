@@ -12,7 +12,7 @@ from rlbuffers.checks import whole_number
 from rlbuffers.envs.spaces import with_options
 from rlbuffers.memory.field import Field
 from rlbuffers.memory.values import as_array
-from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.buffer import ReplayBuffer, add_rollout
 from rlbuffers.replay.samplers import keeps_priorities
 from rlbuffers.replay.snapshot import Reader
 
@@ -90,21 +90,13 @@ class ArenaReplayBuffer:
         arrays = {key: as_array(value, ".".join(key)) for key, value in tensors.items()}
         done = _flat(arrays["next", "done"])
         terminated = _flat(arrays.get(("next", "terminated"), arrays["next", "done"]))
-        for t in range(done.shape[1]):
-            at = {key: array[:, t] for key, array in arrays.items()}
-            groups = {
-                g: {name: at[key] for name, key in keys.items()} for g, keys in self._keys.items()
-            }
-            next_obs = {name: at["next", *key] for name, key in self._keys["obs"].items()}
-            arena.add(
-                groups.pop("obs"),
-                groups.pop("action")["action"],
-                at["next", "reward"],
-                next_obs,
-                terminated[:, t],
-                done[:, t],
-                **groups,
-            )
+        groups = {
+            g: {name: arrays[key] for name, key in keys.items()} for g, keys in self._keys.items()
+        }
+        obs, action = groups.pop("obs"), groups.pop("action")["action"]
+        next_obs = {name: arrays["next", *key] for name, key in self._keys["obs"].items()}
+        reward = arrays["next", "reward"]
+        add_rollout(arena, obs, action, reward, next_obs, terminated, done, **groups)
 
     def sample(self, batch_size: int | None = None) -> TensorDict:
         """Views of one batch, with `index`, `priority_weight` and `steps_to_next_obs`."""

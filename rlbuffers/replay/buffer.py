@@ -720,6 +720,10 @@ class ReplayBuffer:
                 self._writer.warn_of_breaks(trajectory.breaks, trajectory.steps)
             trajectory.write(self._writer, pieces)
 
+    @guarded(CHANGES, "add")
+    def _add_rollout(self, rollout: Step) -> None:
+        self._writer.add_rollout(rollout)
+
     @guarded(CHANGES, "add_from")
     def _merge(self, source: HostWriter | Mapping[str, Any], adaptation: Adaptation) -> int:
         return merge(self._writer, source, adaptation)
@@ -770,6 +774,11 @@ def add_steps(buffer: ReplayBuffer, source: Any, adaptation: Adaptation) -> int:
         len(each)  # raises in a fork, where the lock may never be free
     with first._guard.lock, second._guard.lock:  # in one order, so that two threads cannot jam
         return source._merge_into(buffer, adaptation)
+
+
+def add_rollout(buffer: ReplayBuffer, *transitions: Any, **extras: Any) -> None:
+    """`add` for each time in turn, with arrays of [num_envs, time, ...]."""
+    buffer._add_rollout(Step(*transitions)._replace(extras=extras))
 
 
 def rows_for(buffer: ReplayBuffer, source: Any, adaptation: Adaptation) -> int:

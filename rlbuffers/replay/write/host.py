@@ -9,13 +9,14 @@ import numpy as np
 from rlbuffers.replay.layout.chunk import Chunk
 from rlbuffers.replay.settings import Settings
 from rlbuffers.replay.store.engine import changes_on_host
+from rlbuffers.replay.store.journal import journal_steps
 from rlbuffers.replay.store.storage import Storage
 from rlbuffers.replay.write import kernels_cpu
 from rlbuffers.replay.write.chunks import Extender
 from rlbuffers.replay.write.judge_cpu import SAME_STEP, StagedSteps
 from rlbuffers.replay.write.outcome import FILLER_ANYWHERE
 from rlbuffers.replay.write.staging import Staging
-from rlbuffers.replay.write.step import Step, dropped
+from rlbuffers.replay.write.step import Step, dropped, map_arrays, rows_of
 from rlbuffers.replay.write.writer import Writer
 from rlbuffers.signals import deferred_signals
 
@@ -39,6 +40,43 @@ class HostWriter(Writer):
             self._staging.steps, envs, self._autoreset, self._writes_around_faults
         )
         self._review(envs, written)
+
+    def add_rollout(self, rollout: Step) -> None:
+        """Does what an `add` for each time would, with arrays of [envs, time, ...].
+
+        It is for buffers without an autoreset mode, whose steps are judged without earlier ones.
+        """
+        assert self.settings.autoreset is None
+        envs, length = rollout.reward.shape[:2]
+        most_rows = length * (self.settings.schema.stack + 1)  # of one ring
+        span = max(self._engine.most_steps(most_rows) // envs, 1)
+        for start in range(0, length, span):
+            times = range(start, min(start + span, length))
+            if len(times) == 1 or not self._add_at_once(rollout, times):
+                for time in times:  # a bad step now raises, and those before it stay
+                    self.add(Step(*rows_of(tuple(rollout), np.s_[:, time])))
+
+    def _add_at_once(self, rollout: Step, times: range) -> bool:
+        """Writes the steps of these times. If one is bad, it writes none and returns False."""
+        envs, staging = self._all_envs.repeat(len(times)), self._bulk_staging
+
+        def flattened(array: np.ndarray) -> np.ndarray:
+            return array[:, times.start : times.stop].reshape(len(envs), *array.shape[2:])
+
+        try:
+            staging.fill(envs, Step(*map_arrays(flattened, tuple(rollout))))
+        except ValueError:
+            return False
+        written = self._write(staging.steps, envs, self._autoreset, False)
+        staging.release()
+        if written[0] >= 0:
+            return False
+        self._review(envs, written)
+        return True
+
+    @functools.cached_property
+    def _bulk_staging(self) -> Staging:
+        return Staging(self._arguments, journal_steps(self.storage.spec), batched=True)
 
     def _write(
         self, steps: StagedSteps, envs: np.ndarray, autoreset: int, drop_bad: bool

@@ -1,6 +1,7 @@
 """`Step`: the arguments of one `add`; and `Arguments`, the table by which all writers read them."""
 
-from collections.abc import Mapping, Sequence, Sized
+import operator
+from collections.abc import Callable, Mapping, Sequence, Sized
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -38,6 +39,19 @@ class Step(NamedTuple):
 
 
 TRANSITION = Step._fields[:6]  # the arguments that every step has
+
+
+def map_arrays(function: Callable[[Any], Any], nest: Any) -> Any:
+    """A `tree_map` for a step's values. torch's would take longer than writing them."""
+    if isinstance(nest, dict):
+        return {key: map_arrays(function, part) for key, part in nest.items()}
+    if isinstance(nest, tuple):
+        return tuple(map_arrays(function, part) for part in nest)
+    return None if nest is None else function(nest)
+
+
+def rows_of(nest: Any, rows: Any) -> Any:
+    return map_arrays(operator.itemgetter(rows), nest)
 
 
 def step_of(data: Mapping[str, Any]) -> Step:

@@ -14,8 +14,16 @@ from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.layout.schema import Schema
 from rlbuffers.replay.write.datasets.labels import Labels
 from rlbuffers.replay.write.datasets.resets import refuse_resets
-from rlbuffers.replay.write.datasets.trajectory import Steps, Trajectory, rows_of
-from rlbuffers.replay.write.step import FLAG, PRIORITY, TRANSITION, Step, no_discount_field, step_of
+from rlbuffers.replay.write.datasets.trajectory import Steps, Trajectory
+from rlbuffers.replay.write.step import (
+    FLAG,
+    PRIORITY,
+    TRANSITION,
+    Step,
+    no_discount_field,
+    rows_of,
+    step_of,
+)
 
 _ENDS = ("terminated", "truncated")
 

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from rlbuffers.replay.store.journal import bulk_steps
 from rlbuffers.replay.write.host import HostWriter
 from rlbuffers.replay.write.kernels_cpu import find_episodes
 from rlbuffers.replay.write.staging import Staging
-from rlbuffers.replay.write.step import Arguments, Step
+from rlbuffers.replay.write.step import Arguments, Step, rows_of
 
 _STAGINGS_IN_A_READ = 8
 
@@ -123,15 +123,6 @@ class Trajectory:
                 self._staging.steps.scalars["no_final"][: len(positions)] = no_final[rows]
                 yield positions
         self._staged = range(start, stop) if stop - start <= size else range(0)
-
-
-def rows_of(nest: Any, rows: slice | np.ndarray) -> Any:
-    """Those rows of each array. torch's `tree_map` would take longer than writing them."""
-    if isinstance(nest, dict):
-        return {key: rows_of(part, rows) for key, part in nest.items()}
-    if isinstance(nest, tuple):
-        return tuple(rows_of(part, rows) for part in nest)
-    return None if nest is None else nest[rows]
 
 
 def spread(
