@@ -93,10 +93,6 @@ class Trunk(nn.Module):
             self.feature_parts.append(FeaturePart(math.prod(shape), name in images))
         self.out_features = sum(part.size for part in self.feature_parts)
 
-    def feature_space(self) -> spaces.Box:
-        """The space of the features, for which to build the networks that share them."""
-        return spaces.Box(-np.inf, np.inf, (self.out_features,))
-
     def autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         """The context that gives this network its `precision`."""
         return _bfloat16() if self._bfloat16 and _has_bfloat16(device) else contextlib.nullcontext()
