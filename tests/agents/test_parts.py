@@ -37,7 +37,7 @@ class SharedTrunk(Agent):
         self.action_scale = ActionScale(action_space)
         self.value_head = ScalarHead()
         mlp = partial(Encoder, hidden=[8])
-        features = self.trunk.feature_space()
+        features = spaces.Box(-np.inf, np.inf, (self.trunk.out_features,))
         self.actor = with_outputs(mlp(features), self.action_scale.size)
         self.critics = twin_critics(mlp, features, self.action_scale.size)
         self.actor_optimizer = adam(self.actor.parameters(), 0.1)
