@@ -467,11 +467,14 @@ class ReplayBuffer:
 
     # Saving and closing
 
-    @guarded(SAVES)
     def save(self, path: PathLike) -> None:
         """Writes everything to one file, which appears whole or not at all."""
+        self._save(path, task=None)
+
+    @guarded(SAVES, "save")
+    def _save(self, path: PathLike, task: str | None) -> None:
         storage = self._writer.settled_storage()
-        replace(path, lambda file: snapshot.write(file, self._settings, storage))
+        replace(path, lambda file: snapshot.write(file, self._settings, storage, task))
 
     @classmethod
     def load(
@@ -785,6 +788,11 @@ def rows_for(buffer: ReplayBuffer, source: Any, adaptation: Adaptation) -> int:
     """The rows that `add_steps` would need for all of `source`, in one ring of such a buffer."""
     steps = source._writer if isinstance(source, ReplayBuffer) else source
     return read_source(buffer._settings, steps, adaptation)[0].rows
+
+
+def save_with_task(buffer: ReplayBuffer, path: PathLike, task: str) -> None:
+    """`save`, with a text in the header that says which task the steps are from."""
+    buffer._save(path, task)
 
 
 def rewrite(buffer: ReplayBuffer, keys: Tensor, values: Mapping[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """Groups the runs that differ only by seed, and labels the groups by the settings that differ."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlbuffers.report.runs import Run
@@ -29,7 +30,7 @@ def group_runs(
     Where a group spans tasks, `task_of` tells them apart, and each may use the same seeds.
     """
     by_settings, repeats = dict[str, dict[tuple[str, int], Run]](), []
-    for run in runs:
+    for run in _with_data_told_apart(runs):
         by_seed = by_settings.setdefault(identity(_settings(run)), {})
         if (first := by_seed.setdefault((task_of(run), run.seed), run)) is not run:
             repeats.append((run, first))
@@ -49,6 +50,21 @@ def group_runs(
         for own, chosen, group in zip(settings, choices, members, strict=True)
     ]
     return groups, repeats
+
+
+def _with_data_told_apart(runs: list[Run]) -> list[Run]:
+    """Where runs with the same settings found different data at a path, it gets their checksum."""
+    settings = [identity(_settings(run)) for run in runs]
+    checksums = [run.result.get("data_checksums", {}) for run in runs]
+    seen = defaultdict[tuple[str, str], set[str]](set)
+    for same, own in zip(settings, checksums, strict=True):
+        for key, checksum in own.items():
+            seen[same, key].add(checksum)
+    named = (
+        {key: f"{run.config[key]}#{own[key][:8]}" for key in own if len(seen[same, key]) > 1}
+        for run, same, own in zip(runs, settings, checksums, strict=True)
+    )
+    return [replace(run, config=run.config | paths) for run, paths in zip(runs, named, strict=True)]
 
 
 def _settings(run: Run) -> dict[str, Any]:

@@ -4,6 +4,7 @@ torch and Lightning take seconds to import, so they wait until the settings have
 """
 
 import argparse
+import contextlib
 import functools
 import gc
 import math
@@ -71,10 +72,11 @@ def main() -> None:
                 _open_run(key, value.strip("'\""), arguments)
                 return
         # Python 3.14 checks that each help is text, and one of Hydra's is not.
-        with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
+        with (
+            mock.patch.object(argparse.ArgumentParser, "_check_help", create=True),
+            contextlib.suppress(*([BrokenPipeError] if "--help" in arguments else [])),  # | head
+        ):
             hydra.main(f"pkg://{mistakes.CONFIGS}", "config", version_base="1.3")(job)()
-    except BrokenPipeError:  # as after `--help | head`
-        sys.exit(141)
     except Exception as error:
         sys.exit(_report(error, asked == "1"))
     except KeyboardInterrupt:

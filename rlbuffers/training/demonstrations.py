@@ -7,16 +7,13 @@ Offline Data".
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-import xxhash
 from gymnasium import Space
 from torch import Tensor
 
-from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
 from rlbuffers.training.config.schema import RunConfig
-from rlbuffers.training.datasets.pieces import single_steps
+from rlbuffers.training.datasets.pieces import checksum_of, single_steps
 from rlbuffers.training.datasets.prefill import filled_buffer
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
@@ -32,7 +29,7 @@ class Demonstrations:
     def __init__(self, buffer: ReplayBuffer, count: int) -> None:
         self.buffer = buffer
         self.count = count
-        self.checksum = _checksum(buffer)
+        self.checksum = checksum_of(buffer)
         self._rewritten: set[str] = set()  # the names of fields
 
     def appended_to(self, own: Batch, is_weighted: bool) -> Batch:
@@ -92,14 +89,3 @@ def require_unchanged(
         f"{cause}, and a resume cannot change them. {remedy}, or start a new run from this one's "
         f"weights with init_from."
     )
-
-
-def _checksum(buffer: ReplayBuffer) -> str:
-    """Of the steps themselves, so neither their file's form nor the storage makes a difference."""
-    names = sorted({*buffer.fields, "reward", "next_obs", "terminated", "truncated"})
-    digests: dict[int, Any] = {}  # one for each leaf, so that the pieces' size makes none either
-    for steps in single_steps(buffer):
-        for number, leaf in enumerate(pytree.tree_leaves([steps[name] for name in names])):
-            as_bytes = leaf.flatten().cpu().view(torch.uint8).numpy()
-            digests.setdefault(number, xxhash.xxh3_64()).update(as_bytes)
-    return xxhash.xxh3_64_hexdigest(b"".join(digest.digest() for digest in digests.values()))

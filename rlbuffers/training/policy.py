@@ -33,6 +33,7 @@ from rlbuffers.training.checkpoints.folder import model_of
 from rlbuffers.training.checkpoints.state import load_agent
 from rlbuffers.training.config.envs import make_envs, opened
 from rlbuffers.training.config.schema import RunConfig, checked_config, resolved
+from rlbuffers.training.datasets.provenance import task_of
 from rlbuffers.training.datasets.recording import Recording
 from rlbuffers.training.errors import RunFailed, UsageError, setting_up
 from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes, recording_seed
@@ -100,7 +101,9 @@ def evaluate(given: DictConfig, run: str | Path) -> dict[str, Any]:
             episodes = final_episodes(config)
             camera = Camera(config) if config.eval.video else None
             count = min(config.eval.num_envs, episodes)
-            recording = Recording(config, count, stack) if config.eval.record else None
+            recording = None
+            if config.eval.record:
+                recording = Recording(config, task_of(given), count, stack)
             if recording and recording.is_as_evaluated:
                 envs = recording.envs
             else:

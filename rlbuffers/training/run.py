@@ -17,7 +17,7 @@ from rlbuffers.envs.rollout import is_ale, seed_for
 from rlbuffers.graphs.captured import should_compile
 from rlbuffers.graphs.optimizers import make_plain
 from rlbuffers.ops import BadIndexError, check
-from rlbuffers.replay.buffer import ReplayBuffer, reseed
+from rlbuffers.replay.buffer import reseed
 from rlbuffers.replay.resuming import resume
 from rlbuffers.replay.samplers import beta_of
 from rlbuffers.replay.snapshot import Mismatch
@@ -42,14 +42,13 @@ from rlbuffers.training.checkpoints.run_folder import RESULT
 from rlbuffers.training.collect import local_collector
 from rlbuffers.training.config.envs import opened
 from rlbuffers.training.config.schema import RunConfig
-from rlbuffers.training.datasets.pieces import piece_count, single_steps
-from rlbuffers.training.datasets.prefill import prefill
 from rlbuffers.training.demonstrations import load_demonstrations, require_unchanged
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.evaluation import Evaluator, evaluation_seed, final_episodes, rehearse
+from rlbuffers.training.given_data import GivenData
 from rlbuffers.training.learner import Learner, updates_by
 from rlbuffers.training.offline import OfflineLoop
-from rlbuffers.training.ranks import Ranks, broadcast_weights
+from rlbuffers.training.ranks import Ranks
 from rlbuffers.training.returns import ReturnFeed
 
 if TYPE_CHECKING:
@@ -92,7 +91,6 @@ class Run:
 
         seed_everything(seed_for(config.seed, ranks.rank))
         self.agent, normalizer = build_agent(config, *self._spaces, device)
-        self._normalizer = normalizer
         state.require_savable(self.agent)
         if config.init_from and ranks.rank == 0 and not self.checkpoints.newest_first("step"):
             state.start_from(self.agent, model_of(config.init_from))  # the other ranks get these
@@ -114,6 +112,7 @@ class Run:
         self._return_feed = ReturnFeed.of(
             self.agent, self.buffer, capture=capture, over_ranks=ranks.size > 1, robust=on_device
         )
+        self.data = GivenData(config, ranks, self.buffer, self.agent, normalizer, self._return_feed)
         parts = config, self.agent, self.buffer, self.learner, normalizer, self._return_feed
         if config.offline:
             self.collector = OfflineLoop(self.agent, self.learner)
@@ -132,7 +131,6 @@ class Run:
         self._first_settings = state.optimizer_settings(self.agent)
         self._random_states: list[Any] = []  # of all ranks, as of the latest `save`
         self._demonstration_states: list[Any] = []  # likewise
-        self._offline_steps = 0  # how many an offline run's data has, over all ranks
         self._started = perf_counter()
 
     @property
@@ -202,7 +200,7 @@ class Run:
                 "first_settings": self._first_settings,
                 "random_states": self._random_states,
                 "demonstrations": self._demonstration_states,
-                "offline_steps": self._offline_steps,
+                "data": self.data.state_dict(),
             },
         }
 
@@ -259,59 +257,15 @@ class Run:
             self.learner.demonstrations = demonstrations
         model = self._restore_newest() if resuming else None
         if model is None:
-            self._start_with_data()
-        elif config.offline:
-            self._require_data(at_least=model["rlbuffers"].get("offline_steps", 0))
+            self.data.start(self._spaces, self.learner.demonstrations)
+        elif saved := model["rlbuffers"].get("data"):  # a checkpoint of 0.1.0 has none
+            self.data.resume(saved)
         if self._return_feed:
             self._return_feed.add_reached_goal()
         if ranks.rank == 0:
             self.checkpoints.clear_leftovers()
         ranks.barrier()
         return model
-
-    def _start_with_data(self) -> None:
-        """Takes the prefill, and shows the agent's statistics the data that it will learn from."""
-        config, ranks = self.config, self.ranks
-        if config.prefill:
-            prefill(self.buffer, config.prefill, ranks, self._spaces, config.env)
-            if config.offline:
-                self._require_data()
-                self._normalize_by(self.buffer, is_a_share=ranks.size > 1)
-            if self._return_feed:
-                self._return_feed.add_all_stored()
-        if demonstrations := self.learner.demonstrations:
-            self._normalize_by(demonstrations.buffer, is_a_share=False)
-            if feed := ReturnFeed.of(self.agent, demonstrations.buffer):
-                feed.add_all_stored()
-
-    def _require_data(self, at_least: int = 0) -> None:
-        """A resume may have another capacity or other ranks, but must keep `at_least` steps."""
-        sizes, source = self.ranks.all_gather(len(self.buffer)), self.config.prefill
-        self._offline_steps = sum(sizes)
-        if sum(sizes) < at_least:
-            raise UsageError(
-                f"This resume would keep only {sum(sizes):,} of the {at_least:,} steps that the "
-                f"run learns from offline. Raise buffer.capacity, which is that of each rank."
-            )
-        if not any(sizes):
-            raise UsageError(f"offline=true has no data to learn from: prefill={source} is empty.")
-        if not all(sizes):
-            raise UsageError(
-                f"offline=true leaves rank {sizes.index(0)} no data to learn from: "
-                f"prefill={source} has fewer episodes than there are ranks. Use fewer."
-            )
-
-    def _normalize_by(self, data: ReplayBuffer, is_a_share: bool) -> None:
-        """With `is_a_share`, each rank has other data. All then observe in as many pieces."""
-        if self._normalizer is None:
-            return
-        pieces = None
-        if is_a_share:
-            broadcast_weights(self.agent)  # only rank 0 has the statistics of `init_from`
-            counts, sizes = zip(*self.ranks.all_gather((piece_count(data), len(data))), strict=True)
-            pieces = min(max(counts), min(sizes))
-        for steps in single_steps(data, pieces):
-            self._normalizer.observe(steps.obs, over_ranks=is_a_share)
 
     def _prepare_evaluations(self, envs: VectorEnv) -> None:
         """Refuses evaluations that would fail. ALE builds its emulators slowly and in turn, so

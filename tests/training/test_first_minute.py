@@ -5,6 +5,7 @@ import math
 import shlex
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -99,3 +100,9 @@ def test_the_score_has_its_spread_and_a_pipe_gets_all_returns(capsys, returns, l
 def test_other_libraries_log_only_from_warnings_upwards(command):
     _, output = command(callback("Logs"))
     assert ("a warning" in output, "some news" in output) == (True, False)
+
+
+def test_a_broken_pipe_in_a_run_is_reported(command, monkeypatch):
+    monkeypatch.setattr("rlbuffers.training.cli._open_run", mock.Mock(side_effect=BrokenPipeError))
+    code, output = command("evaluate=run")
+    assert (code, "BrokenPipeError" in output) == (1, True)

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from rlbuffers import Batch
+from rlbuffers.report.groups import group_runs
+from rlbuffers.report.runs import read_run
 from rlbuffers.training import load_policy
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
@@ -151,3 +153,15 @@ def test_ranks_share_the_episodes_and_one_normaliser(run, tmp_path, data):
     assert [first[f"actor.0.parts.0.0.{name}"] for name in ("count", "mean")] == [20, 109.5]
     assert result_of(tmp_path / "two")["updates"] == 20
     assert charts(tmp_path / "two")["buffer/size"] == [(20, 8)]
+
+
+@pytest.mark.parametrize("setting", ["prefill", "demonstrations"])
+def test_the_report_keeps_different_data_at_one_path_apart(command, tmp_path, setting):
+    for seed, episodes in enumerate((2, 2, 3)):
+        file, folder = write_steps(tmp_path / "a.npz", episodes), tmp_path / f"run{seed}"
+        settings = DIAL, "agent=sac", f"{setting}={file}", f"seed={seed}", "total_steps=8"
+        assert command(*settings, f"hydra.run.dir={folder}")[0] == 0
+        assert command(f"resume={folder}", "total_steps=16")[0] == 0
+    groups, _ = group_runs([read_run(tmp_path / f"run{seed}") for seed in range(3)])
+    assert [[run.seed for run in group.runs] for group in groups] == [[0, 1], [2]]
+    assert all(group.label.startswith(f"{setting}={file}#") for group in groups)

@@ -102,6 +102,20 @@ def test_prefill_and_demonstrations_get_exactly_the_scored_episodes(tmp_path, na
     assert result["recorded_steps"] == sum(map(len, shown))
 
 
+@pytest.mark.parametrize("name", ["played.rlbuffer", "played.npz", "played.h5"])
+def test_a_record_is_refused_by_another_task_with_the_same_spaces(tmp_path, name):
+    pendulum = ["experiment=pendulum_sac", "+env.kwargs.max_episode_steps=3"]
+    recorded(tmp_path, [*pendulum, "env.clip_rewards=true"], name)
+    with loaded(tmp_path, pendulum[0], f"prefill={tmp_path / name}") as run:
+        assert len(run.buffer) == 6
+    for setting in ("prefill", "demonstrations"):
+        with (
+            pytest.raises(UsageError, match=r"another task: env.kwargs.g is absent there, and 2"),
+            loaded(tmp_path, *pendulum, "+env.kwargs.g=2", f"{setting}={tmp_path / name}"),
+        ):
+            pass
+
+
 def test_a_record_plays_once_and_from_starts_that_no_evaluation_has(tmp_path):
     """A run that learns from it may have this one's seed and length, and so its evaluation."""
     recorded(tmp_path, DIARY, "played.npz", "eval.num_envs=1")

@@ -35,7 +35,7 @@ class _SelfClosing(io.BufferedReader):
     __del__ = io.BufferedReader.close
 
 
-def write(file: Any, settings: Settings, storage: Storage) -> None:
+def write(file: Any, settings: Settings, storage: Storage, task: str | None = None) -> None:
     """The host must be able to read all of the storage: see `HostWriter.settled_storage`."""
     digest = xxhash.xxh3_64()
 
@@ -43,7 +43,7 @@ def write(file: Any, settings: Settings, storage: Storage) -> None:
         file.write(data)
         digest.update(data)
 
-    encoded = header.encode(settings, storage)
+    encoded = header.encode(settings, storage, task)
     put(_PREFIX.pack(MAGIC, header.format_version(settings), len(encoded)) + encoded)
     put(digest.digest())
     for section in (contents.index_section, contents.rows_section):

@@ -56,9 +56,10 @@ class Header(NamedTuple):
     dropped: int
     origins: np.ndarray  # of each ring
     chunks: list[list[int]]  # as `Received.as_lists` gives them
+    task: str | None  # the trainer's text, in a record of episodes
 
 
-def encode(settings: Settings, storage: Storage) -> bytes:
+def encode(settings: Settings, storage: Storage, task: str | None = None) -> bytes:
     index = storage.index
     sampler, relabel = ByEpisode() if settings.by_episode else settings.priorities, settings.relabel
     header: dict[str, Any] = {
@@ -78,6 +79,8 @@ def encode(settings: Settings, storage: Storage) -> bytes:
         header["origins"] = index.rings["origin"].tolist()
     if chunks := storage.received.as_lists():
         header["chunks"] = chunks
+    if task:
+        header["task"] = task
     if used := features_used_by(settings):
         header["features"] = used
     for name in ("missing_final", "agents", "own_sampler"):
@@ -128,7 +131,10 @@ def decode(data: bytes) -> Header:
         if origins.shape not in ((1,), (settings.envs,)):
             raise ValueError("its origins do not match its rings")
         chunks = Received.from_lists(header.get("chunks", [])).as_lists()
-        return Header(settings, header["relabel"], used_rows, transitions, dropped, origins, chunks)
+        if not isinstance(task := header.get("task"), str | None):
+            raise ValueError("its task is no text")
+        counts = used_rows, transitions, dropped
+        return Header(settings, header["relabel"], *counts, origins, chunks, task)
     except (KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"its header is malformed ({type(error).__name__}: {error})") from None
 

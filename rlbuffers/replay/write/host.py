@@ -44,7 +44,8 @@ class HostWriter(Writer):
     def add_rollout(self, rollout: Step) -> None:
         """Does what an `add` for each time would, with arrays of [envs, time, ...].
 
-        It is for buffers without an autoreset mode, whose steps are judged without earlier ones.
+        The buffer must have no autoreset mode: one kernel call checks all steps before it writes
+        any, so it could not tell which only reset.
         """
         assert self.settings.autoreset is None
         envs, length = rollout.reward.shape[:2]

@@ -26,6 +26,7 @@ NAMES = {
     "truncated": ("timeouts", "timeout", "truncations", "truncated"),
     "ended": ("episode_terminals", "dones", "done"),  # for either reason
 }
+TASK = "rlbuffers_task"  # in a record: the bytes of the JSON that names its task
 _FLAGS = ("terminated", "truncated", "ended")
 _KNOWN = {name.replace("_", "") for names in NAMES.values() for name in names}
 _SCALAR = Field((), "float32")
@@ -59,7 +60,7 @@ def read_steps(
     steps = {"next_obs": None, **steps, "terminated": terminated, "truncated": truncated}
 
     notes = []
-    if unused := sorted(set(file) - set(names.values())):
+    if unused := sorted(set(file) - {*names.values(), TASK}):
         notes.append(f"These arrays are not used: {', '.join(unused)}.")
     if "next_obs" not in names:
         unknown = [name for name in unused if _plain(name) not in _KNOWN]

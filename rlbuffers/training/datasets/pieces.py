@@ -2,8 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
+
+import torch
+import xxhash
 
 from rlbuffers.memory.nest import named_fields
+from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay import drawer
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import ReplayBuffer
@@ -23,3 +28,14 @@ def single_steps(buffer: ReplayBuffer, pieces: int | None = None) -> Iterator[Ba
         return
     for keys in buffer.keys().tensor_split(pieces or piece_count(buffer)):
         yield drawer.single_steps(buffer.get(keys, length=1))
+
+
+def checksum_of(buffer: ReplayBuffer) -> str:
+    """Of the steps themselves, so neither their file's form nor the storage makes a difference."""
+    names = sorted({*buffer.fields, "reward", "next_obs", "terminated", "truncated"})
+    digests: dict[int, Any] = {}  # one for each leaf, so that the pieces' size makes none either
+    for steps in single_steps(buffer):
+        for number, leaf in enumerate(pytree.tree_leaves([steps[name] for name in names])):
+            as_bytes = leaf.flatten().cpu().view(torch.uint8).numpy()
+            digests.setdefault(number, xxhash.xxh3_64()).update(as_bytes)
+    return xxhash.xxh3_64_hexdigest(b"".join(digest.digest() for digest in digests.values()))

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import lzma
 import math
-import re
 import tempfile
 import warnings
 import zipfile
@@ -17,14 +16,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import Space
 
+from rlbuffers.replay import snapshot
 from rlbuffers.replay.buffer import ReplayBuffer, add_steps, rows_for, scratch_options
 from rlbuffers.replay.write.datasets.columns import by_name
 from rlbuffers.replay.write.datasets.merge import Adaptation
-from rlbuffers.training.checkpoints import run_folder
-from rlbuffers.training.config.roles import Role, as_text, flattened, identity
-from rlbuffers.training.config.schema import ROLES, EnvConfig, checked_config, resolved
+from rlbuffers.training.config.schema import EnvConfig
+from rlbuffers.training.datasets import provenance
 from rlbuffers.training.datasets.limits import require_fit
-from rlbuffers.training.datasets.names import NAMES, read_steps
+from rlbuffers.training.datasets.names import NAMES, TASK, read_steps
 from rlbuffers.training.datasets.pieces import single_steps
 from rlbuffers.training.errors import UsageError
 from rlbuffers.training.ranks import Ranks
@@ -34,7 +33,6 @@ _Taker = Callable[[Any, int | None], object]
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _MINARI_NAMES = {part: names[0] for part, names in NAMES.items()}
-_HARMLESS = ("env.kwargs.max_episode_steps", "env.kwargs.render_mode")  # they change no step
 # Beside OSError, what zipfile and h5py raise for damaged bytes.
 _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
 _HDF5_DAMAGE = (KeyError, RuntimeError)
@@ -109,13 +107,15 @@ class _Reader:
                 self._read_minari(take)
             elif opened := _OPENERS.get(path.suffix.lower()):
                 with opened(path) as file:
+                    if TASK in file:
+                        task = provenance.task_in(np.asarray(file[TASK]).tobytes())
+                        provenance.require_same_task(task, self.env, f"save it without {TASK}")
                     dataset = read_steps(file, self.like.fields, _time_limit(self.env))
                     require_fit(dataset.steps, self.spaces, dataset.names)
                     take(dataset.steps, None)
                 if dataset.notes and warn:
                     warnings.warn(f"{subject}: {' '.join(dataset.notes)}", stacklevel=3)
             else:
-                _require_same_task(path, self.env)
                 self._read_snapshot(path, take)
         except FileNotFoundError:
             raise UsageError(f"{subject} is neither a file nor a local Minari dataset.") from None
@@ -127,7 +127,7 @@ class _Reader:
 
         dataset = open_dataset(self.source)
         if dataset.env_spec:
-            _require_same_id(dataset.env_spec.id, self.env)
+            provenance.require_same_id(dataset.env_spec.id, self.env)
         for number, step in enumerate(read_episodes(dataset)):
             steps = by_name(step)
             try:
@@ -138,6 +138,11 @@ class _Reader:
 
     def _read_snapshot(self, path: Path, take: _Taker) -> None:
         """In a refusal, rows count the saved buffer's transitions in the order of `keys`."""
+        if text := snapshot.Reader.open(path).header.task:
+            way_around = "load it with ReplayBuffer.load, and save that"
+            provenance.require_same_task(provenance.task_in(text), self.env, way_around)
+        elif task := provenance.task_of_checkpoint(path):
+            provenance.require_same_task(task, self.env, "copy the file out of its run's folder")
         saved = ReplayBuffer.load(path, **scratch_options(self.like), relabel=False, sampler=False)
         with contextlib.closing(saved):
             start = 0
@@ -147,57 +152,11 @@ class _Reader:
             take(saved, None)
 
 
-def _require_same_id(dataset_id: str, env: EnvConfig) -> None:
-    if _unversioned(dataset_id) != _unversioned(env.id):
-        raise ValueError(
-            f"It is from another task: env.id is {dataset_id} there, and {env.id} here. Set "
-            f"env.id, or to use it anyway, give a file that from_minari(...).save() wrote."
-        )
-
-
-def _require_same_task(snapshot: Path, env: EnvConfig) -> None:
-    """Only a snapshot that lies in a run's checkpoint has a known task."""
-    checkpoints = snapshot.resolve().parent.parent
-    if checkpoints.name != "checkpoints" or not (checkpoints.parent / run_folder.CONFIG).is_file():
-        return
-    saved = run_folder.read_config(checkpoints.parent)
-    theirs = checked_config(resolved(saved)).env
-    there, here = _task(theirs), _task(env)
-    written = flattened(run_folder.as_written(saved))
-    ignored = {key for key, value in written if value == "${env.num_envs}"}  # Atari's num_threads
-    ignored.update(_HARMLESS)
-    if _unversioned(theirs.id) == _unversioned(env.id):
-        ignored.add("env.id")
-    if env.clip_rewards:  # the prefill then clips them
-        ignored.add("env.clip_rewards")
-    found = [
-        f"{key} is {as_text(was)} there, and {as_text(now)} here"
-        for key in there | here
-        if key not in ignored
-        and identity(was := there.get(key, "absent")) != identity(now := here.get(key, "absent"))
-    ]
-    if found:
-        raise ValueError(
-            f"It is from another task: {'; '.join(found[:3])}. Give this run the same settings, "
-            f"or to use it anyway, copy the file out of its run's folder."
-        )
-
-
 def _time_limit(env: EnvConfig) -> int | None:
     """Returns Gymnasium's limit on an episode's steps. A task may have one of its own."""
     spec = gym.registry.get(env.id.rpartition(":")[2])
     limit = env.kwargs.get("max_episode_steps") or (spec and spec.max_episode_steps)
     return math.ceil(limit / (env.action_repeat or 1)) if limit and limit > 0 else None
-
-
-def _task(env: EnvConfig) -> dict[str, Any]:
-    settings = ROLES.settings({"env": dataclasses.asdict(env)})
-    values = ROLES.absent | {key: setting.value for key, setting in settings.items()}
-    return {key: value for key, value in values.items() if ROLES.of(key) is Role.TASK}
-
-
-def _unversioned(env_id: str) -> str:
-    return re.sub(r"^.*:|-v\d+$", "", env_id)
 
 
 def import_h5py() -> Any:

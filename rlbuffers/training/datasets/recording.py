@@ -15,13 +15,15 @@ from rlbuffers.envs.spaces import autoreset_of
 from rlbuffers.envs.vector import ForScoring
 from rlbuffers.envs.wrappers import chain_of, is_shaping
 from rlbuffers.files import replace
-from rlbuffers.replay.buffer import ReplayBuffer
+from rlbuffers.replay.buffer import ReplayBuffer, save_with_task
 from rlbuffers.replay.recorder import Recorder
 from rlbuffers.training.config.envs import opened, tensor_device
+from rlbuffers.training.config.roles import identity
 from rlbuffers.training.config.schema import RunConfig
-from rlbuffers.training.datasets.names import NAMES
+from rlbuffers.training.datasets.names import NAMES, TASK
 from rlbuffers.training.datasets.pieces import single_steps
 from rlbuffers.training.datasets.prefill import HDF5_SUFFIXES, import_h5py
+from rlbuffers.training.datasets.provenance import Task
 from rlbuffers.training.errors import RunFailed, UsageError
 
 _SNAPSHOT, _NPZ = ".rlbuffer", ".npz"
@@ -35,7 +37,10 @@ class Recording:
     from, wherever wrappers shape the rewards or `eval.env` changes the task.
     """
 
-    def __init__(self, config: RunConfig, count: int, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, config: RunConfig, task: Task, count: int, stack: contextlib.ExitStack
+    ) -> None:
+        self._task = identity(task | {"env.clip_rewards": False})  # that is left to its reader
         self._path = _writable(config.eval.record or "")
         envs = stack.enter_context(opened(config.env, count))
         device = tensor_device(config.env, envs)
@@ -61,9 +66,9 @@ class Recording:
         with contextlib.closing(self._as_buffer()) as buffer:
             try:
                 if self._path.suffix.lower() == _SNAPSHOT:
-                    buffer.save(self._path)
+                    save_with_task(buffer, self._path, self._task)
                 else:
-                    _save_arrays(buffer, self._path)
+                    _save_arrays(buffer, self._path, self._task)
             except OSError as error:
                 raise RunFailed(f"eval.record={self._path} cannot be written: {error}") from None
             return len(buffer)
@@ -109,10 +114,10 @@ def _writable(name: str) -> Path:
     return path
 
 
-def _save_arrays(buffer: ReplayBuffer, path: Path) -> None:
+def _save_arrays(buffer: ReplayBuffer, path: Path, task: str) -> None:
     """The arrays have D4RL's names. They are put together on the disk, a piece at a time."""
     with tempfile.TemporaryDirectory() as folder:
-        arrays: dict[str, Any] = {}
+        arrays: dict[str, Any] = {TASK: np.frombuffer(task.encode(), np.uint8)}
         start = 0
         for steps in single_steps(buffer):
             for part in _PARTS:

@@ -172,6 +172,7 @@ class Evaluations(Callback):
             "eval_return": fmean(returns),
             "eval_returns": returns,
             **self._success("eval_success"),
+            **({"data_checksums": run.data.checksums} if run.data.checksums else {}),
             "device": _device_name(run.buffer.device),
             "versions": _versions(),
             "stopped_by_callback": module.was_stopped_by_callback(),
