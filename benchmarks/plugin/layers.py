@@ -34,6 +34,14 @@ def _nature_cnn(batch: int) -> Case:
     return model, torch.rand(batch, 4, 84, 84)
 
 
+def _four_convolutions(batch: int) -> Case:
+    model = nn.Sequential()
+    for channels, stride in ((9, 2), (32, 1), (32, 1), (32, 1)):
+        model.extend([nn.Conv2d(channels, 32, 3, stride), nn.ReLU()])
+    model.extend([nn.Flatten(), nn.Linear(32 * 35 * 35, _CLASSES)])
+    return model, torch.rand(batch, 9, 84, 84)
+
+
 def _conv_norm(channels: int, filters: int, kernel: int, stride: int) -> nn.Module:
     conv = nn.Conv2d(channels, filters, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(filters))
@@ -67,6 +75,7 @@ def _table(batch: int) -> Case:
 CASES: dict[str, Callable[[], Case]] = {
     "Nature CNN, batch 32": partial(_nature_cnn, 32),
     "Nature CNN, batch 512": partial(_nature_cnn, 512),
+    "four 3x3 convolutions, batch 64": partial(_four_convolutions, 64),
     "ResNet-18, batch 32": partial(_resnet18, 32),
     "a table and two linear layers, batch 256": partial(_table, 256),
 }
