@@ -81,6 +81,7 @@ def parts(
         "learn-demonstrations": partial(recorded_data.demonstrations, seeds or range(3)),
     }
     return anywhere, {
+        "priorities-device": partial(isolated, sampling.prioritized_on_the_gpu, rows),
         "sb3": partial(isolated, sb3.speeds, "cuda"),
         "sb3-zoo": partial(zoo.speeds, "cuda"),
         "learn-sb3": partial(isolated, sb3.sac_learning),

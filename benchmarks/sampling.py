@@ -78,6 +78,19 @@ def prioritized(rows: int | None) -> Iterator[dict[str, Any]]:
     """A draw by priority, and an update from errors that are on the device."""
     device = GPU if torch.cuda.is_available() else CPU
     makers = {"cpprb": peers.cpprb, "TorchRL": peers.torchrl, "ours": partial(_ours, device=device)}
+    return _by_priority(makers, rows, device)
+
+
+def prioritized_on_the_gpu(rows: int | None) -> Iterator[dict[str, Any]]:
+    """The same with rows and trees in the GPU's memory. TorchRL needs its build for CUDA."""
+    makers = {"TorchRL on the GPU": partial(peers.torchrl, home="cuda")}
+    makers["ours"] = partial(_ours, device=GPU, storage="device")
+    return (record | {"storage": "device"} for record in _by_priority(makers, rows, GPU))
+
+
+def _by_priority(
+    makers: dict[str, Any], rows: int | None, device: torch.device
+) -> Iterator[dict[str, Any]]:
     for load in map(workloads.workload, ("atari", "halfcheetah")):
         size, length = load.batches[0], rows or load.rows
         full = _filled(makers, load, length, torch.rand(size, device=device) + 0.1)

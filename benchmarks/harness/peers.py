@@ -118,14 +118,15 @@ def torchrl(
     storage = data.TensorStorage(torchrl_rows(load, rows, home), device=home)
     options = {}
     if errors is not None:
+        where = {} if home == "cpu" else {"device": home}  # it takes a device from 0.13 on
         try:
-            options["sampler"] = data.PrioritizedSampler(rows, alpha=0.6, beta=0.4)
-        except RuntimeError:
-            print("TorchRL is left out: its priority trees are not built for this torch.")
+            options["sampler"] = data.PrioritizedSampler(rows, alpha=0.6, beta=0.4, **where)
+        except (RuntimeError, TypeError):
+            print(f"TorchRL is left out: it has no priority trees for this torch on {home}.")
             return {}
     buffer = data.ReplayBuffer(storage=storage, **options)
     if errors is not None:
-        buffer.update_priority(torch.arange(rows), torch.ones(rows))
+        buffer.update_priority(torch.arange(rows, device=home), torch.ones(rows, device=home))
 
     def sample(size: int, device: torch.device, move: Callable[..., Any]) -> tuple[Tensor, ...]:
         batch, info = buffer.sample(size, return_info=True)
@@ -134,7 +135,7 @@ def torchrl(
         if device.type != home:
             batch = move(batch, device)
         if errors is not None:
-            buffer.update_priority(info["index"], errors.cpu())
+            buffer.update_priority(info["index"], errors.to(home))
         return batch["obs"], batch["action"], batch["reward"], batch["next_obs"]
 
     return {

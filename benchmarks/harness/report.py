@@ -105,7 +105,7 @@ def _row(record: Record) -> dict[str, Any]:
     if warm_up := record.get("warm-up"):
         seconds = (f"{side} {seconds:.1f}" for side, seconds in warm_up.items())
         row["seconds of warming up and compiling"] = "; ".join(seconds)
-    if record["kind"] == "priorities":
+    if record["kind"] == "priorities" and set(record["figures"]) - {"ours", "ours, captured"}:
         for end in ("", ", captured"):
             if ours := record["figures"].get("ours" + end):
                 row["gain" + end] = f"{targets.fastest_peer(record) / ours.median:.1f}{TIMES}"
