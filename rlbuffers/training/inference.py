@@ -131,10 +131,10 @@ class Inference:
         for name, nest in self._declared.items():
             targets = leaf_values(nest, self.extras[name], name)
             if name in given:
-                self._keep(targets, leaf_values(nest, given[name], name), f" for {name}")
-            else:
-                for target in targets:
-                    target.zero_()
+                parts = leaf_values(nest, given[name], name)
+            else:  # a CUDA graph can copy to the host, but not work there
+                parts = [torch.zeros(t.shape, dtype=t.dtype, device=self._device) for t in targets]
+            self._keep(targets, parts, f" for {name}")
 
     def _keep(self, targets: list[Tensor], parts: list[Any], what: str = "") -> None:
         for target, part in zip(targets, parts, strict=True):

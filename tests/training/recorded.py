@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from rlbuffers import Field
 from rlbuffers.agents import Agent
+from rlbuffers.memory.pinning import resolve_device
 from rlbuffers.training.config.schema import checked_config, resolved
 from rlbuffers.training.run import Run
 from tests.training.conftest import compose
@@ -89,7 +90,8 @@ SPY, VISITOR = (["~agent", f"+agent._target_={__name__}.{kind}"] for kind in ("S
 @contextlib.contextmanager
 def loaded(folder, *overrides, device=CPU):
     with contextlib.ExitStack() as stack:
-        run = Run(checked_config(resolved(compose(*overrides))), folder, device, stack)
+        config = checked_config(resolved(compose(*overrides)))
+        run = Run(config, folder, resolve_device(device), stack)
         run.load()
         yield run
 

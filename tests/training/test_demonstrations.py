@@ -1,7 +1,7 @@
 """`demonstrations=`: a second buffer with a fixed share of every batch."""
 
-import cProfile
 import inspect
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -270,10 +270,13 @@ def assert_each_update_is_one_launch(run):
     """No draw is made from Python, so the graph holds them all, and the host does not wait."""
     for _ in range(26):
         run.learner.update()
-    with cProfile.Profile() as python:
+    called = set()  # Python 3.12's cProfile leaves some of them out
+    sys.setprofile(lambda frame, *_: called.add(frame.f_code))
+    try:
         for _ in range(6):
             run.learner.update()
-    called = {entry.code for entry in python.getstats()}
+    finally:
+        sys.setprofile(None)
     assert type(run.learner).update.__code__ in called
     assert inspect.unwrap(ReplayBuffer.sample).__code__ not in called
 
