@@ -385,6 +385,31 @@ def test_a_changed_module_or_a_new_hook_is_captured_anew(device, change):
     both(program, device, **ROUNDING)
 
 
+@pytest.mark.parametrize("change", ["module", "one more", "none", "parameter", "attribute"])
+def test_a_change_deep_in_a_model_that_is_only_walked_is_seen(device, change):
+    def program(wrap):
+        inner = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Dropout(0.5))
+        model = nn.Sequential(nn.Sequential(inner)).to(device)
+        changes = {
+            "module": (0, nn.Linear(2, 2).to(device)),
+            "one more": (3, nn.Linear(2, 2).to(device)),
+            "none": (1, None),
+        }
+        size = wrap(lambda: sum(weight.detach().sum() for weight in model.parameters()))
+        ones = torch.ones((), device=device)
+        rates = wrap(lambda: ones * sum(m.p for m in model.modules() if type(m) is nn.Dropout))
+        found = [size() + rates() for _ in range(8)]
+        if change == "parameter":
+            inner[1].bias = nn.Parameter(torch.ones(2, device=device))
+        elif change == "attribute":
+            inner[2].p = 0.25
+        else:
+            inner.add_module(str(changes[change][0]), changes[change][1])
+        return found + [size() + rates() for _ in range(8)]
+
+    both(program, device)
+
+
 def test_what_a_gradient_hook_reads_is_guarded(device):
     def program(wrap):
         model, (read, put) = network(device), in_closure()

@@ -43,7 +43,7 @@ _MOST_SLOTS = 20_000
 _ALWAYS_FOLLOWED = (*ALGORITHMS, "rlbuffers.replay.hindsight", "torch.nn", "torch.distributions")
 _NEVER_FOLLOWED = (
     *("rlbuffers.graphs", "rlbuffers.memory", "torch._", "torch.overrides", "torch.utils._py"),
-    *("torch.optim.optimizer", "triton", "numba"),
+    *("torch.utils._foreach_utils", "torch.optim.optimizer", "triton", "numba"),
 )
 _ONLY_ONCE = ("importlib", "_frozen_importlib", "warnings", "_py_warnings")
 
@@ -79,6 +79,8 @@ def _attributes(names: Iterable[str], use: Any) -> Accesses:
 
 
 _OF_MODULE_CALL = _attributes((*MODULE_CALL_READS, "training"), "escape")  # scripts read that
+# It is resumed for each module beneath it, and each time its `memo` would lead to all the others.
+_OF_NAMED_MODULES = _attributes(["_modules"], "escape")
 
 
 class Watch:
@@ -242,6 +244,8 @@ def _of_module_method(frame: FrameType) -> Accesses | None:
         attribute = frame.f_locals["name"]
         use = "identity" if name == "__getattr__" else "store"
         return _attributes([] if attribute in MODULE_MEMBERS else [attribute], use)
+    if name == "named_modules":
+        return _OF_NAMED_MODULES
     if name in MODULE_CALL:
         return _OF_MODULE_CALL if name == MODULE_CALL[0] else Accesses()
     return None
