@@ -115,10 +115,12 @@ def torchrl(
 ) -> dict[str, Mode]:
     from torchrl import data
 
-    storage = data.TensorStorage(torchrl_rows(load, rows, home), device=home)
+    stored = torchrl_rows(load, rows, home)
+    place = stored["obs"].device  # with its index, or the sampler takes it for another device
+    storage = data.TensorStorage(stored, device=place)
     options = {}
     if errors is not None:
-        where = {} if home == "cpu" else {"device": home}  # it takes a device from 0.13 on
+        where = {} if home == "cpu" else {"device": place}  # it takes a device from 0.13 on
         try:
             options["sampler"] = data.PrioritizedSampler(rows, alpha=0.6, beta=0.4, **where)
         except (RuntimeError, TypeError):

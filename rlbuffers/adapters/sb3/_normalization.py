@@ -1,5 +1,6 @@
 """What `VecNormalize` does to a batch, done on the batch's device."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,10 +30,10 @@ class Normalization(NamedTuple):
             return cls()
 
         def moments(running: Any) -> np.ndarray:
-            return np.stack([running.mean, np.sqrt(running.var + env.epsilon)])
+            return np.array([running.mean, np.sqrt(running.var + env.epsilon)])
 
         return cls(
-            pytree.tree_map(moments, env.obs_rms) if env.norm_obs else None,
+            _for_each_key(moments, env.obs_rms) if env.norm_obs else None,
             env.clip_obs,
             np.array(np.sqrt(env.ret_rms.var + env.epsilon)) if env.norm_reward else None,
             env.clip_reward,
@@ -43,12 +44,15 @@ class Normalization(NamedTuple):
         return self.return_deviation is not None
 
     def to(self, device: torch.device) -> "Normalization":
-        def moved(statistic: Any) -> Tensor:
+        def moved(statistic: Any) -> Tensor | None:
+            if statistic is None:
+                return None
             return torch.as_tensor(statistic).to(device, non_blocking=device.type == "cuda")
 
         if self.obs_moments is None and self.return_deviation is None:
             return self
-        return pytree.tree_map_only((np.ndarray, Tensor), moved, self)
+        moments, deviation = _for_each_key(moved, self.obs_moments), moved(self.return_deviation)
+        return Normalization(moments, self.clip_obs, deviation, self.clip_reward)
 
     def obs(self, obs: Any) -> Any:
         def leaf(value: Tensor, moments: Tensor) -> Tensor:
@@ -87,6 +91,13 @@ class OwnRule:
 
 
 AnyNormalization = Normalization | OwnRule
+
+
+def _for_each_key(function: Callable[[Any], Any], statistics: Any) -> Any:
+    """For a Dict's statistics or a Box's. `tree_map` would take 2% of a step."""
+    if isinstance(statistics, dict):
+        return {key: function(each) for key, each in statistics.items()}
+    return function(statistics)
 
 
 def normalization_of(env: VecNormalize | None) -> AnyNormalization:
