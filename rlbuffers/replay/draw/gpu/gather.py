@@ -42,7 +42,7 @@ def _gather(
     JOBS: tl.constexpr,
     KINDS: tl.constexpr,
     TABLE_ROWS: tl.constexpr,
-    PLANS: tl.constexpr,
+    PLAN_ROWS: tl.constexpr,
     DRAW: tl.constexpr,
     RANDOM_NUMBERS: tl.constexpr,
     REWARDS: tl.constexpr,
@@ -52,28 +52,21 @@ def _gather(
     """For each slot and job: column[slot] = the `stack` frames that end at the planned row.
 
     For next_obs, they end `ahead` rows later. The programs are dealt out to the compiled jobs in
-    order, and then to the rows of the table. With `PLANS`, each first plans its own slots.
+    order, and then to the rows of the table. With `PLAN_ROWS`, each first plans its own tile.
     """
     program = tl.program_id(0).to(tl.int64)
-    last = program == 0
-    if PLANS:
+    if PLAN_ROWS > 0:
         first, later = program * 0, program
         for j in tl.static_range(len(JOBS)):
             first, later = _first_slot(first, slots, later, nth(JOBS, j))
         if TABLE_ROWS > 0:
             first = tl.where(later >= 0, later // TABLE_ROWS * _TILE_ROWS, first)
         tables = (index_ptr, state_ptr, tree_ptr, keys_ptr)
-        first -= first % _TILE_ROWS
+        first -= first % PLAN_ROWS
         plan_tile(
-            tables, block_ptr, slots, first, DRAW, RANDOM_NUMBERS, REWARDS, DISCOUNTS, _TILE_ROWS
+            tables, block_ptr, slots, first, DRAW, RANDOM_NUMBERS, REWARDS, DISCOUNTS, PLAN_ROWS
         )
         tl.debug_barrier()
-        # The table's first word is 0 again exactly when every program has come this far.
-        share = tl.where(program == 0, 1 - tl.num_programs(0), 1).to(tl.int64)
-        last = tl.atomic_add(table_ptr, share) + share == 0
-    if last:  # the plan is made, so its random numbers are used up
-        drawn_ptr = state_ptr + word_of("state", "drawn")
-        tl.store(drawn_ptr, tl.load(drawn_ptr) + drawn)
 
     memory = (arena_ptr, index_ptr, block_ptr, slots)
     for j in tl.static_range(len(JOBS)):
@@ -84,6 +77,15 @@ def _gather(
             for k in tl.static_range(len(KINDS)):
                 if _entry(entry_ptr, "kind") == k:
                     _listed_job(memory, program // TABLE_ROWS, entry_ptr, nth(KINDS, k))
+
+    last = tl.program_id(0) == 0
+    if PLAN_ROWS > 0:
+        # The table's first word is 0 again exactly when every program has come this far.
+        share = tl.where(last, 1 - tl.num_programs(0), 1).to(tl.int64)
+        last = tl.atomic_add(table_ptr, share) + share == 0
+    if last:  # the plan is made, so its random numbers are used up
+        drawn_ptr = state_ptr + word_of("state", "drawn")
+        tl.store(drawn_ptr, tl.load(drawn_ptr) + drawn)
 
 
 @triton.constexpr_function
@@ -305,7 +307,8 @@ class Gather:
     ) -> None:
         assert not (plans and draw.sequences)
         self.layout = layout
-        jobs = Jobs.of(layout, row_format, draw.sequences, TILE_ROWS if plans else None)
+        plan_rows = _plan_rows(layout, row_format, draw) if plans else 0
+        jobs = Jobs.of(layout, row_format, draw.sequences, plan_rows or None)
         work = [(j.tile_rows, j.frames * j.chunks) for j in jobs.compiled if not j.shares]
         work += [(TILE_ROWS, len(jobs.table))] if jobs.table else []
         self.programs = functools.lru_cache(8)(functools.partial(_count_programs, work))
@@ -315,12 +318,11 @@ class Gather:
         self._launch = Launcher(
             _gather,
             device,
-            # Two warps let more programs share an SM, which hides the latency of GPU memory.
-            num_warps=4 if over_the_bus or plans else 2,
+            num_warps=_warps(plan_rows, over_the_bus, bool(row_format.encoded)),
             JOBS=jobs.compiled,
             KINDS=jobs.kinds,
             TABLE_ROWS=len(jobs.table),
-            PLANS=plans,
+            PLAN_ROWS=plan_rows,
             DRAW=draw if plans else Draw(GIVEN),
             RANDOM_NUMBERS=draw.random_numbers if plans else 0,
             REWARDS=schema.rewards if plans else 1,
@@ -339,6 +341,23 @@ class Gather:
     ) -> None:
         """`tables` is the index, state and tree, and any given keys."""
         self._launch(programs or 1, arena, *tables, self._table, block, slots, drawn)
+
+
+def _plan_rows(layout: BlockLayout, row_format: RowFormat, draw: Draw) -> int:
+    """The slots of every program that plans: no more than the widest job's tile has, so that none
+    plans a slot which it does not copy."""
+    jobs = Jobs.of(layout, row_format, draw.sequences, TILE_ROWS)
+    return TILE_ROWS if jobs.table else min(job.tile_rows for job in jobs.compiled)
+
+
+def _warps(plan_rows: int, over_the_bus: bool, decodes: bool) -> int:
+    """Fewer let more programs share an SM, which hides the latency of GPU memory. And each warp
+    would repeat a small plan."""
+    if over_the_bus:
+        return 4
+    if not plan_rows:
+        return 2
+    return 4 if decodes or plan_rows == TILE_ROWS else 1
 
 
 def _count_programs(work: list[tuple[int, int]], slots: int) -> int:
