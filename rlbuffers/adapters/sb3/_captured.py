@@ -147,8 +147,10 @@ class CapturedAlgorithm(OwnsBuffer):
             if arena.capturable and arena.device == graphs.device:
                 names = graphs.draw_and_learn(graphs.losses, batch_size, normalization, variant)
             else:
-                drawn, keys = buffer.draw(batch_size, normalization)
-                names, errors = graphs.learn(graphs.losses, drawn, variant)
+                # The graph normalises the observations, since the GPU waits for this draw.
+                of_rewards = normalization and normalization._replace(obs_moments=None)
+                drawn, keys = buffer.draw(batch_size, of_rewards)
+                names, errors = graphs.learn(graphs.losses, drawn, variant, normalization)
                 buffer.update_priorities(keys, errors)
             graphs.unlogged.add(names)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -166,12 +168,24 @@ class CapturedAlgorithm(OwnsBuffer):
         buffer.update_priorities(keys, errors)
         return names
 
-    def _captured_learn(self, losses: Sums, drawn: Weighted, variant: bool) -> tuple[Names, Any]:
+    def _captured_learn(
+        self,
+        losses: Sums,
+        drawn: Weighted,
+        variant: bool,
+        normalization: Normalization | None = None,
+    ) -> tuple[Names, Any]:
+        samples = drawn.samples
+        if normalization is not None:
+            samples = samples._replace(
+                observations=normalization.obs(samples.observations),
+                next_observations=normalization.obs(samples.next_observations),
+            )
         # Switching modes takes longer than a replay. So it is done in here, and undone again.
         self.policy.set_training_mode(True)
         if self.use_sde:
             self.actor.reset_noise()
-        logged, errors = self._captured_update(drawn.samples, drawn.weights, variant)
+        logged, errors = self._captured_update(samples, drawn.weights, variant)
         self.policy.set_training_mode(False)
         return losses.add(logged), errors
 
