@@ -318,7 +318,7 @@ class Gather:
         self._launch = Launcher(
             _gather,
             device,
-            num_warps=_warps(plan_rows, over_the_bus, bool(row_format.encoded)),
+            num_warps=_warps(plan_rows, over_the_bus),
             JOBS=jobs.compiled,
             KINDS=jobs.kinds,
             TABLE_ROWS=len(jobs.table),
@@ -350,14 +350,11 @@ def _plan_rows(layout: BlockLayout, row_format: RowFormat, draw: Draw) -> int:
     return TILE_ROWS if jobs.table else min(job.tile_rows for job in jobs.compiled)
 
 
-def _warps(plan_rows: int, over_the_bus: bool, decodes: bool) -> int:
-    """Fewer let more programs share an SM, which hides the latency of GPU memory. And each warp
-    would repeat a small plan."""
-    if over_the_bus:
-        return 4
-    if not plan_rows:
-        return 2
-    return 4 if decodes or plan_rows == TILE_ROWS else 1
+def _warps(plan_rows: int, over_the_bus: bool) -> int:
+    if 0 < plan_rows < TILE_ROWS:
+        return 1  # each further one would repeat the plan
+    # Two let more programs share an SM, which hides the latency of GPU memory.
+    return 4 if over_the_bus or plan_rows else 2
 
 
 def _count_programs(work: list[tuple[int, int]], slots: int) -> int:
