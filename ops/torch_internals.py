@@ -182,12 +182,12 @@ hooks_of_tensor = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_
 
 
 def settings_of_script(script: Any) -> list[tuple[nn.Module, str]]:
-    """Each module within a TorchScript module, with each name under which it has a plain value."""
+    """Each module within a TorchScript module, with each name of a plain value or a tensor."""
     return [
         (module, name)
         for module in script.modules()
         for name in ("training", *getattr(module, "_concrete_type", _NO_TYPE).get_attributes())
-        if isinstance(getattr(module, name, None), int | float | str)
+        if isinstance(getattr(module, name, None), int | float | str | Tensor)
     ]
 
 

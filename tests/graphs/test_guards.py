@@ -613,6 +613,26 @@ def test_a_setting_of_a_scripted_module_is_guarded(device):
         assert {function().item() for _ in range(7)} == {scripted.scale}
 
 
+@pytest.mark.parametrize("member", ["weight", "running_mean"])
+@pytest.mark.parametrize("way", ["call", "walk", "attribute"])
+def test_a_replaced_tensor_of_a_scripted_module_is_seen(device, way, member):
+    def program(wrap):
+        with warnings.catch_warnings(action="ignore"):
+            model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)).to(device).eval())
+        norm, x = getattr(model, "0"), torch.ones(3, 2, device=device)
+        ways = {
+            "call": lambda: model(x).detach(),
+            "walk": lambda: sum(t.detach() for t in [*model.parameters(), *model.buffers()]),
+            "attribute": lambda: (norm.weight + norm.running_mean).detach(),
+        }
+        function = wrap(ways[way])
+        found = [function() for _ in range(7)]
+        setattr(norm, member, nn.Parameter(5 * x[0]) if member == "weight" else 5 * x[0])
+        return found + [function() for _ in range(7)]
+
+    both(program, device)
+
+
 class Scaling(nn.Module):
     def __init__(self):
         super().__init__()

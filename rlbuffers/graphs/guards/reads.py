@@ -48,6 +48,7 @@ class Reads:
         self._inner_code: set[CodeType] = set()  # of the functions that this call may define
         self.groups: set[int] = set()  # the ids of the optimisers' parameter groups
         self.parameters: set[int] = set()  # and of those groups' lists, which optimisers guard
+        self.scripts: set[int] = set()  # the ids of the TorchScript modules that are guarded
         # Not a bound method: in a circle, all that was read would live until a collection.
         self.slots = Slots(functools.partial(Reads.has_slots, weakref.proxy(self)))
         self.tests: dict[Any, tuple[Number, Label]] = {}

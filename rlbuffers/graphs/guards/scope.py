@@ -129,11 +129,10 @@ class Scope:
             return self._own_attributes(found)
         if name == "__class__":
             return Found(type(owner), variable)
-        if name == "training" and is_a(owner, ScriptModule):
-            for part, setting in settings_of_script(owner):
-                self.reads.keep(part, found.variable)
-                self.guard(slots.member(part, setting), f"{found.variable}.{setting}")
-            return _INERT
+        if is_a(owner, ScriptModule):
+            self._guard_script(found)
+            if name == "training":
+                return _INERT
         if not (tried := slots.lookups(owner, name)):
             self.use(found, "escape")
             return _UNKNOWN
@@ -160,6 +159,15 @@ class Scope:
     @functools.cached_property
     def _callers_line(self) -> str | None:
         return None if is_users(self.frame) else locate(self.frame)
+
+    def _guard_script(self, found: Found) -> None:
+        """TorchScript keeps a module's attributes in C++, and reads them there."""
+        reads = self.reads
+        if id(found.value) not in reads.scripts:
+            for part, name in settings_of_script(found.value):
+                reads.keep(part, found.variable)
+                reads.scripts.add(id(part))
+                self.guard(reads.slots.member(part, name), f"{found.variable}.{name}")
 
     def _find_cells(self) -> dict[str, Slot]:
         code = self.frame.f_code
