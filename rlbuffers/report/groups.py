@@ -53,16 +53,15 @@ def group_runs(
 
 
 def _with_data_told_apart(runs: list[Run]) -> list[Run]:
-    """Where runs with the same settings found different data at a path, it gets their checksum."""
-    settings = [identity(_settings(run)) for run in runs]
+    """Where runs took different steps from one path, it gets their checksum."""
     checksums = [run.result.get("data_checksums", {}) for run in runs]
     seen = defaultdict[tuple[str, str], set[str]](set)
-    for same, own in zip(settings, checksums, strict=True):
+    for run, own in zip(runs, checksums, strict=True):
         for key, checksum in own.items():
-            seen[same, key].add(checksum)
+            seen[key, run.config[key]].add(checksum)
     named = (
-        {key: f"{run.config[key]}#{own[key][:8]}" for key in own if len(seen[same, key]) > 1}
-        for run, same, own in zip(runs, settings, checksums, strict=True)
+        {k: f"{run.config[k]}#{own[k][:8]}" for k in own if len(seen[k, run.config[k]]) > 1}
+        for run, own in zip(runs, checksums, strict=True)
     )
     return [replace(run, config=run.config | paths) for run, paths in zip(runs, named, strict=True)]
 

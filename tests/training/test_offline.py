@@ -165,3 +165,7 @@ def test_the_report_keeps_different_data_at_one_path_apart(command, tmp_path, se
     groups, _ = group_runs([read_run(tmp_path / f"run{seed}") for seed in range(3)])
     assert [[run.seed for run in group.runs] for group in groups] == [[0, 1], [2]]
     assert all(group.label.startswith(f"{setting}={file}#") for group in groups)
+
+    first, other = (read_run(tmp_path / f"run{seed}") for seed in (0, 2))
+    other.config["batch_size"] += 1  # which must not get the credit for what the data does
+    assert all(f"{setting}={file}#" in group.label for group in group_runs([first, other])[0])

@@ -1,5 +1,6 @@
 """`eval.record=`: a run that takes the file gets exactly the steps that were played."""
 
+import contextlib
 import json
 from typing import ClassVar
 
@@ -10,6 +11,8 @@ from gymnasium import spaces
 
 from rlbuffers import ReplayBuffer
 from rlbuffers.training.checkpoints.run_folder import write_config
+from rlbuffers.training.config.schema import checked_config, resolved
+from rlbuffers.training.datasets.provenance import require_same_task, task_of
 from rlbuffers.training.errors import RunFailed, UsageError
 from rlbuffers.training.policy import evaluate
 from tests.training.conftest import compose
@@ -114,6 +117,35 @@ def test_a_record_is_refused_by_another_task_with_the_same_spaces(tmp_path, name
             loaded(tmp_path, *pendulum, "+env.kwargs.g=2", f"{setting}={tmp_path / name}"),
         ):
             pass
+
+
+@pytest.mark.parametrize(
+    ("experiment", "there", "here", "is_the_same"),
+    [
+        ("pong_dqn", "env.kwargs.num_threads=1", "seed=1", True),
+        ("pong_dqn", "seed=1", "env.action_repeat=4", True),
+        ("pong_dqn", "seed=1", "env.action_repeat=1", False),
+        ("pendulum_sac", "env.action_repeat=1", "seed=1", True),
+        ("pendulum_sac", "seed=1", "env.action_repeat=4", False),
+    ],
+)
+def test_a_task_may_be_spelled_in_another_way(experiment, there, here, is_the_same):
+    there, here = (compose(f"experiment={experiment}", override) for override in (there, here))
+    with contextlib.nullcontext() if is_the_same else pytest.raises(ValueError, match="repeat"):
+        require_same_task(task_of(there), checked_config(resolved(here)).env, "")
+
+
+@pytest.mark.parametrize("edit", [lambda array: array[:4], lambda array: np.r_[array, array]])
+def test_a_record_that_was_cut_or_joined_is_told_the_remedy(tmp_path, edit):
+    pendulum = ["experiment=pendulum_sac", "+env.kwargs.max_episode_steps=3"]
+    recorded(tmp_path, pendulum, "played.npz")
+    with np.load(tmp_path / "played.npz") as arrays:
+        np.savez(tmp_path / "edited.npz", **{name: edit(arrays[name]) for name in arrays})
+    with (
+        pytest.raises(UsageError, match=r"rlbuffers_task, .* is damaged.* leave it out"),
+        loaded(tmp_path, *pendulum, f"prefill={tmp_path / 'edited.npz'}"),
+    ):
+        pass
 
 
 def test_a_record_plays_once_and_from_starts_that_no_evaluation_has(tmp_path):

@@ -1,5 +1,6 @@
 """Which task some data is from, and the refusal of data from another."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -11,11 +12,15 @@ from omegaconf import DictConfig
 from rlbuffers.training.checkpoints import run_folder
 from rlbuffers.training.config.roles import Role, as_text, flattened, identity
 from rlbuffers.training.config.schema import ROLES, EnvConfig, checked_config, resolved
+from rlbuffers.training.datasets.names import TASK
 
 Task = dict[str, Any]  # the settings that decide what a step is, by their keys
 
-_HARMLESS = ("env.kwargs.max_episode_steps", "env.kwargs.render_mode")  # they change no step
-_PER_ENV = "${env.num_envs}"  # a value that follows this, as Atari's num_threads does, changes none
+# These change no step, and nor does a value that follows the number of environments.
+_HARMLESS = ("env.kwargs.max_episode_steps", "env.kwargs.render_mode", "env.kwargs.num_threads")
+_PER_ENV = "${env.num_envs}"
+_REPEAT = "env.action_repeat"
+_ALE_FRAME_SKIP = 4
 
 
 def task_of(config: DictConfig) -> Task:
@@ -34,10 +39,13 @@ def task_of_checkpoint(snapshot: Path) -> Task | None:
 
 def task_in(text: str | bytes) -> Task:
     """Reads the JSON that a record holds."""
-    task = json.loads(text)
-    if not isinstance(task, dict) or not isinstance(task.get("env.id"), str):
-        raise ValueError("The task that it names has no env.id.")
-    return task
+    with contextlib.suppress(ValueError):
+        if isinstance(task := json.loads(text), dict) and isinstance(task.get("env.id"), str):
+            return task
+    raise ValueError(
+        f"Its {TASK}, which names the task and holds no steps, is damaged. When you cut or join "
+        f"records, copy that of one whole, or leave it out."
+    )
 
 
 def require_same_id(dataset_id: str, env: EnvConfig) -> None:
@@ -55,6 +63,8 @@ def require_same_task(there: Task, env: EnvConfig, way_around: str) -> None:
         ignored.add("env.id")
     if env.clip_rewards:  # the prefill then clips them
         ignored.add("env.clip_rewards")
+    if {there.get(_REPEAT), env.action_repeat} == {None, _own_action_repeat(env)}:
+        ignored.add(_REPEAT)
     found = [
         f"{key} is {as_text(was)} there, and {as_text(now)} here"
         for key in there | here
@@ -66,6 +76,13 @@ def require_same_task(there: Task, env: EnvConfig, way_around: str) -> None:
             f"It is from another task: {'; '.join(found[:3])}. Give this run the same settings, "
             f"or to use it anyway, {way_around}."
         )
+
+
+def _own_action_repeat(env: EnvConfig) -> int | None:
+    """What `action_repeat=null` stands for, where that is known."""
+    if env.vectorization != "native":
+        return 1
+    return env.kwargs.get("frameskip", _ALE_FRAME_SKIP) if env.id.startswith("ALE/") else None
 
 
 def _task(env: EnvConfig) -> Task:
