@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from rlbuffers import capture
 from tests.graphs.test_capture import filled_buffer
-from tests.graphs.test_guards import PLACES, Remembering
+from tests.graphs.test_guards import PLACES
+from tests.graphs.test_kept_tensors import Remembering
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is not captured")
 
