@@ -17,7 +17,12 @@ from torch import Tensor
 from rlbuffers.adapters._classic import Classic
 from rlbuffers.adapters.sb3 import _positions, _stacks
 from rlbuffers.adapters.sb3._actions import ActionScale
-from rlbuffers.adapters.sb3._normalization import AnyNormalization, Normalization, normalization_of
+from rlbuffers.adapters.sb3._normalization import (
+    AnyNormalization,
+    Normalization,
+    normalization_of,
+    with_normalized_obs,
+)
 from rlbuffers.ops.torch_internals import pytree
 from rlbuffers.replay.batch import Batch
 from rlbuffers.replay.buffer import PathLike, ReplayBuffer, reseed
@@ -130,10 +135,11 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        (samples, weights), _ = self.draw(batch_size, normalization_of(env))
+        normalization = normalization_of(env).to(self.arena.device)
+        (samples, weights), _ = self.draw(batch_size, normalization)
         if weights is not None:
             self._warn_of_weights(weights)
-        return self._delivered(samples)
+        return self._delivered(with_normalized_obs(samples, normalization))
 
     def reset(self) -> None:
         if self.is_open:
@@ -188,7 +194,7 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             )
         batch = self.arena.get(keys)
         batch.reward = normalization.reward(batch.reward)
-        return self._delivered(self._samples(batch, normalization))
+        return self._delivered(with_normalized_obs(self._samples(batch), normalization))
 
     # For the algorithms of this package
 
@@ -215,7 +221,10 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
     def draw(
         self, batch_size: int, normalization: AnyNormalization | None
     ) -> tuple[Weighted, Tensor]:
-        """Draws a batch as SB3 has it, on the arena's device, and returns its keys too."""
+        """Draws a batch as SB3 has it, on the arena's device, and returns its keys too.
+
+        Only its rewards are normalised. The observations can wait for the update's graph.
+        """
         arena = self.arena
         normalization = (normalization or Normalization()).to(arena.device)
         if arena.n_step == 1 or not normalization.changes_rewards:
@@ -225,14 +234,13 @@ class ArenaReplayBuffer(Classic, buffers.ReplayBuffer):
             sequences = arena.sample_sequences(batch_size, arena.n_step)
             batch = _returns(sequences, arena.gamma, normalization)
         weights = None if arena.sampler is None else batch.weight[:, None]
-        return Weighted(self._samples(batch, normalization), weights), batch.key
+        return Weighted(self._samples(batch), weights), batch.key
 
     def update_priorities(self, keys: Tensor, errors: Tensor | None) -> None:
         if errors is not None and keeps_priorities(self.arena.sampler):
             self.arena.update_priorities(keys, errors)
 
-    def _samples(self, batch: Batch, normalization: AnyNormalization) -> Any:
-        batch.obs, batch.next_obs = map(normalization.obs, (batch.obs, batch.next_obs))
+    def _samples(self, batch: Batch) -> Any:
         batch.action = self._action_scale.scaled(batch.action)
         # SB3 applies `dones` itself, and its own gamma where there are no discounts.
         discounts = None if self.n_steps == 1 else (self.gamma**batch.steps)[:, None]

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from rlbuffers.adapters.sb3._acting import Acting
 from rlbuffers.adapters.sb3._buffer import ArenaReplayBuffer, Weighted
-from rlbuffers.adapters.sb3._normalization import Normalization, is_standard
+from rlbuffers.adapters.sb3._normalization import Normalization, is_standard, with_normalized_obs
 from rlbuffers.adapters.sb3._sde import draw_noise_in_place
 from rlbuffers.adapters.sb3._setup import OwnsBuffer
 from rlbuffers.adapters.sb3._updates import Update
@@ -147,9 +147,7 @@ class CapturedAlgorithm(OwnsBuffer):
             if arena.capturable and arena.device == graphs.device:
                 names = graphs.draw_and_learn(graphs.losses, batch_size, normalization, variant)
             else:
-                # The graph normalises the observations, since the GPU waits for this draw.
-                of_rewards = normalization and normalization._replace(obs_moments=None)
-                drawn, keys = buffer.draw(batch_size, of_rewards)
+                drawn, keys = buffer.draw(batch_size, normalization)
                 names, errors = graphs.learn(graphs.losses, drawn, variant, normalization)
                 buffer.update_priorities(keys, errors)
             graphs.unlogged.add(names)
@@ -164,23 +162,14 @@ class CapturedAlgorithm(OwnsBuffer):
         buffer = self.replay_buffer
         assert isinstance(buffer, ArenaReplayBuffer)
         drawn, keys = buffer.draw(batch_size, normalization)
-        names, errors = self._captured_learn(losses, drawn, variant)
+        names, errors = self._captured_learn(losses, drawn, variant, normalization)
         buffer.update_priorities(keys, errors)
         return names
 
     def _captured_learn(
-        self,
-        losses: Sums,
-        drawn: Weighted,
-        variant: bool,
-        normalization: Normalization | None = None,
+        self, losses: Sums, drawn: Weighted, variant: bool, normalization: Normalization | None
     ) -> tuple[Names, Any]:
-        samples = drawn.samples
-        if normalization is not None:
-            samples = samples._replace(
-                observations=normalization.obs(samples.observations),
-                next_observations=normalization.obs(samples.next_observations),
-            )
+        samples = with_normalized_obs(drawn.samples, normalization or Normalization())
         # Switching modes takes longer than a replay. So it is done in here, and undone again.
         self.policy.set_training_mode(True)
         if self.use_sde:

@@ -100,6 +100,11 @@ def _for_each_key(function: Callable[[Any], Any], statistics: Any) -> Any:
     return function(statistics)
 
 
+def with_normalized_obs(samples: Any, normalization: AnyNormalization) -> Any:
+    obs, next_obs = map(normalization.obs, (samples.observations, samples.next_observations))
+    return samples._replace(observations=obs, next_observations=next_obs)
+
+
 def normalization_of(env: VecNormalize | None) -> AnyNormalization:
     return Normalization.of(env) if env is None or is_standard(env) else OwnRule(env)
 
