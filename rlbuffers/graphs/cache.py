@@ -202,6 +202,7 @@ class CacheEntry:
         for tensor in self._leaves():
             trace.note_tensor(tensor)
         result = self.callee.trace(arguments, inputs.tensors, trace, contextlib.nullcontext())
+        trace.let_go()  # or whoever still holds it would seem to hold the graph's gradients
         inputs.give_way(arguments.tensors)
         if cause := trace.difference or next(iter(trace.causes.values()), None):
             raise AuditFailed(cause)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from rlbuffers import capture
+from rlbuffers.graphs.trace import Trace
 from tests.graphs.test_capture import both, network, stepper
 from tests.graphs.test_guards import CALLS, ROUNDING, stays_eager
 
@@ -84,6 +85,23 @@ def test_an_audit_finds_the_gradients_as_the_caller_has_left_them(device, period
 
     captured = program(functools.partial(capture, device=device, strict=True))
     torch.testing.assert_close(captured, program(lambda function: function), **ROUNDING)
+
+
+def test_an_audit_whose_trace_lingers_does_not_cost_the_graph(device, monkeypatch):
+    """Autograd's thread for a GPU has the trace as its dispatch mode, and may let go of it late."""
+    lingering = []
+
+    def kept_trace(*arguments):
+        lingering.append(Trace(*arguments))
+        return lingering[-1]
+
+    monkeypatch.setattr("rlbuffers.graphs.cache.Trace", kept_trace)
+    model = network(device)
+    update = capture(stepper(model, torch.optim.SGD(model.parameters(), 0.1)), device=device)
+    for call in range(24):
+        update(torch.randn(4, 3, device=device))
+        assert update.captured or call < 6
+    assert lingering
 
 
 def test_gradients_add_up_in_the_callers_own_tensor(device):
