@@ -40,6 +40,12 @@ def torchs_defaults(monkeypatch):
 
 
 @pytest.fixture
+def without_tf32(monkeypatch):
+    """Convolutions may use it by default, and only some plans do. Adam makes much of that."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
 def validating(monkeypatch):
     """torch's default, which importing TorchRL turns off."""
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)

@@ -92,8 +92,7 @@ def test_exploration_has_the_falling_noise_unclipped(monkeypatch):
 
 
 @pytest.mark.parametrize("conv", [CudnnConv2d, TorchConv2d])
-def test_the_encoder_reads_bytes_as_centred_values(device, conv, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_the_encoder_reads_bytes_as_centred_values(device, conv, without_tf32):
     torch.manual_seed(0)
     encoder = DrQEncoder(CAMERA, conv=conv).to(device)
     frames = torch.randint(256, (3, *CAMERA.shape), dtype=torch.uint8, device=device)

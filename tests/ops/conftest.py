@@ -73,12 +73,11 @@ def stand_in(monkeypatch):
 
 
 @pytest.fixture
-def cudnn(monkeypatch):
+def cudnn(monkeypatch, without_tf32):
     """The real thing, which wins its race with torch however slow it is."""
     if choice.MISSING:
         pytest.skip(choice.MISSING)
     monkeypatch.setattr(choice, "_MARGIN", 1e9)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 class ConvPath:

@@ -30,8 +30,7 @@ def test_exactly_the_plain_layers_are_swapped():
     assert type(replace_layers(nn.Conv2d(1, 1, 1))) is CudnnConv2d
 
 
-def test_optimisers_ties_hooks_and_values_survive(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_optimisers_ties_hooks_and_values_survive(device, without_tf32):
     model, ids = Model().to(device), torch.randint(5, (2, 6, 6), device=device)
     optimiser = torch.optim.SGD(model.parameters(), 0.1)
     before, names, calls = model(ids), list(model.state_dict()), []

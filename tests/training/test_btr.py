@@ -63,9 +63,8 @@ def test_atari_btr_trains_resumes_and_plays(command, tmp_path):
     ids=["btr", "drqn"],
 )
 def test_captured_updates_through_spectral_norm_give_the_eager_weights(
-    tmp_path, device, agent, monkeypatch
+    tmp_path, device, agent, without_tf32
 ):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     changes = []
     for capture in (False, True):
         options = [f"capture={capture}", "compile=false", "network.precision=float32"]

@@ -51,7 +51,7 @@ def weights_of(run):
 
 
 @pytest.mark.parametrize("agent", AGENTS)
-def test_ten_compiled_updates_give_the_eager_weights(tmp_path, device, agent):
+def test_ten_compiled_updates_give_the_eager_weights(tmp_path, device, agent, without_tf32):
     changes = []
     for mode in ("capture=false", "compile=true"):
         with opened(tmp_path, device, *SMALL, *AGENTS[agent], "learning_starts=200", mode) as run:

@@ -238,6 +238,7 @@ def changes_by_updates(folder, device, mode, *overrides):
 
 
 def assert_graphs_learn_as_python_does(request, folder, device, modes, *overrides):
+    request.getfixturevalue("without_tf32")
     if device.type == "cpu":
         request.getfixturevalue("compiler")  # Inductor takes a quarter of a minute for each
     eager = changes_by_updates(folder, device, "capture=false", *overrides)
