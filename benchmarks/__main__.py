@@ -43,7 +43,7 @@ _LEARNING = {
     "learn-pong": ("pong_dqn eval.every=72_000", 5, 19),
     "learn-halfcheetah": ("halfcheetah_sac", 3, None),
     "learn-breakout": ("breakout_dqn", 1, None),
-    "learn-btr": ("atari_btr total_steps=3e6 eval.every=320_000 stop_at_return=400", 3, 400),
+    "learn-btr": ("atari_btr eval.every=320_000 stop_at_return=400", 3, 400),
     "learn-humanoid-flashsac": ("humanoid_flashsac eval.every=20_000", 3, 9000),
     "learn-halfcheetah-flashsac": ("halfcheetah_flashsac eval.every=10_000", 3, 9500),
     "learn-cheetah-flashsac": ("cheetah_flashsac eval.every=512_000", 1, 800),

@@ -6,7 +6,7 @@ defaults:
   - override /agent: btr
   - override /network: impala # in bfloat16; the paper: float32
 
-total_steps: ${oc.select:env.total_steps,2_000_000} # the paper: 50M
+total_steps: ${oc.select:env.total_steps,3_000_000} # the paper: 50M
 learning_starts: 40_000 # the paper: 200,000
 random_steps: ${learning_starts} # the paper: 0
 # Twice as many updates of half the size cost a GPU little more, and learn more from a step.
