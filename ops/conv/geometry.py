@@ -151,20 +151,26 @@ def lower(call: Call) -> tuple[Problem, Fold, Fold]:
 
     Where kernel and stride share a factor, windows begin and end on blocks of that size. Folding
     both operands by it leaves the same products in each sum, over more channels and fewer taps.
+    A kernel over bytes is filled up with zeros to a multiple of its stride. Floats could be NaN,
+    which those zeros would carry into windows that do not hold it.
     """
     options = call.options
     input = call.input.shape
     weight = call.weight.shape
     stride = options.stride
     padding = options.padding
-    block = (math.gcd(weight[2], stride[0]), math.gcd(weight[3], stride[1]))
+    tall, wide = (
+        step if call.input.dtype == torch.uint8 and size > step else math.gcd(size, step)
+        for size, step in zip(weight[2:], stride, strict=True)
+    )
+    block = (tall, wide)
     input_fold = Fold(input, input)
     weight_fold = Fold(weight, weight)
     if block != (1, 1) and input[1] < _THIN and options.groups == 1 and options.dilation == (1, 1):
         output = output_shape(input, weight, stride, padding, (1, 1))
-        depth = -(-input[1] * block[0] * block[1] // _CHANNEL_RUN) * _CHANNEL_RUN
-        taps = (weight[2] // block[0], weight[3] // block[1])
-        stride = (stride[0] // block[0], stride[1] // block[1])
+        depth = math.ceil(input[1] * tall * wide / _CHANNEL_RUN) * _CHANNEL_RUN
+        taps = (math.ceil(weight[2] / tall), math.ceil(weight[3] / wide))
+        stride = (stride[0] // tall, stride[1] // wide)
         height, width = ((output[2 + axis] - 1) * stride[axis] + taps[axis] for axis in (0, 1))
         input_fold = Fold(input, (input[0], depth, height, width), block, padding)
         weight_fold = Fold(weight, (weight[0], depth, *taps), block)

@@ -184,6 +184,32 @@ def test_the_output_may_be_changed_in_place(path):
     path.ran(conv)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "size"),
+    [
+        (3, 2, 0, (12, 12)),  # the last row and column are in no window
+        (3, 2, 0, (11, 13)),  # the last blocks reach past the image
+        (7, 2, 3, (12, 15)),
+        ((5, 2), (3, 3), (1, 0), (13, 9)),
+        ((6, 3), (4, 1), 2, (14, 7)),
+    ],
+)
+def test_bytes_fold_whatever_the_kernel_and_the_stride(path, kernel, stride, padding, size):
+    conv = CudnnConv2d(9, 8, kernel, stride, padding, input_scale=1 / 255, device=path.device)
+    frames = torch.randint(256, (2, 9, *size), dtype=torch.uint8, device=path.device)
+    assert_matches_float64(conv, frames)
+    path.ran(conv)
+    assert "space-to-depth" in conv.explain() or path.name == "torch"
+
+
+def test_a_nan_beside_a_window_stays_out_of_it(path):
+    conv = CudnnConv2d(9, 8, 3, 2, device=path.device)
+    input = torch.randn(1, 9, 8, 8, device=path.device)
+    input[0, 0, 3, 3] = torch.nan
+    assert conv(input)[0, 0].isnan().nonzero().tolist() == [[1, 1]]
+    path.ran(conv)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_nan_passes_the_relu_and_spreads_no_further(path, dtype):
     conv = CudnnConv2d(4, 32, 4, 2, activation="relu", device=path.device, dtype=dtype)
