@@ -221,7 +221,7 @@ class Projection(nn.Module):
         self.sizes = [part.size for part in parts]
         self.out_features = sum(size if part.is_image else part.size for part in parts)
         self.parts = nn.ModuleList(
-            nn.Sequential(_linear(part.size, size), nn.LayerNorm(size), nn.Tanh())
+            nn.Sequential(_linear(part.size, size, Narrowing), nn.LayerNorm(size), nn.Tanh())
             if part.is_image
             else nn.Identity()
             for part in parts
@@ -232,6 +232,17 @@ class Projection(nn.Module):
             return self.parts[0](features)
         pairs = zip(self.parts, features.split(self.sizes, 1), strict=True)
         return torch.cat([layers(part) for layers, part in pairs], 1)
+
+
+class Narrowing(nn.Linear):
+    """A linear layer from very many inputs to a few outputs.
+
+    It computes the transposed product, whose rows are as long as the batch. Rows of 50 numbers are
+    not aligned, which leaves cuBLAS only its slowest kernels.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.addmm(self.bias[:, None], self.weight, input.T).T
 
 
 class Actor(nn.Module):
@@ -284,8 +295,8 @@ def _mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     return layers.append(_linear(inputs, outputs))
 
 
-def _linear(inputs: int, outputs: int) -> nn.Linear:
-    return _start_orthogonal(nn.Linear(inputs, outputs), 1)
+def _linear(inputs: int, outputs: int, kind: type[nn.Linear] = nn.Linear) -> nn.Linear:
+    return _start_orthogonal(kind(inputs, outputs), 1)
 
 
 def _start_orthogonal(layer: Any, gain: float) -> Any:
