@@ -44,11 +44,15 @@ _LEARNING = {
     "learn-halfcheetah": ("halfcheetah_sac", 3, None),
     "learn-breakout": ("breakout_dqn", 1, None),
     "learn-btr": ("atari_btr eval.every=320_000 stop_at_return=400", 3, 400),
-    "learn-humanoid-flashsac": ("humanoid_flashsac eval.every=20_000", 3, 9000),
-    "learn-halfcheetah-flashsac": ("halfcheetah_flashsac eval.every=10_000", 3, 9500),
-    "learn-cheetah-flashsac": ("cheetah_flashsac eval.every=512_000", 1, 800),
-    "learn-cheetah-drqv2": ("cheetah_drqv2 eval.every=24_000", 2, 570),
-    "learn-cartpole-drqv2": ("cartpole_drqv2 eval.every=12_000", 1, 800),
+    "learn-humanoid-flashsac": ("humanoid_flashsac eval.every=20_000 stop_at_return=9000", 3, 9000),
+    "learn-halfcheetah-flashsac": (
+        "halfcheetah_flashsac eval.every=10_000 stop_at_return=9500",
+        3,
+        9500,
+    ),
+    "learn-cheetah-flashsac": ("cheetah_flashsac eval.every=512_000 stop_at_return=800", 1, 800),
+    "learn-cheetah-drqv2": ("cheetah_drqv2 eval.every=24_000 stop_at_return=570", 2, 570),
+    "learn-cartpole-drqv2": ("cartpole_drqv2 eval.every=12_000 stop_at_return=800", 1, 800),
 }
 
 

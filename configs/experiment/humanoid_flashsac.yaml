@@ -1,5 +1,5 @@
 # @package _global_
-# FlashSAC as its paper runs it on Gymnasium's MuJoCo tasks, but for fewer steps.
+# FlashSAC as its paper runs it on Gymnasium's MuJoCo tasks, but for fewer steps, and in four copies.
 defaults:
   - override /agent: flashsac
 
@@ -9,7 +9,7 @@ log_every: 2_000
 matmul_precision: high
 env:
   id: Humanoid-v4
-  num_envs: 1
+  num_envs: 4 # which share the cost of acting; the paper: 1
 buffer:
   capacity: 1_000_000
 eval:
