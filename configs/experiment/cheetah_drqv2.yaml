@@ -15,7 +15,8 @@ env:
   kwargs:
     shadow_size: 512 # the paper: the task's own
 buffer:
-  capacity: 1_000_000
+  capacity: 500_000 # the paper: 1,000,000
+  storage: gpu # from the host, a batch's frames would take a fifth of the update
   compress: ${oc.select:env.compressible,false}
 eval:
   every: 50_000

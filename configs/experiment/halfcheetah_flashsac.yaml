@@ -3,6 +3,6 @@ defaults:
   - humanoid_flashsac
   - _self_
 
-total_steps: 100_000 # the paper: 1M
+total_steps: 150_000 # the paper: 1M
 env:
   id: HalfCheetah-v4

@@ -3,7 +3,7 @@
 defaults:
   - override /agent: flashsac
 
-total_steps: 200_000 # the paper: 1M
+total_steps: 300_000 # the paper: 1M
 learning_starts: 10_000
 log_every: 2_000
 matmul_precision: high

@@ -115,7 +115,7 @@ def build_buffer(
     rings = envs.num_envs
     if config.actors.count:
         given["num_envs"] = rings = config.actors.count * config.env.num_envs
-    buffer = typed.build(_buffer_node(config, on_device), "buffer", envs, **given)
+    buffer = typed.build(_buffer_node(config, device, on_device), "buffer", envs, **given)
     if isinstance(buffer.sampler, LossAdjusted):
         agent.huber_threshold = buffer.sampler.min_priority
     if agent.sequence_length and buffer.relabel:
@@ -139,10 +139,12 @@ def build_buffer(
     return buffer
 
 
-def _buffer_node(config: RunConfig, on_device: bool) -> dict[str, Any]:
+def _buffer_node(config: RunConfig, device: torch.device, on_device: bool) -> dict[str, Any]:
     """A key of `_FOR_TENSORS` that is null is the buffer's default, or ours for a simulator."""
     node = {k: v for k, v in config.buffer.items() if k not in _FOR_TENSORS or v is not None}
     node.pop("relabel", None)
+    if node.get("storage") == "gpu":
+        node["storage"] = "device" if device.type == "cuda" else "auto"
     needs_host = node.get("compress") or node.get("storage") in ("host", "disk")
     ours = _FOR_TENSORS | ({"writer": "host"} if needs_host else {})
     return ours | node if on_device else node

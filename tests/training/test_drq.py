@@ -60,3 +60,10 @@ def test_a_robot_with_two_cameras_learns_from_the_right_one(run, tmp_path, devic
     dark, bright = (np.full((2, 16, 16, 3), value, np.uint8) for value in (50, 200))
     action = load_policy(tmp_path)({"front": bright, "joints": np.zeros((2, 2)), "wrist": dark})
     assert action == pytest.approx(200 / 255, abs=0.15)
+
+
+def test_its_experiments_storage_is_the_gpu_where_there_is_one(run, device, capsys):
+    storage = compose("experiment=cheetah_drqv2").buffer.storage
+    run(f"buffer.storage={storage}", f"trainer.accelerator={device.type}")
+    expected = "device" if device.type == "cuda" else "host"
+    assert f"({expected} storage" in "".join(capsys.readouterr())
