@@ -125,7 +125,7 @@ def learning(
         last_quarter = returns[steps > 0.75 * result["env_steps"]].mean()
         extra = {"curve": curve, "last_quarter": last_quarter}
         extra["bytes a step"] = round(charts["buffer/bytes"][-1][1] / charts["buffer/size"][-1][1])
-        clock = {step: t - result["compile_seconds"] for step, t in _training_clock(charts).items()}
+        clock = _training_clock(charts, result["compile_seconds"])
         extra["seconds of training"] = clock[result["env_steps"]]
         extra["other seconds"] = time.perf_counter() - start - extra["seconds of training"]
         if goal is not None:
@@ -135,10 +135,13 @@ def learning(
         yield {"kind": "learning", "name": name or experiment, "seed": seed, **result, **extra}
 
 
-def _training_clock(charts: dict[str, list[tuple[int, float]]]) -> dict[int, float]:
-    """The seconds at each charted step, without those of evaluations.
+def _training_clock(
+    charts: dict[str, list[tuple[int, float]]], compile_seconds: float
+) -> dict[int, float]:
+    """The seconds at each charted step, without those of evaluations and of compiling.
 
-    An evaluation is booked as `time/other_us` of the stretch that follows it.
+    An evaluation is booked as `time/other_us` of the stretch that follows it. Compiling comes with
+    the first updates.
     """
     evaluated, clock, before = dict(charts["eval/return"]), {0: 0.0}, 0
     for (step, speed), (_, other) in zip(
@@ -146,7 +149,9 @@ def _training_clock(charts: dict[str, list[tuple[int, float]]]) -> dict[int, flo
     ):
         per_step = 1 / speed - (other / 1e6 if before in evaluated else 0)
         clock[step], before = clock[before] + (step - before) * per_step, step
-    return clock
+    losses = [points[0][0] for tag, points in charts.items() if tag.startswith("losses/")]
+    first_update = min(losses, default=math.inf)
+    return {step: t - compile_seconds * (step >= first_update) for step, t in clock.items()}
 
 
 def speeds(overrides: list[str], steps: int) -> dict[str, list[float]]:

@@ -95,7 +95,9 @@ def test_evaluations_do_not_count_as_training():
         "charts/SPS": [(100, 50), (200, 10), (300, 50)],
         "time/other_us": [(100, 1000), (200, 80_000), (300, 1000)],
     }
-    assert training._training_clock(logged) == pytest.approx({0: 0, 100: 2, 200: 4, 300: 6})
+    assert training._training_clock(logged, 0) == pytest.approx({0: 0, 100: 2, 200: 4, 300: 6})
+    logged["losses/loss"] = [(200, 1.0), (300, 1.0)]
+    assert training._training_clock(logged, 1) == pytest.approx({0: 0, 100: 2, 200: 3, 300: 5})
 
 
 def test_compressed_frames_are_judged_against_the_peers_and_against_raw_ones():
