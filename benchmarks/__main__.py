@@ -37,22 +37,19 @@ from rlbuffers.files import replace
 from rlbuffers.report.atari_scores import ATARI_5_WEIGHTS
 
 # Each experiment whose learning is measured, with its overrides, seeds and goal.
+# `{stop}` ends a run at the goal.
 _LEARNING = {
     "learn-ant": ("ant_fasttd3", 3, 3500),
     "learn-cheetah": ("cheetah_fasttd3", 3, 800),
     "learn-pong": ("pong_dqn eval.every=72_000", 5, 19),
     "learn-halfcheetah": ("halfcheetah_sac", 3, None),
     "learn-breakout": ("breakout_dqn", 1, None),
-    "learn-btr": ("atari_btr eval.every=320_000 stop_at_return=400", 3, 400),
-    "learn-humanoid-flashsac": ("humanoid_flashsac eval.every=20_000 stop_at_return=9000", 3, 9000),
-    "learn-halfcheetah-flashsac": (
-        "halfcheetah_flashsac eval.every=10_000 stop_at_return=9500",
-        3,
-        9500,
-    ),
-    "learn-cheetah-flashsac": ("cheetah_flashsac eval.every=512_000 stop_at_return=800", 1, 800),
-    "learn-cheetah-drqv2": ("cheetah_drqv2 eval.every=24_000 stop_at_return=570", 2, 570),
-    "learn-cartpole-drqv2": ("cartpole_drqv2 eval.every=12_000 stop_at_return=800", 1, 800),
+    "learn-btr": ("atari_btr eval.every=320_000 {stop}", 3, 400),
+    "learn-humanoid-flashsac": ("humanoid_flashsac eval.every=20_000 {stop}", 3, 9000),
+    "learn-halfcheetah-flashsac": ("halfcheetah_flashsac eval.every=10_000 {stop}", 3, 9500),
+    "learn-cheetah-flashsac": ("cheetah_flashsac eval.every=512_000 {stop}", 1, 800),
+    "learn-cheetah-drqv2": ("cheetah_drqv2 eval.every=24_000 {stop}", 2, 570),
+    "learn-cartpole-drqv2": ("cartpole_drqv2 eval.every=12_000 {stop}", 1, 800),
 }
 
 
@@ -111,7 +108,7 @@ def parts(
 def learning_parts(seeds: list[int] | None) -> dict[str, Any]:
     found = {}
     for part, (line, count, goal) in _LEARNING.items():
-        experiment, *overrides = line.split()
+        experiment, *overrides = line.format(stop=f"stop_at_return={goal}").split()
         chosen = seeds or range(count)
         found[part] = partial(training.learning, experiment, chosen, *overrides, goal=goal)
     for game in ATARI_5_WEIGHTS:

@@ -1,5 +1,5 @@
 # @package _global_
-# FlashSAC as its paper runs it on Gymnasium's MuJoCo tasks, but for fewer steps, and in four copies.
+# FlashSAC as its paper runs it on Gymnasium's MuJoCo tasks, but with the changes marked below.
 defaults:
   - override /agent: flashsac
 
